@@ -1,0 +1,190 @@
+"""Attention in float64, one sequence and one head at a time."""
+
+from itertools import pairwise
+from typing import Literal, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from opreg_reference.kv_cache import as_nhd, per_head
+
+SCORES_AT_ONCE = 2**24  # bounds the reference's memory, so that it can check a server's real calls
+
+
+@runtime_checkable
+class PagedBatch(Protocol):
+    @property
+    def block_table(self) -> Tensor: ...
+    @property
+    def kv_lens(self) -> Tensor: ...
+    @property
+    def cu_seqlens_q(self) -> Tensor | None: ...
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(mask(cap(scale * q . k))) @ v.
+
+    query: [Hq, D] or [Tq, Hq, D] against key, value [Tk, Hk, D]; or [B, Tq, Hq, D] against [B, Tk, Hk, D]
+    sinks: [Hq]
+    cu_seqlens_q, cu_seqlens_k: [B + 1], where packed sequences begin and end
+    """
+    q, k, v = (x.flatten(0, 1) if x.dim() == 4 else x for x in (query, key, value))
+    q = q[None] if q.dim() == 2 else q
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        q_bounds, k_bounds = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+    elif query.dim() == 4:
+        q_bounds, k_bounds = ([i * x.shape[1] for i in range(len(x) + 1)] for x in (query, key))
+    else:
+        q_bounds, k_bounds = [0, len(q)], [0, len(k)]
+
+    result = _Result(q, v.shape[-1])
+    if not _rises_from_zero(q_bounds, len(q)) or not _rises_from_zero(k_bounds, len(k)):
+        result.spoil(slice(None))
+    else:
+        for rows, keys in zip(_slices(q_bounds), _slices(k_bounds), strict=True):
+            result.put(rows, *_attend(q[rows], k[keys], v[keys], soft_cap, causal, window, scale, sinks))
+        padding = slice(q_bounds[-1], None)
+        result.put(padding, 0, -torch.inf)
+    return result.deliver(query, return_lse, out)
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: PagedBatch,
+    *,
+    layout: Literal["NHD", "HND"] = "NHD",
+    soft_cap: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`attention` of each sequence's queries over its keys and values in a paged cache.
+
+    query: [T, Hq, D]
+    key_cache, value_cache, layout, k_scale, v_scale: as in `kv_cache_write`
+    """
+    key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
+    num_blocks, block_size = key_cache.shape[:2]
+    bounds = list(range(len(query) + 1)) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
+    result = _Result(query, value_cache.shape[-1])
+    if not _rises_from_zero(bounds, len(query)):
+        result.spoil(slice(None))
+        return result.deliver(query, return_lse, out)
+
+    for rows, table, length in zip(_slices(bounds), batch.block_table, batch.kv_lens.tolist(), strict=True):
+        if not 0 <= length <= len(table) * block_size:
+            result.spoil(rows)
+            continue
+        first_seen = 0 if window is None else max(0, length - len(query[rows]) - window + 1)
+        tokens = torch.arange(first_seen, length, device=query.device)
+        blocks, offsets = table[tokens // block_size], tokens % block_size
+        if ((blocks < 0) | (blocks >= num_blocks)).any():
+            result.spoil(rows)
+            continue
+        k = key_cache[blocks, offsets].float() * per_head(k_scale, query.device)
+        v = value_cache[blocks, offsets].float() * per_head(v_scale, query.device)
+        result.put(rows, *_attend(query[rows], k, v, soft_cap, causal, window, scale, sinks))
+    result.put(slice(bounds[-1], None), 0, -torch.inf)
+    return result.deliver(query, return_lse, out)
+
+
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """Join the results of attention over two disjoint sets of keys.
+
+    out_a, out_b: [..., H, D]; a row whose lse is -inf may hold anything
+    lse_a, lse_b: float32 [..., H]
+    """
+    lse = torch.logaddexp(lse_a.double(), lse_b.double())
+
+    def share(part: Tensor, part_lse: Tensor) -> Tensor:
+        weighted = part.double() * torch.exp(part_lse.double() - lse)[..., None]
+        return weighted.masked_fill((part_lse == -torch.inf)[..., None], 0)
+
+    merged = share(out_a, lse_a) + share(out_b, lse_b)
+    return merged.to(out_a.dtype).contiguous(), lse.float().contiguous()
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    soft_cap: float | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """One sequence: query [Tq, Hq, D] against key and value [Tk, Hk, D]."""
+    (num_queries, num_heads, head_size), num_keys = query.shape, len(key)
+    scale = head_size**-0.5 if scale is None else scale
+    key_at = torch.arange(num_keys, device=query.device)
+    query_at = torch.arange(num_keys - num_queries, num_keys, device=query.device)[:, None]
+    result = _Result(query, value.shape[-1])
+    step = max(1, SCORES_AT_ONCE // max(1, num_keys))
+    for head in range(num_heads):
+        kv_head = head // (num_heads // key.shape[1])
+        k, v = key[:, kv_head].double(), value[:, kv_head].double()
+        for rows in (slice(start, start + step) for start in range(0, num_queries, step)):
+            scores = scale * query[rows, head].double() @ k.T
+            if soft_cap:
+                scores = soft_cap * torch.tanh(scores / soft_cap)
+            if causal:
+                scores = scores.masked_fill(key_at > query_at[rows], -torch.inf)
+            if window is not None:
+                scores = scores.masked_fill(key_at < query_at[rows] - window + 1, -torch.inf)
+            lse = torch.logsumexp(scores, dim=-1, keepdim=True)
+            if sinks is not None:
+                lse = torch.logaddexp(lse, sinks[head].double())
+            weights = torch.exp(scores - lse).masked_fill(lse == -torch.inf, 0)
+            result.put((rows, head), weights @ v, lse[:, 0])
+    return result.out, result.lse
+
+
+class _Result:
+    """The output and log-sum-exp for a query [T, Hq, D], filled in part by part."""
+
+    def __init__(self, query: Tensor, value_size: int) -> None:
+        self.out = query.new_empty(*query.shape[:2], value_size)
+        self.lse = query.new_empty(query.shape[:2], dtype=torch.float32)
+
+    def put(self, where: slice | tuple[slice, int], out: Tensor | float, lse: Tensor | float) -> None:
+        self.out[where], self.lse[where] = out, lse
+
+    def spoil(self, rows: slice) -> None:
+        self.put(rows, torch.nan, torch.nan)
+
+    def deliver(self, query: Tensor, return_lse: bool, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:
+        result = self.out.view(*query.shape[:-1], self.out.shape[-1])
+        result = result if out is None else out.copy_(result)
+        return (result, self.lse.view(query.shape[:-1])) if return_lse else result
+
+
+def _rises_from_zero(bounds: list[int], limit: int) -> bool:
+    return bounds[0] == 0 and bounds == sorted(bounds) and bounds[-1] <= limit
+
+
+def _slices(bounds: list[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
