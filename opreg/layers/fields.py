@@ -1,0 +1,43 @@
+"""The kinds of number in a model's config, and the error for a wrong one."""
+
+import reprlib
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from opreg.errors import ConfigError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"is {value}, but a number is needed")
+    return value
+
+
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_not_a_flag)]
+Count = Annotated[Whole, Field(gt=0)]
+Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Positive = Annotated[Real, Field(gt=0)]
+
+
+def validated(model: type[Model], values: dict[str, Any]) -> Model:
+    """Build `model` from the values that are not None, or raise a ConfigError that names the keys."""
+    try:
+        return model.model_validate({key: value for key, value in values.items() if value is not None})
+    except ValidationError as error:
+        raise ConfigError("; ".join(_describe(fault) for fault in error.errors()[:3])) from None
+
+
+def _describe(fault: ErrorDetails) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else part for part in fault["loc"])
+    match fault["type"]:
+        case "missing":
+            return f"{key} is missing"
+        case "extra_forbidden":
+            return f"{key} is not supported with this rope_type"
+        case "value_error":
+            return f"{key} {fault['ctx']['error']}".strip()
+    return f"{key} is {reprlib.repr(fault['input'])}, but {fault['msg'].replace('Input', 'it', 1)}"

@@ -1,0 +1,185 @@
+"""RoPE as a module: a table, and calls of the `rope` and `mrope` operators with it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from opreg.dispatch import registry
+from opreg.dtypes import parse_dtype
+from opreg.errors import ConfigError, InvalidInputError
+from opreg.layers.table import RopeSpec, shared_table
+
+Key = TypeVar("Key", Tensor, None)
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotary position embedding, with vLLM's arguments.
+
+    >>> layer = RotaryEmbedding(head_size=64, rotary_dim=64, max_position=4096, base=10000)
+    >>> query, key = layer(torch.arange(5), torch.randn(5, 8 * 64), torch.randn(5, 2 * 64))
+
+    `rope_scaling` is a config's `rope_scaling` or `rope_parameters`. `dtype` is the table's, float32 by
+    default, and `.to(dtype)` leaves it alone. `table_length` sets the table's rows and changes no angle.
+    Equal layers share their `cos_sin_cache`: assign another if you like, but do not write into it.
+    """
+
+    _operator = "rope"
+
+    def __init__(
+        self,
+        head_size: int,
+        rotary_dim: int,
+        max_position: int,
+        base: float,
+        is_neox_style: bool = True,
+        dtype: torch.dtype | None = None,
+        *,
+        rope_scaling: Mapping[str, Any] | None = None,
+        table_length: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._spec = spec = RopeSpec.parse(
+            rope_scaling,
+            head_size=head_size,
+            rotary_dim=rotary_dim,
+            max_position=max_position,
+            base=base,
+            is_neox_style=is_neox_style,
+        )
+        self.head_size, self.rotary_dim = spec.head_size, spec.rotary_dim
+        self.is_neox_style = spec.is_neox_style
+        self.sections, self.interleaved = spec.mrope_section, spec.mrope_interleaved
+        if self.sections and self._operator == "rope":
+            raise ConfigError(f"mrope_section needs an MRotaryEmbedding, which {type(self).__name__} is not")
+        if not self.sections and self._operator == "mrope":
+            raise ConfigError(f"{type(self).__name__} needs mrope_section in rope_scaling")
+        try:
+            dtype = parse_dtype(dtype or torch.float32)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        # Not a buffer: mixed-precision wrappers cast buffers, and loaders refill those on `meta` with noise.
+        self._shared = shared_table(spec, spec.rows(table_length), dtype, torch.empty(0).device)
+        self.cos_sin_cache = self._shared
+
+    def forward(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Key,
+        offsets: Tensor | None = None,
+        *,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Key]:
+        """Rotate `query` and `key` by the angles at `positions + offsets`, on the registry's backend.
+
+        positions: [T] or [B, S]; with MRoPE [3, T], [3, B, S], or [T] for text alone
+        query, key: a row for each token, [..., H * head_size] or [..., H, head_size]; key may be None
+        """
+        return self._rotate(registry.get(self._operator), positions, query, key, offsets, inplace)
+
+    def forward_cuda(
+        self, positions: Tensor, query: Tensor, key: Key, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Key]:
+        """vLLM's name for the call in place. It runs on any device."""
+        return self._rotate(registry.get(self._operator), positions, query, key, offsets, True)
+
+    def forward_native(
+        self, positions: Tensor, query: Tensor, key: Key, offsets: Tensor | None = None
+    ) -> tuple[Tensor, Key]:
+        """The reference's result, in new tensors."""
+        reference = registry.get(self._operator, backend="reference")
+        return self._rotate(reference, positions, query, key, offsets, False)
+
+    def _rotate(
+        self,
+        operator: Callable[..., tuple[Tensor, Key]],
+        positions: Tensor,
+        query: Tensor,
+        key: Key,
+        offsets: Tensor | None,
+        inplace: bool,
+    ) -> tuple[Tensor, Key]:
+        if offsets is not None:
+            positions = _shifted(positions, offsets)
+        if self.cos_sin_cache.is_meta and not query.is_meta:  # weights were assigned, not moved
+            self._move(query.device)
+        arguments = (positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
+        if self.sections is None:
+            return operator(*arguments, inplace=inplace)
+        return operator(*arguments, sections=self.sections, interleaved=self.interleaved, inplace=inplace)
+
+    def _move(self, device: torch.device) -> None:
+        table = self.cos_sin_cache
+        if table is self._shared:
+            self.cos_sin_cache = self._shared = shared_table(self._spec, len(table), table.dtype, device)
+        else:
+            self.cos_sin_cache = table.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow `.to`, `.cuda` and `.to_empty` to their device, keeping the table's dtype and values."""
+        super()._apply(fn, recurse)
+        self._move(fn(self.cos_sin_cache.new_empty(0)).device)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._move(self.cos_sin_cache.device)  # a copy shares the table too
+
+    def extra_repr(self) -> str:
+        spec = self._spec
+        mrope = f", sections={self.sections}, interleaved={self.interleaved}" if self.sections else ""
+        return (
+            f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, max_position={spec.max_position}, "
+            f"base={spec.base:.10g}, is_neox_style={self.is_neox_style}, "
+            f"scaling={type(spec.scaling).__name__}{mrope}"
+        )
+
+
+class MRotaryEmbedding(RotaryEmbedding):
+    """RoPE over time, height and width, as in Qwen2-VL.
+
+    `rope_scaling` holds `mrope_section` and, if the axes take turns, `mrope_interleaved`.
+    """
+
+    _operator = "mrope"
+
+
+def get_rope(
+    head_size: int,
+    *,
+    rotary_dim: int,
+    max_position: int,
+    base: float,
+    is_neox_style: bool = True,
+    rope_scaling: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
+    table_length: int | None = None,
+) -> RotaryEmbedding:
+    """A `RotaryEmbedding` or, if `rope_scaling` has an `mrope_section`, an `MRotaryEmbedding`."""
+    multimodal = isinstance(rope_scaling, Mapping) and rope_scaling.get("mrope_section") is not None
+    return (MRotaryEmbedding if multimodal else RotaryEmbedding)(
+        head_size,
+        rotary_dim,
+        max_position,
+        base,
+        is_neox_style,
+        dtype,
+        rope_scaling=rope_scaling,
+        table_length=table_length,
+    )
+
+
+def _shifted(positions: Tensor, offsets: Tensor) -> Tensor:
+    if not isinstance(offsets, Tensor) or not isinstance(positions, Tensor):
+        kinds = f"{type(positions).__name__} and {type(offsets).__name__}"
+        raise InvalidInputError(f"positions and offsets must be tensors, got {kinds}")
+    sizes = zip(offsets.shape[::-1], positions.shape[::-1], strict=False)
+    fits = offsets.dim() <= positions.dim() and all(size == 1 or size == needed for size, needed in sizes)
+    if not fits or offsets.is_floating_point() or offsets.device != positions.device:
+        raise InvalidInputError(
+            f"offsets must be integers on {positions.device} that broadcast to {list(positions.shape)}, "
+            f"like positions; got {offsets.dtype} {list(offsets.shape)} on {offsets.device}"
+        )
+    return positions + offsets

@@ -1,0 +1,141 @@
+"""The cos-sin table: what defines one, how it is computed, and how layers share it."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from torch import Tensor
+
+from opreg.errors import ConfigError, unknown
+from opreg.layers.fields import Count, Real, Whole, validated
+from opreg.layers.scaling import RULES, Proportional, Unscaled
+
+MAX_ENTRIES = 2**32  # 16 GiB of float32: 33 million positions at rotary_dim 128
+MAX_HEAD_SIZE = 2**16
+ENTRIES_AT_ONCE = 2**20  # bounds the memory that computing a table takes beside the table
+
+OLD_RULE_NAMES = {"mrope": "default", "su": "longrope"}
+# Keys that models keep among their RoPE parameters, but which play no part in the rotation.
+BYSTANDERS = ("finetuned", "llama_4_scaling_beta")
+
+
+class RopeSpec(BaseModel):
+    """All that defines a layer's angles and lanes, checked."""
+
+    model_config = ConfigDict(frozen=True)
+
+    head_size: Annotated[Count, Field(le=MAX_HEAD_SIZE)]
+    rotary_dim: Count
+    max_position: Count
+    base: Annotated[Real, Field(gt=1)]
+    is_neox_style: bool = True
+    scaling: Unscaled
+    mrope_section: tuple[Whole, Whole, Whole] | None = None
+    mrope_interleaved: bool = False
+
+    @classmethod
+    def parse(cls, rope_scaling: Mapping[str, Any] | None, **arguments: Any) -> Self:
+        """Join a layer's arguments with a config's `rope_scaling` or `rope_parameters`."""
+        if not isinstance(rope_scaling, Mapping | None):
+            raise ConfigError(f"rope_scaling is {rope_scaling!r}, but a dict or None is needed")
+        keys = {k: v for k, v in (rope_scaling or {}).items() if v is not None and k not in BYSTANDERS}
+        rule = RULES[rule_name(keys)]
+        for key in ("mrope_section", "mrope_interleaved"):
+            arguments[key] = keys.pop(key, None)
+        base = keys.pop("rope_theta", None)
+        share = None if rule is Proportional else keys.pop("partial_rotary_factor", None)
+        plain = validated(cls, arguments | {"scaling": Unscaled(max_position_embeddings=1)})
+
+        if base not in (None, plain.base):
+            raise ConfigError(f"base is {plain.base}, but rope_scaling has rope_theta {base!r}")
+        if share is not None and not (
+            isinstance(share, int | float) and plain.head_size * share // 1 == plain.rotary_dim
+        ):
+            raise ConfigError(
+                f"rotary_dim is {plain.rotary_dim} of {plain.head_size} lanes, "
+                f"but rope_scaling has partial_rotary_factor {share!r}"
+            )
+        keys = {key: value for key, value in keys.items() if key not in ("type", "rope_type")}
+        scaling = validated(rule, {"max_position_embeddings": plain.max_position} | keys)
+        return validated(cls, dict(plain) | {"scaling": scaling})
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_size:
+            raise ValueError(
+                f"rotary_dim is {self.rotary_dim}, but it must be even and at most "
+                f"head_size ({self.head_size})"
+            )
+        if self.mrope_section and sum(self.mrope_section) != self.rotary_dim // 2:
+            raise ValueError(
+                f"mrope_section {list(self.mrope_section)} sums to {sum(self.mrope_section)}, "
+                f"but rotary_dim {self.rotary_dim} needs {self.rotary_dim // 2}"
+            )
+        if self.mrope_interleaved and not self.mrope_section:
+            raise ValueError("mrope_interleaved is set, but mrope_section is missing")
+        try:
+            finite = self.frequencies().isfinite().all() and math.isfinite(self.scaling.multiplier)
+        except OverflowError:
+            finite = False
+        if not finite:
+            raise ValueError(f"base {self.base} with {self.scaling!r} gives angles that are not finite")
+        return self
+
+    def frequencies(self) -> Tensor:
+        with torch.device("cpu"):
+            return self.scaling.frequencies(self.base, self.rotary_dim, self.max_position)
+
+    def rows(self, table_length: int | None = None) -> int:
+        """The table's length, which is refused if too large."""
+        if table_length is not None and (type(table_length) is not int or table_length < 1):
+            raise ConfigError(f"table_length is {table_length!r}, but a positive integer is needed")
+        rows = table_length or max(self.max_position, self.scaling.reach)
+        if rows * self.rotary_dim > MAX_ENTRIES:
+            cause = (
+                "table_length" if table_length else "max_position" if rows == self.max_position else "factor"
+            )
+            raise ConfigError(
+                f"{cause} asks for a table of {rows:,.0f} positions; the limit at rotary_dim "
+                f"{self.rotary_dim} is {MAX_ENTRIES // self.rotary_dim:,}. Pass a smaller table_length"
+            )
+        return math.ceil(rows)
+
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """The table's rows for CPU `positions`, float32 [..., rotary_dim]."""
+        angles = positions.float()[..., None] * self.frequencies()
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.scaling.multiplier
+
+
+def rule_name(parameters: Mapping[str, Any]) -> str:
+    """The key of RULES that `parameters` ask for. As in transformers, `rope_type` outranks `type`."""
+    key = "rope_type" if parameters.get("rope_type") else "type"
+    given = parameters.get(key) or "default"
+    name = str(given).strip().lower()
+    name = OLD_RULE_NAMES.get(name, name)
+    if name not in RULES:
+        raise ConfigError(unknown(key, given, RULES))
+    return name
+
+
+_tables: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
+
+
+def shared_table(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The table [rows, rotary_dim], computed unless a living layer already has it."""
+    key = (tuple(spec.frequencies().tolist()), spec.scaling.multiplier, rows, dtype, device)
+    table = _tables.get(key)
+    if table is None:
+        with torch.inference_mode(False):  # a later layer may need it for a backward pass
+            table = torch.empty(
+                rows, spec.rotary_dim, dtype=dtype, device=device if device.type == "meta" else "cpu"
+            )
+            if not table.is_meta:
+                step = ENTRIES_AT_ONCE // spec.rotary_dim
+                for start in range(0, rows, step):
+                    positions = torch.arange(start, min(start + step, rows), device="cpu")
+                    table[start : start + step] = spec.cos_sin(positions)
+            table = _tables[key] = table.to(device)
+    return table
