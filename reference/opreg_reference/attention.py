@@ -1,7 +1,7 @@
 """Attention in float64, one sequence and one head at a time."""
 
 from itertools import pairwise
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,6 @@ from opreg_reference.kv_cache import as_nhd, per_head
 SCORES_AT_ONCE = 2**24  # bounds the reference's memory, so that it can check a server's real calls
 
 
-@runtime_checkable
 class PagedBatch(Protocol):
     @property
     def block_table(self) -> Tensor: ...

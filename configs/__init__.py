@@ -1,0 +1,1 @@
+"""Ready selection files, which `registry.configure` finds by name."""

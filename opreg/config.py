@@ -1,0 +1,204 @@
+"""The configuration's keys, and reading them from a file, the environment or keyword arguments."""
+
+import os
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import pydantic
+import torch
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from opreg.backend import is_device
+from opreg.dtypes import dtype_name, parse_dtype
+from opreg.errors import ConfigError, unknown
+
+FORMAT_VERSION = 1
+LARGEST_FILE = 2**20  # bytes
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a config may refer to."""
+
+    backend: Collection[str]
+    operator: Collection[str]
+
+
+def _known(kind: str) -> AfterValidator:
+    def check(name: str, info: ValidationInfo) -> str:
+        known = getattr(info.context, kind)
+        if name.strip().lower() not in known:
+            raise ValueError(unknown(kind, name, known))
+        return name.strip().lower()
+
+    return AfterValidator(check)
+
+
+def _device(name: object) -> str:
+    plain = str(name).strip().lower()
+    if not is_device(plain):
+        raise ValueError(unknown("device", str(name), ["cpu", "cuda", "mps", "xla", "xpu"]))
+    return plain
+
+
+def _split(names: object) -> object:
+    return [name for name in names.split(",") if name.strip()] if isinstance(names, str) else names
+
+
+Backends = Annotated[tuple[Annotated[str, _known("backend")], ...], BeforeValidator(_split)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: object) -> object:
+        if not isinstance(table, Mapping):
+            return table
+        plain: dict[str, Any] = {}
+        for key, value in table.items():
+            name = str(key).lower().replace("-", "_")
+            if name not in cls.model_fields:
+                raise ValueError(unknown("key", key, cls.model_fields))
+            if name in plain:
+                raise ValueError(f"the key {name!r} is given twice")
+            plain[name] = value
+        return plain
+
+
+class Rule(_Table):
+    """Backends to try first for the calls that match every field given."""
+
+    prefer: Backends = Field(min_length=1)
+    op: Annotated[str, _known("operator")] | None = None
+    device: Annotated[str, BeforeValidator(_device)] | None = None
+    dtype: Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(name)))] | None = None
+    min_tokens: int = Field(default=0, ge=0)
+    max_tokens: int | None = Field(default=None, ge=0)
+
+    @pydantic.model_validator(mode="after")
+    def _bounds_in_order(self) -> Self:
+        if self.max_tokens is not None and self.max_tokens < self.min_tokens:
+            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+        return self
+
+    def matches(self, op: str, device: torch.device, dtype: torch.dtype, tokens: int) -> bool:
+        return (
+            self.op in (None, op)
+            and self.device in (None, device.type, f"{device.type}:{device.index or 0}")
+            and self.dtype in (None, dtype_name(dtype))
+            and self.min_tokens <= tokens
+            and (self.max_tokens is None or tokens <= self.max_tokens)
+        )
+
+
+class Config(_Table):
+    """The keys that one source sets."""
+
+    prefer: Backends = ()
+    disable: Backends = ()
+    strict: bool = False
+    verify: bool = False
+    check_indices: bool = False
+    graph_safe: bool = False
+    rules: tuple[Rule, ...] = ()
+    profile: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] | None = None
+
+
+class MadeOn(_Table):
+    """Where a tuned profile was measured."""
+
+    device: Annotated[str, BeforeValidator(_device)]
+    hardware: str
+    versions: dict[str, str] = {}
+
+
+class ConfigFile(Config):
+    version: int = FORMAT_VERSION
+    made_on: MadeOn | None = None
+
+
+class _Environment(BaseSettings):
+    """The OPREG_* variables, as text for `Config` to check."""
+
+    model_config = SettingsConfigDict(env_prefix="OPREG_", env_ignore_empty=True)
+
+    config: str | None = None
+    cache_dir: str | None = None
+    prefer: Annotated[str | None, NoDecode] = None
+    disable: Annotated[str | None, NoDecode] = None
+    strict: str | None = None
+    verify: str | None = None
+    check_indices: str | None = None
+    graph_safe: str | None = None
+    profile: str | None = None
+
+
+_Model = TypeVar("_Model", bound=Config)
+
+
+def parse(model: type[_Model], keys: Mapping[str, Any], source: str, names: Names) -> _Model:
+    try:
+        return model.model_validate(keys, context=names)
+    except pydantic.ValidationError as invalid:
+        error = invalid.errors()[0]
+        key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
+        if error["type"] == "value_error":
+            cause = str(error["ctx"]["error"])
+        else:
+            cause = error["msg"].replace("valid tuple", "list")
+            cause += "" if error["type"] == "missing" else f"; got {error['input']!r}"
+        raise ConfigError(": ".join(filter(None, [source, key.lstrip("."), cause]))) from None
+
+
+def read_environment(names: Names) -> tuple[Config, str | None]:
+    """The keys that the environment sets, and the file that it names."""
+    variables = [f"OPREG_{key.upper()}" for key in _Environment.model_fields]
+    for name in (name.upper() for name in os.environ):
+        # Only near misses are errors: others use the prefix too, as Kubernetes does for a service.
+        if name.startswith("OPREG_") and name not in variables:
+            nearest = get_close_matches(name, variables, n=1, cutoff=0.88)
+            if nearest:
+                raise ConfigError(f"environment: unknown variable {name}; did you mean {nearest[0]}?")
+    settings = _Environment()
+    keys = settings.model_dump(exclude_none=True, exclude={"config", "cache_dir"})
+    return parse(Config, keys, "environment (OPREG_*)", names), settings.config
+
+
+def locate(path_or_name: str | os.PathLike[str]) -> Path:
+    """A bare name is one of the files that ship with opreg; anything else is a path."""
+    if isinstance(path_or_name, str) and path_or_name.replace("-", "_").isidentifier():
+        ready = {path.stem: path for path in Path(str(resources.files("opreg_configs"))).glob("*.toml")}
+        name = path_or_name.lower().replace("_", "-")
+        if name not in ready:
+            raise ConfigError(f"{unknown('config', path_or_name, ready)} (a path needs a '/' or '.toml')")
+        return ready[name]
+    return Path(path_or_name).expanduser().absolute()
+
+
+def read_file(path: Path, names: Names) -> ConfigFile:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(LARGEST_FILE + 1)
+        if len(text) > LARGEST_FILE:
+            raise ConfigError(f"{path}: a config may have at most {LARGEST_FILE} bytes")
+        keys = tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    if isinstance(version := keys.get("version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(f"{path}: version {version} needs a newer opreg; this one reads {FORMAT_VERSION}")
+    config = parse(ConfigFile, keys, str(path), names)
+    if config.profile:  # relative to the file that names it, not to the working directory
+        return config.model_copy(update={"profile": str(path.parent / Path(config.profile).expanduser())})
+    return config

@@ -1,0 +1,1 @@
+"""Proof that a backend agrees with the reference."""

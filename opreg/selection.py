@@ -1,0 +1,79 @@
+"""Choosing a backend for a call, and saying why the others lost."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from opreg.backend import REFERENCE, Implementation
+from opreg.call import Call
+from opreg.catalog import Catalog
+from opreg.dtypes import dtype_name
+from opreg.errors import NoBackendError
+from opreg.policy import Policy
+from opreg.spec import OpSpec
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The backend that serves a call, or None, and why each of the others does not."""
+
+    op: str
+    device: str
+    dtype: str
+    backend: str | None
+    rejected: dict[str, str]
+
+    def __str__(self) -> str:
+        verdict = f"served by {self.backend}" if self.backend else "no backend serves this"
+        reasons = (f"\n  {name}: {reason}" for name, reason in self.rejected.items())
+        return f"{self.op} on {self.device} in {self.dtype}: {verdict}{''.join(reasons)}"
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Selection for one operator. With `named`, that backend serves or none does, whatever the config."""
+
+    catalog: Catalog
+    spec: OpSpec
+    named: str | None = None
+
+    def explain(self, policy: Policy, call: Call) -> Explanation:
+        if policy["graph_safe"] and call.device.type == "cuda":
+            call = replace(call, capturing=True)
+        return self._walk(policy, call.device, call.dtype, call)
+
+    def explain_any(self, policy: Policy, device: torch.device, dtype: torch.dtype) -> Explanation:
+        """The first backend that claims `device` and `dtype`; it may still decline some calls."""
+        return self._walk(policy, device, dtype, None)
+
+    def implementation(self, why: Explanation) -> Implementation:
+        if why.backend is None:
+            raise NoBackendError(str(why))
+        return self.catalog.implementations[self.spec.name, why.backend]
+
+    def _walk(self, policy: Policy, device: torch.device, dtype: torch.dtype, call: Call | None) -> Explanation:
+        tokens = self.spec.count_tokens(call) if call else 1
+        preferred = policy.preferred(self.spec.name, device, dtype, tokens)
+        chosen, rejected = None, {}
+        for name in [self.named] if self.named else dict.fromkeys([*preferred, *self.catalog.order()]):
+            if not self.named and name in policy["disable"]:
+                rejected[name] = f"disabled by {policy.origin('disable')}"
+            elif not self.named and policy["strict"] and name not in preferred:
+                rejected[name] = f"not preferred, and {policy.origin('strict')} sets strict"
+            elif reason := self._objection(name, device, dtype, call):
+                rejected[name] = reason
+            elif chosen:
+                rejected[name] = f"{chosen} comes first, by {preferred.get(chosen, 'the built-in order')}"
+            else:
+                chosen = name
+        return Explanation(self.spec.name, str(device), dtype_name(dtype), chosen, rejected)
+
+    def _objection(self, name: str, device: torch.device, dtype: torch.dtype, call: Call | None) -> str | None:
+        implementation = self.catalog.implementations.get((self.spec.name, name))
+        if implementation is None:
+            return self.catalog.backends[name].failure or f"does not implement {self.spec.name}"
+        return (
+            implementation.gap(device, dtype)
+            or (None if name == REFERENCE else self.catalog.backends[name].gap(device))
+            or (implementation.objection(call) if call else None)
+        )

@@ -1,0 +1,28 @@
+"""The shapes and options with which a model calls the operators."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One kind of attention layer, in a step of `tokens` tokens."""
+
+    query_heads: int = 32
+    kv_heads: int = 8
+    head_size: int = 128
+    rotary_dim: int = 128
+    is_neox: bool = True
+    sections: tuple[int, ...] | None = None
+    interleaved: bool = False
+    qk_norm: bool = False
+    soft_cap: float | None = None
+    window: int | None = None
+    sinks: bool = False
+    cache_dtype: torch.dtype | None = None  # a float8 type, or None for the model's dtype
+    layout: Literal["NHD", "HND"] = "NHD"
+    block_size: int = 16
+    context: int = 1024  # the keys that a decoded token attends to
+    tokens: int = 1
