@@ -1,0 +1,1 @@
+"""Timing the backends on a model's shapes, and keeping the result as a profile."""
