@@ -1,0 +1,84 @@
+"""Markers and fixtures for the whole suite, and its isolation from the user's own opreg settings."""
+
+import dataclasses
+import os
+import tempfile
+
+import pytest
+import torch
+
+from opreg import registry
+from support import DEVICES, SMOLLM2
+
+# marker: (what a test that carries it needs, whether this process has that)
+NEEDS = {
+    "gpu": ("needs a GPU", torch.cuda.device_count() > 0),
+    "interpreter": ("needs TRITON_INTERPRET=1", os.environ.get("TRITON_INTERPRET") == "1"),
+}
+
+
+def pytest_configure(config):
+    for marker, (need, _) in NEEDS.items():
+        config.addinivalue_line("markers", f"{marker}: {need}")
+
+    # The build cache stays shared: a native backend takes many seconds to compile.
+    for name in [name for name in os.environ if name.upper().startswith("OPREG_")]:
+        if name != "OPREG_CACHE_DIR":
+            del os.environ[name]
+    empty = tempfile.TemporaryDirectory(prefix="opreg-config-")
+    config.add_cleanup(empty.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = empty.name
+
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // workers))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, (need, is_met) in NEEDS.items():
+            if not is_met and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=need))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The CPU, then the GPU."""
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch, tmp_path):
+    """The global registry, for a test that registers, declares or configures. All of it is undone after.
+
+    The registry reads its settings anew at the test's first call, and has a config folder of its own.
+    """
+    catalog = registry._catalog
+    catalog.discover()
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    tables = [catalog.specs, catalog.backends, catalog.implementations, registry._operators, registry._served]
+    saved = [dict(table) for table in tables]
+    catalog.backends.update({name: dataclasses.replace(old) for name, old in catalog.backends.items()})
+    registry._served.clear()
+    registry._settings = None
+    registry._forget()
+    yield registry
+    for table, contents in zip(tables, saved, strict=True):
+        table.clear()
+        table.update(contents)
+    registry._settings = None
+    registry._forget()
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a real, small model, downloaded on first use."""
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download {SMOLLM2}: {type(error).__name__}")

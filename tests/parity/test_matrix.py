@@ -1,0 +1,22 @@
+"""The parity matrix. Select cells by any part of their names: `pytest -k "paged_attention and triton"`."""
+
+import pytest
+import torch
+
+from opreg.parity.matrix import cells
+from support import marks_for
+
+DEVICES = [torch.device("cpu"), *(torch.device("cuda", i) for i in range(max(1, torch.cuda.device_count())))]
+CELLS = [
+    pytest.param(cell, id=str(cell), marks=marks_for(cell.implementation.backend, cell.device))
+    for cell in cells(devices=DEVICES)
+    if cell.implementation.devices is None or cell.device.type in cell.implementation.devices
+]
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_backend_agrees_with_the_reference(cell):
+    outcome = cell.run()
+    if outcome.status == "declined":
+        pytest.skip(outcome.reason)
+    assert outcome.status == "passed", outcome.reason

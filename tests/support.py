@@ -1,0 +1,50 @@
+"""What tests in several folders share: where to run, and on which backends."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+from opreg import NoBackendError, registry
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def marks_for(backend, device):
+    if torch.device(device).type == "cuda":
+        return [pytest.mark.gpu]
+    return [pytest.mark.interpreter] if backend == "triton" else []
+
+
+def implementations(op):
+    """The operator's implementations by backend, in the built-in order, without the reference."""
+    catalog = registry._catalog
+    found = {backend: catalog.implementations.get((op, backend)) for backend in catalog.order()}
+    return {backend: implementation for backend, implementation in found.items() if implementation}
+
+
+def targets(op, *, interpreter=False):
+    """A pytest parameter `(backend, device)` for each pair that `op` is registered for."""
+    return [
+        pytest.param(backend, device, marks=marks_for(backend, device), id=f"{backend}-{device}")
+        for backend, implementation in implementations(op).items()
+        for device in ("cpu", "cuda")
+        if implementation.devices is None or device in implementation.devices
+        if interpreter or (backend, device) != ("triton", "cpu")
+    ]
+
+
+@contextmanager
+def only(backend):
+    """Calls run on `backend` alone. If it declines, the test skips with its reason; if it broke, it fails."""
+    try:
+        with registry.use(prefer=[backend], strict=True):
+            yield
+    except NoBackendError as error:
+        if registry._catalog.backends[backend].failure:
+            raise
+        pytest.skip(next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line))
