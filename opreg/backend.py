@@ -51,6 +51,10 @@ class Implementation:
         if fault := self._claims_fault() or self._signature_fault():
             raise ConfigError(f"cannot register {self.spec.name} for backend {self.backend!r}: {fault}")
 
+    @property
+    def module(self) -> str:
+        return self.function.__module__
+
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """The function's parameters, without the one that receives what `prepare` returned."""

@@ -3,11 +3,11 @@
 import logging
 import threading
 from collections.abc import Callable
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from opreg.backend import REFERENCE, Backend, Implementation
 from opreg.config import Names
-from opreg.errors import ConfigError, UnknownOpError, unknown
+from opreg.errors import ConfigError, NoBackendError, UnknownOpError, unknown
 from opreg.spec import OpSpec
 
 log = logging.getLogger("opreg")
@@ -20,24 +20,31 @@ class Catalog:
         self.implementations: dict[tuple[str, str], Implementation] = {}
         self._on_change = on_change
         self._discovery = threading.RLock()
-        self._discovered = False
+        self._pending: list[EntryPoint] | None = None
 
     def discover(self) -> None:
-        """Import every installed backend, once. Other threads wait until all have registered."""
-        with self._discovery:
-            if self._discovered:
-                return
-            self._discovered = True
-            for entry in entry_points(group="opreg.backends"):
-                before = set(self.implementations)
-                try:
-                    entry.load()
-                except Exception as error:  # a stranger's module may raise anything
-                    for half_registered in set(self.implementations) - before:
-                        del self.implementations[half_registered]
-                    self.mark_failed(entry.name, f"importing {entry.value} failed", error)
+        """Import every installed backend, once. Other threads wait until all have registered.
 
-    def mark_failed(self, name: str, what: str, error: Exception) -> None:
+        A plugin that asks the registry for something during its import comes back here, and finds the rest.
+        """
+        with self._discovery:
+            if self._pending is None:
+                self._pending = list(entry_points(group="opreg.backends"))
+            while self._pending:
+                self._load(self._pending.pop(0))
+
+    def _load(self, entry: EntryPoint) -> None:
+        before = set(self.implementations)
+        try:
+            entry.load()
+        except (Exception, SystemExit) as error:  # a stranger's module may raise anything
+            package = entry.module.partition(".")[0]
+            for key in set(self.implementations) - before:
+                if key[1] != REFERENCE and self.implementations[key].module.partition(".")[0] == package:
+                    del self.implementations[key]
+            self.mark_failed(entry.name, f"importing {entry.value} failed", error)
+
+    def mark_failed(self, name: str, what: str, error: BaseException) -> None:
         backend = self.backends.setdefault(name, Backend(name))
         if backend.failure is None:
             backend.failure = f"{what}: {type(error).__name__}: {error}"
@@ -75,8 +82,10 @@ class Catalog:
         op, name = implementation.spec.name, self.backend(implementation.backend).name
         earlier = self.implementations.get((op, name))
         # A notebook cell that runs again replaces its own function, but nobody replaces another's.
-        if earlier and earlier.function.__module__ != implementation.function.__module__:
-            raise ConfigError(f"{earlier.function.__module__} implements {op} for backend {name!r} already")
+        if earlier and earlier.module != implementation.module:
+            raise ConfigError(f"{earlier.module} implements {op} for backend {name!r} already")
+        if earlier:
+            self.backends[name].failure = None
         self.implementations[op, name] = implementation
         self._on_change()
 
@@ -84,6 +93,10 @@ class Catalog:
         """The built-in order: by rank, then by name."""
         self.discover()
         return sorted(self.backends, key=lambda name: (self.backends[name].rank, name))
+
+    def check_backend(self, name: str, *others: str) -> None:
+        if name not in (known := [*self.order(), *others]):
+            raise NoBackendError(unknown("backend", name, known))
 
     def names(self) -> Names:
         self.discover()

@@ -12,14 +12,15 @@ from typing import Annotated, Any, Self, TypeVar
 import pydantic
 import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from opreg.backend import is_device
 from opreg.dtypes import dtype_name, parse_dtype
 from opreg.errors import ConfigError, unknown
 
 FORMAT_VERSION = 1
-LARGEST_FILE = 2**20  # bytes
+LARGEST_FILE = 2**20  # characters
+NO_PROFILE = "none"
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ def _split(names: object) -> object:
     return [name for name in names.split(",") if name.strip()] if isinstance(names, str) else names
 
 
+def _profile(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() in ("", NO_PROFILE):
+        return NO_PROFILE
+    return str(value.absolute()) if isinstance(value, Path) else value
+
+
 Backends = Annotated[tuple[Annotated[str, _known("backend")], ...], BeforeValidator(_split)]
 
 
@@ -65,6 +72,8 @@ class _Table(BaseModel):
         plain: dict[str, Any] = {}
         for key, value in table.items():
             name = str(key).lower().replace("-", "_")
+            if cls is Rule and name in ConfigFile.model_fields.keys() - cls.model_fields.keys():
+                raise ValueError(f"{key!r} is no key of a rule; move it above the first [[rules]]")
             if name not in cls.model_fields:
                 raise ValueError(unknown("key", key, cls.model_fields))
             if name in plain:
@@ -80,8 +89,8 @@ class Rule(_Table):
     op: Annotated[str, _known("operator")] | None = None
     device: Annotated[str, BeforeValidator(_device)] | None = None
     dtype: Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(name)))] | None = None
-    min_tokens: int = Field(default=0, ge=0)
-    max_tokens: int | None = Field(default=None, ge=0)
+    min_tokens: int = Field(default=0, ge=0, strict=True)
+    max_tokens: int | None = Field(default=None, ge=0, strict=True)
 
     @pydantic.model_validator(mode="after")
     def _bounds_in_order(self) -> Self:
@@ -109,7 +118,7 @@ class Config(_Table):
     check_indices: bool = False
     graph_safe: bool = False
     rules: tuple[Rule, ...] = ()
-    profile: Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)] | None = None
+    profile: Annotated[str, BeforeValidator(_profile)] | None = None
 
 
 class MadeOn(_Table):
@@ -121,7 +130,7 @@ class MadeOn(_Table):
 
 
 class ConfigFile(Config):
-    version: int = FORMAT_VERSION
+    version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
     made_on: MadeOn | None = None
 
 
@@ -132,8 +141,8 @@ class _Environment(BaseSettings):
 
     config: str | None = None
     cache_dir: str | None = None
-    prefer: Annotated[str | None, NoDecode] = None
-    disable: Annotated[str | None, NoDecode] = None
+    prefer: str | None = None
+    disable: str | None = None
     strict: str | None = None
     verify: str | None = None
     check_indices: str | None = None
@@ -188,17 +197,24 @@ def read_file(path: Path, names: Names) -> ConfigFile:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(LARGEST_FILE + 1)
         if len(text) > LARGEST_FILE:
-            raise ConfigError(f"{path}: a config may have at most {LARGEST_FILE} bytes")
+            raise ConfigError(f"{path}: a config may have at most {LARGEST_FILE} characters")
         keys = tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     if isinstance(version := keys.get("version"), int) and version > FORMAT_VERSION:
         raise ConfigError(f"{path}: version {version} needs a newer opreg; this one reads {FORMAT_VERSION}")
     config = parse(ConfigFile, keys, str(path), names)
-    if config.profile:  # relative to the file that names it, not to the working directory
+    if config.profile and config.profile != NO_PROFILE:  # relative to the file that names it
         return config.model_copy(update={"profile": str(path.parent / Path(config.profile).expanduser())})
     return config
+
+
+def read_profile(path: Path, names: Names) -> ConfigFile:
+    profile = read_file(path, names)
+    if profile.made_on is None:
+        raise ConfigError(f"{path}: it has no [made_on] table")
+    return profile

@@ -2,8 +2,8 @@
 
 import contextvars
 import os
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from opreg.errors import InvalidInputError, NoBackendError, unknown
 from opreg.operator import Operator
 from opreg.parity import check
 from opreg.policy import Policy, Scope, Settings
-from opreg.selection import Explanation
+from opreg.selection import Explanation, Report
 from opreg.spec import OpSpec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -40,6 +40,7 @@ class Registry:
         self._operators: dict[tuple[str, str | None], Operator] = {}
         self._scope = contextvars.ContextVar("opreg.use", default=Scope())  # noqa: B039, the shared root
         self._settings: Settings | None = None
+        self._reading = threading.Lock()
         self._served: dict[tuple[str | None, ...], Explanation] = {}
 
     def get(
@@ -57,9 +58,9 @@ class Registry:
         """
         operator = self._operators.get((op, backend))
         if operator is None:
-            spec, known = self._catalog.spec(op), [*self._catalog.order(), REFERENCE]
-            if backend is not None and backend not in known:
-                raise NoBackendError(unknown("backend", backend, known))
+            spec = self._catalog.spec(op)
+            if backend is not None:
+                self._catalog.check_backend(backend, REFERENCE)
             operator = self._operators.setdefault((op, backend), Operator.of(self, spec, backend))
         if device is not None or dtype is not None:
             self._demand(operator, device, dtype)
@@ -70,7 +71,9 @@ class Registry:
 
         The environment and the tuned profile are read anew. After an error the old config stays in force.
         """
-        self._settings = Settings(path_or_name, self._catalog.names())
+        settings = Settings(path_or_name, self._catalog.names())
+        with self._reading:
+            self._settings = settings
         self._forget()
 
     @contextmanager
@@ -83,26 +86,24 @@ class Registry:
         finally:
             self._scope.reset(token)
 
-    def report(self) -> list[Explanation]:
-        """Which backends have served each operator, device and dtype in this process, and who lost to them."""
-        return list(self._served.values())
+    def report(self) -> Report:
+        """Which backends have served each operator, device and dtype so far, and who lost to them."""
+        return Report(self._served.values())
 
-    def warmup(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> list[Explanation]:
+    def warmup(self, calls: Iterable[tuple[str, Mapping[str, Any]]]) -> Report:
         """Build, side by side, all that these calls need. Each is an operator's name and its arguments.
 
         The calls run on copies, so the examples stay as they are.
         """
 
-        def warm(op: str, example: Mapping[str, Any]) -> Explanation:
-            operator, spec = self.get(op), self._catalog.spec(op)
-            arguments = spec.bind(**example)
+        def warm(call: tuple[str, Mapping[str, Any]]) -> Explanation:
+            operator, spec = self.get(call[0]), self._catalog.spec(call[0])
+            arguments = spec.bind(**call[1])
             with torch.no_grad():
                 operator(**check.scratch_copy(spec, check.compacted(spec, arguments)))
             return operator.explain(**arguments)
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            jobs = [pool.submit(contextvars.copy_context().run, warm, *call) for call in calls]
-            return [job.result() for job in jobs]
+        return Report(machine.side_by_side(warm, calls))
 
     def declare(self, spec: OpSpec) -> None:
         """Add an operator."""
@@ -162,9 +163,13 @@ class Registry:
         return register
 
     def _policy(self) -> Policy:
-        if self._settings is None:  # not before the first call, so that it may name a script's own backend
-            self._settings = Settings(None, self._catalog.names())
-        return self._settings.policy(self._scope.get())
+        names = self._catalog.names()
+        with self._reading:
+            if (
+                self._settings is None
+            ):  # not before the first call, so that it may name a script's own backend
+                self._settings = Settings(None, names)
+            return self._settings.policy(self._scope.get())
 
     def _forget(self) -> None:
         for operator in list(self._operators.values()):

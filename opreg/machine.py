@@ -1,11 +1,18 @@
-"""This machine's devices, and the folders in which opreg keeps its files."""
+"""This machine's devices and cores, and the folders in which opreg keeps its files."""
 
+import contextvars
 import os
 import platform
 import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def devices() -> list[torch.device]:
@@ -28,6 +35,13 @@ def hardware(device: torch.device) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return model[1] if model else platform.machine()
+
+
+def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+    """`map` with a thread for each core. The threads see the caller's `registry.use`."""
+    context = contextvars.copy_context()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        yield from pool.map(lambda item: context.copy().run(work, item), items)
 
 
 def cache_folder() -> Path:

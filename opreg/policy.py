@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,12 @@ from typing import Any
 import torch
 
 from opreg import config, machine
-from opreg.config import Config, ConfigFile, Names
+from opreg.config import NO_PROFILE, Config, ConfigFile, MadeOn, Names
 from opreg.errors import ConfigError
 
 log = logging.getLogger("opreg")
 _DEFAULTS = Config()
+_WARNING = threading.Lock()  # so that threads which start together warn once
 
 
 @dataclass(frozen=True)
@@ -23,20 +25,24 @@ class Source:
     config: Config
     _fits: dict[torch.device, bool] = field(default_factory=dict)
 
+    @property
+    def made_on(self) -> MadeOn | None:
+        return self.config.made_on if isinstance(self.config, ConfigFile) else None
+
     def applies_to(self, device: torch.device) -> bool:
         """A tuned profile holds only for the hardware that it was made on."""
-        made_on = self.config.made_on if isinstance(self.config, ConfigFile) else None
-        if made_on is None:
+        if self.made_on is None:
             return True
-        if device.type != torch.device(made_on.device).type or machine.absence(device):
+        if device.type != torch.device(self.made_on.device).type or machine.absence(device):
             return False
-        if device not in self._fits:
-            here = machine.hardware(device)
-            self._fits[device] = here == made_on.hardware
-            if not self._fits[device]:
-                message = "opreg: not using %s: it was tuned on %s, and this is %s; run `opreg tune`"
-                log.warning(message, self.name, made_on.hardware, here)
-        return self._fits[device]
+        with _WARNING:
+            if device not in self._fits:
+                there, here = self.made_on.hardware, machine.hardware(device)
+                self._fits[device] = here == there
+                if here != there:
+                    message = "opreg: not using %s: it was tuned on %s, and this is %s; run `opreg tune`"
+                    log.warning(message, self.name, there, here)
+            return self._fits[device]
 
 
 class Policy:
@@ -65,7 +71,9 @@ class Policy:
         order: dict[str, str] = {}
         setter = self._setter("prefer")
         for source in self.sources:
-            matching = (rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens))
+            matching = (
+                rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens)
+            )
             for name in next(matching, ()):
                 order.setdefault(name, f"a rule in {source.name}")
             if source is setter:
@@ -111,14 +119,16 @@ class Settings:
         return Policy([*sources, *self._profiles[profile]])
 
     def _read_profile(self, named: str | None) -> list[Source]:
-        path = machine.default_profile() if named is None else Path(named).expanduser()
-        if named == "" or (named is None and not path.exists()):
+        path = profile_path(named)
+        if named == NO_PROFILE or (named is None and not os.path.exists(path)):  # noqa: PTH110, never raises
             return []
         try:
-            profile = config.read_file(path, self._names)
-            if profile.made_on is None:
-                raise ConfigError(f"{path}: it has no [made_on] table")
+            return [Source(str(path), config.read_profile(path, self._names))]
         except ConfigError as error:
             log.warning("opreg: not using the tuned profile %s; run `opreg tune` for a new one", error)
             return []
-        return [Source(str(path), profile)]
+
+
+def profile_path(named: str | None) -> Path:
+    """Where the tuned profile lies, given the value of the key `profile`."""
+    return machine.default_profile() if named in (None, NO_PROFILE) else Path(str(named)).expanduser()

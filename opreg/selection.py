@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from opreg.backend import REFERENCE, Implementation
+from opreg.backend import Backend, Implementation
 from opreg.call import Call
 from opreg.catalog import Catalog
 from opreg.dtypes import dtype_name
@@ -29,6 +29,13 @@ class Explanation:
         return f"{self.op} on {self.device} in {self.dtype}: {verdict}{''.join(reasons)}"
 
 
+class Report(list[Explanation]):
+    """A list of explanations that prints as one."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self)) or "no operator has been called"
+
+
 @dataclass(frozen=True)
 class Selector:
     """Selection for one operator. With `named`, that backend serves or none does, whatever the config."""
@@ -51,7 +58,9 @@ class Selector:
             raise NoBackendError(str(why))
         return self.catalog.implementations[self.spec.name, why.backend]
 
-    def _walk(self, policy: Policy, device: torch.device, dtype: torch.dtype, call: Call | None) -> Explanation:
+    def _walk(
+        self, policy: Policy, device: torch.device, dtype: torch.dtype, call: Call | None
+    ) -> Explanation:
         tokens = self.spec.count_tokens(call) if call else 1
         preferred = policy.preferred(self.spec.name, device, dtype, tokens)
         chosen, rejected = None, {}
@@ -60,7 +69,7 @@ class Selector:
                 rejected[name] = f"disabled by {policy.origin('disable')}"
             elif not self.named and policy["strict"] and name not in preferred:
                 rejected[name] = f"not preferred, and {policy.origin('strict')} sets strict"
-            elif reason := self._objection(name, device, dtype, call):
+            elif reason := self.objection(name, device, dtype, call):
                 rejected[name] = reason
             elif chosen:
                 rejected[name] = f"{chosen} comes first, by {preferred.get(chosen, 'the built-in order')}"
@@ -68,12 +77,17 @@ class Selector:
                 chosen = name
         return Explanation(self.spec.name, str(device), dtype_name(dtype), chosen, rejected)
 
-    def _objection(self, name: str, device: torch.device, dtype: torch.dtype, call: Call | None) -> str | None:
+    def objection(
+        self, name: str, device: torch.device, dtype: torch.dtype, call: Call | None = None
+    ) -> str | None:
+        """Why that backend cannot serve, whatever the config says."""
+        backend = self.catalog.backends.get(name) or Backend(name)  # the reference has no entry
         implementation = self.catalog.implementations.get((self.spec.name, name))
         if implementation is None:
-            return self.catalog.backends[name].failure or f"does not implement {self.spec.name}"
-        return (
-            implementation.gap(device, dtype)
-            or (None if name == REFERENCE else self.catalog.backends[name].gap(device))
-            or (implementation.objection(call) if call else None)
-        )
+            return backend.failure or f"does not implement {self.spec.name}"
+        try:
+            gap = implementation.gap(device, dtype) or backend.gap(device)
+            return gap or (implementation.objection(call) if call else None)
+        except Exception as error:  # every backend is asked about every call, so none may break the others'
+            self.catalog.mark_failed(name, f"asking it about {self.spec.name} failed", error)
+            return backend.failure

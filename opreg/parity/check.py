@@ -94,7 +94,9 @@ def _pair_outputs(
             if (x.data_ptr(), x.stride()) != (theirs[source].data_ptr(), theirs[source].stride()):
                 raise ParityError(f"it returns a new tensor, but must return {source} itself")
         elif x.untyped_storage().data_ptr() in inputs:
-            raise ParityError(f"its result {name} shares memory with {inputs[x.untyped_storage().data_ptr()]}")
+            raise ParityError(
+                f"its result {name} shares memory with {inputs[x.untyped_storage().data_ptr()]}"
+            )
         elif not x.is_contiguous():
             raise ParityError(f"its result {name} is not contiguous")
         else:

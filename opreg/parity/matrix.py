@@ -11,11 +11,12 @@ from opreg.backend import Implementation
 from opreg.call import named_tensors
 from opreg.dispatch import registry
 from opreg.dtypes import FLOATS, dtype_name
-from opreg.errors import InvalidInputError, NoBackendError, ParityError, unknown
+from opreg.errors import InvalidInputError, NoBackendError, ParityError
 from opreg.inputs import Inputs
 from opreg.operator import Operator
 from opreg.parity import check
 from opreg.parity.compare import bits
+from opreg.selection import Selector
 from opreg.spec import Arguments, Case
 
 Mode = Literal["eager", "on a side stream", "replayed from a graph"]
@@ -26,6 +27,20 @@ class Outcome:
     status: Literal["passed", "declined", "failed"]
     error: float = 0.0
     reason: str = ""
+
+    @classmethod
+    def declined(cls, reason: str, backend: str) -> "Outcome":
+        """To decline is no fault, but a backend that did not import or build has failed."""
+        return cls(
+            "failed" if reason == registry._catalog.backends[backend].failure else "declined", 0.0, reason
+        )
+
+    @classmethod
+    def of(cls, error: Exception, backend: str) -> "Outcome":
+        if isinstance(error, NoBackendError) and (failure := registry._catalog.backends[backend].failure):
+            return cls("failed", reason=failure)
+        kind = "" if isinstance(error, ParityError) else f"{type(error).__name__}: "
+        return cls("failed", reason=f"{kind}{error}")
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,12 @@ class Cell:
 
     @property
     def row(self) -> tuple[str, str, str, str]:
-        return self.implementation.spec.name, self.implementation.backend, str(self.device), dtype_name(self.dtype)
+        return (
+            self.implementation.spec.name,
+            self.implementation.backend,
+            str(self.device),
+            dtype_name(self.dtype),
+        )
 
     @property
     def column(self) -> str:
@@ -50,27 +70,23 @@ class Cell:
         return "-".join([*self.row, self.column])
 
     def run(self) -> Outcome:
-        spec, backend = self.implementation.spec, registry._catalog.backends[self.implementation.backend]
-        if gap := self.implementation.gap(self.device, self.dtype) or machine.absence(self.device):
-            return Outcome("declined", reason=gap)
-        operator = registry.get(spec.name, backend=backend.name)
+        op, name = self.implementation.spec.name, self.implementation.backend
+        operator = registry.get(op, backend=name)
         keys = {"verify": False, "check_indices": False, "graph_safe": self.mode == "replayed from a graph"}
         try:
             with registry.use(**keys):
-                return Outcome("passed", error=self._largest_error(operator, self._arguments(seed=0)))
-        except NoBackendError as error:
-            status: Literal["failed", "declined"] = "failed" if backend.failure else "declined"
-            return Outcome(status, reason=str(error).partition(f"\n  {backend.name}: ")[2])
-        except ParityError as error:
-            return Outcome("failed", reason=str(error))
+                if not (reason := gap(self.implementation, self.device, self.dtype)):
+                    arguments = self._arguments(seed=0)
+                    if not (reason := operator.explain(**arguments).rejected.get(name)):
+                        return Outcome("passed", error=self._largest_error(operator, arguments))
         except Exception as error:  # one crashing kernel must not hide the other cells
-            return Outcome("failed", reason=f"{type(error).__name__}: {error}")
+            return Outcome.of(error, name)
+        return Outcome.declined(reason, name)
 
     def _arguments(self, seed: int) -> Arguments:
         return self.implementation.spec.bind(**self.case.make(Inputs(self.device, self.dtype, seed)))
 
     def _largest_error(self, operator: Operator, arguments: Arguments) -> float:
-        operator._selector.implementation(operator.explain(**arguments))
         if self.case.bad_indices:
             self._expect_refusal(operator, arguments)
             if self.device.type == "cpu":
@@ -96,8 +112,13 @@ class Cell:
         """Fill `arguments` from another seed; return the function that puts their contents back."""
         tensors = [bits(tensor) for _, tensor in named_tensors(arguments)]
         saved = [tensor.clone() for tensor in tensors]
-        torch._foreach_copy_(tensors, [bits(other) for _, other in named_tensors(self._arguments(seed=1))])
-        return lambda: torch._foreach_copy_(tensors, saved)
+
+        def fill(contents: list[torch.Tensor]) -> None:
+            for tensor, content in zip(tensors, contents, strict=True):
+                tensor.copy_(content)
+
+        fill([bits(other) for _, other in named_tensors(self._arguments(seed=1))])
+        return lambda: fill(saved)
 
     def _on_side_stream(self, operator: Operator, arguments: Arguments) -> Any:
         """The inputs arrive late on a busy stream, so a launch on any other stream reads stale ones."""
@@ -131,10 +152,11 @@ def cells(
 ) -> Iterator[Cell]:
     """The matrix, or the part of it that is named. By default it spans this machine's devices."""
     catalog = registry._catalog
+    for name in backends:
+        catalog.check_backend(name)
+        if not any(backend == name for _, backend in catalog.implementations):
+            raise NoBackendError(f"{name}: {catalog.backends[name].failure or 'implements no operator'}")
     known = catalog.order()
-    for backend in backends:
-        if backend not in known:
-            raise NoBackendError(unknown("backend", backend, known))
     for spec in [catalog.spec(op) for op in ops or catalog.specs]:
         for backend in backends or known:
             if implementation := catalog.implementations.get((spec.name, backend)):
@@ -142,11 +164,19 @@ def cells(
                     yield from _cells_on(implementation, device)
 
 
+def gap(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why it can serve no call on `device` in `dtype` here."""
+    selector = Selector(registry._catalog, implementation.spec)
+    return machine.absence(device) or selector.objection(implementation.backend, device, dtype)
+
+
 def _cells_on(implementation: Implementation, device: torch.device) -> Iterator[Cell]:
     for dtype in FLOATS:
         for number, case in enumerate(implementation.spec.cases):
             if dtype in case.dtypes and (device.type == "cuda" or not case.large):
                 yield (cell := Cell(implementation, device, dtype, case))
+                if gap(implementation, device, dtype):
+                    break  # one cell gives the reason for the whole row
                 if device.type == "cuda" and (number == 0 or case.replay):
                     yield replace(cell, mode="on a side stream")
                     yield replace(cell, mode="replayed from a graph")
