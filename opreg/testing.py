@@ -12,15 +12,15 @@ def parity_test(
     *backends: str,
     ops: Collection[str] = (),
     devices: Collection[torch.device | str] = (),
-    gpu_marks: Collection[pytest.MarkDecorator] = (),
+    marks: Callable[[Cell], Collection[pytest.MarkDecorator]] = lambda cell: (),
 ) -> Callable[[Cell], None]:
     """Return a test with one case for each cell of these backends' matrix. A cell that is declined skips.
 
     In a test module, write `test_parity = parity_test("mine")`. By default it covers all backends, all
-    operators and this machine's devices. The cells on a GPU carry `gpu_marks`.
+    operators and this machine's devices. `marks` gives a cell its pytest marks.
     """
     matrix = [
-        pytest.param(cell, id=str(cell), marks=gpu_marks if cell.device.type == "cuda" else ())
+        pytest.param(cell, id=str(cell), marks=marks(cell))
         for cell in cells(ops, backends, [torch.device(device) for device in devices])
     ]
 
