@@ -1,0 +1,131 @@
+"""Attention, sequence by sequence. The lengths of packed and paged sequences are read on the host."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from opreg import Call, PagedBatch
+from opreg_torch.kv_cache import Scale, as_nhd, per_head
+from opreg_torch.softmax import Scoring, attend, merge
+
+Result = Tensor | tuple[Tensor, Tensor]
+
+
+def declines(call: Call) -> str | None:
+    has_lengths = "batch" in call.arguments or call.cu_seqlens_q is not None
+    return (
+        "reads the sequences' lengths on the host, which a CUDA graph cannot"
+        if has_lengths and call.capturing
+        else None
+    )
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+    return_lse: bool = False,
+) -> Result:
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    out, lse = _empty_result(query, value.shape[-1])
+
+    def sequences() -> Iterator[tuple[int | slice | None, int | slice]]:
+        """Each sequence's index into the queries, and into the keys."""
+        if query.dim() == 4:
+            yield from enumerate(range(len(query)))
+        elif cu_seqlens_q is None or cu_seqlens_k is None:
+            yield None if query.dim() == 2 else slice(None), slice(None)
+        else:
+            rows, keys = _slices(cu_seqlens_q, len(query)), _slices(cu_seqlens_k, len(key))
+            if rows is None or keys is None:
+                out[:] = lse[:] = torch.nan
+            else:
+                yield from zip(rows, keys, strict=True)
+
+    for rows, keys in sequences() if not query.is_meta else ():
+        fetch = partial(_cut, key[keys], value[keys])
+        attend(query[rows], len(key[keys]), fetch, scoring, out[rows], lse[rows])
+    return (out, lse) if return_lse else out
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    batch: PagedBatch,
+    *,
+    layout: str = "NHD",
+    soft_cap: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    return_lse: bool = False,
+) -> Result:
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    out, lse = _empty_result(query, value_cache.shape[-1])
+    key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
+    num_blocks, block_size = key_cache.shape[:2]
+
+    def gather(table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        tokens = torch.arange(start, stop, device=query.device)
+        where = table[tokens // block_size], tokens % block_size
+        return _dequantised(key_cache[where], k_scale), _dequantised(value_cache[where], v_scale)
+
+    def fill(rows: slice, table: Tensor, length: int) -> None:
+        first = scoring.first_seen(length - (rows.stop - rows.start))
+        used = table[first // block_size : -(-length // block_size)]
+        if 0 <= length <= len(table) * block_size and ((used >= 0) & (used < num_blocks)).all():
+            attend(query[rows], length, partial(gather, table), scoring, out[rows], lse[rows])
+        else:
+            out[rows] = lse[rows] = torch.nan
+
+    if not query.is_meta:
+        bounds = torch.arange(len(query) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q
+        if (sequences := _slices(bounds, len(query))) is None:
+            out[:] = lse[:] = torch.nan
+        else:
+            for sequence in zip(sequences, batch.block_table, batch.kv_lens.tolist(), strict=True):
+                fill(*sequence)
+    return (out, lse) if return_lse else out
+
+
+def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    out, lse = merge(out_a, lse_a, out_b, lse_b)
+    return out.to(out_a.dtype).contiguous(), lse.contiguous()
+
+
+def _empty_result(query: Tensor, value_size: int) -> tuple[Tensor, Tensor]:
+    """The result for rows that see no key."""
+    rows = query.shape[:-1]
+    return query.new_zeros(*rows, value_size), query.new_full(rows, -torch.inf, dtype=torch.float32)
+
+
+def _slices(bounds: Tensor, rows: int) -> list[slice] | None:
+    """None unless the bounds rise from 0 to at most `rows`."""
+    ends = bounds.tolist()
+    is_sound = ends[0] == 0 and ends == sorted(ends) and ends[-1] <= rows
+    return [slice(start, stop) for start, stop in pairwise(ends)] if is_sound else None
+
+
+def _cut(key: Tensor, value: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    return key[start:stop].float(), value[start:stop].float()
+
+
+def _dequantised(rows: Tensor, scale: Scale) -> Tensor:
+    return rows.float() if scale is None else rows.float() * per_head(scale, rows.device)

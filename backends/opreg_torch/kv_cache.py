@@ -1,0 +1,88 @@
+"""Cache writes as one `index_put_` for each cache. No shape depends on a slot's value, as XLA needs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from opreg.dtypes import FLOAT8
+from opreg_torch import rope
+
+Scale = float | Tensor | None
+
+
+def kv_cache_write(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    layout: str = "NHD",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    """A row that must be skipped repeats a valid row's write or, with none, stores what slot 0 holds."""
+    if len(slot_mapping) == 0:
+        return
+    blocks, block_size = as_nhd(key_cache, layout).shape[:2]
+    slots = slot_mapping.long()
+    is_valid = (slots >= 0) & (slots < blocks * block_size)
+    tokens = torch.arange(len(slots), device=slots.device)
+    tokens = tokens.where(is_valid, (tokens * is_valid).amax())
+    any_valid = is_valid.any()
+    slots = slots.index_select(0, tokens) * any_valid
+    where = slots // block_size, slots % block_size
+    for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
+        rows, cache = rows.index_select(0, tokens), as_nhd(cache, layout)
+        if cache.dtype in FLOAT8:
+            limit = torch.finfo(cache.dtype).max
+            rows = (rows.float() / per_head(scale, rows.device)).clamp_(-limit, limit).to(cache.dtype)
+            rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
+        cache.index_put_(where, rows.where(any_valid, cache[0, 0]))
+
+
+def rope_kv_write(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    is_neox: bool = True,
+    sections: Sequence[int] | None = None,
+    interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    layout: str = "NHD",
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+) -> None:
+    cos_sin = rope.angles(positions, cos_sin_cache, sections, interleaved)
+    query, key = rope.as_heads(query, 1, head_size), rope.as_heads(key, 1, head_size).clone()
+    for heads, weight in ((query, q_norm), (key, k_norm)):
+        lanes = heads.float()
+        if weight is not None:
+            lanes = lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * weight
+            heads.copy_(lanes)
+        rope.rotate(lanes, cos_sin, is_neox, out=heads)
+    value = rope.as_heads(value, 1, value_cache.shape[-1])
+    kv_cache_write(
+        key, value, key_cache, value_cache, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale
+    )
+
+
+def as_nhd(cache: Tensor, layout: str) -> Tensor:
+    return cache if layout == "NHD" else cache.transpose(1, 2)
+
+
+def per_head(scale: Scale, device: torch.device) -> Tensor:
+    """[H, 1] or [1, 1], on the device: torch divides by a Python number by multiplying with its reciprocal."""
+    if isinstance(scale, Tensor):
+        return scale.reshape(-1, 1)
+    return torch.full((1, 1), 1.0 if scale is None else scale, dtype=torch.float32, device=device)

@@ -1,0 +1,101 @@
+"""`attention`, and what it shares with `paged_attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opreg_reference
+from opreg.call import Call, TensorInfo
+from opreg.dtypes import INDICES
+from opreg.errors import InvalidInputError
+from opreg.ops.cases import attention as cases
+from opreg.spec import OpSpec, Tolerance
+from opreg.validation import need, need_dtype, need_shape
+
+
+def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
+    query, cap, scale, window = call.query, call.soft_cap, call.scale, call.window
+    heads = query.shape[-2]
+    need(heads > 0 and heads % kv_heads == 0, "query", query, f"a multiple of the keys' {kv_heads} heads")
+    need(cap is None or 0 <= cap < math.inf, "soft_cap", cap, "positive and finite, or 0 or None for no cap")
+    need(scale is None or math.isfinite(scale), "scale", scale, "finite")
+    need(window is None or window > 0, "window", window, "positive, or None for no window")
+    need(window is None or call.causal, "window", window, "None unless causal=True")
+    if call.sinks:
+        need_dtype("sinks", call.sinks, torch.float32, call.dtype)
+        need_shape("sinks", call.sinks, heads)
+    if call.out:
+        need_dtype("out", call.out, call.dtype)
+        need_shape("out", call.out, *query.shape[:-1], value_size)
+
+
+def validate_indices(name: str, indices: TensorInfo, *shape: int | str) -> None:
+    need_dtype(name, indices, *INDICES)
+    need_shape(name, indices, *shape)
+
+
+def validate_hints(**hints: int | None) -> None:
+    for name, hint in hints.items():
+        need(hint is None or hint >= 0, name, hint, "0 or more")
+
+
+def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
+    ends = bounds.tolist()
+    for index, end in enumerate(ends):
+        if not ((ends[index - 1] <= end <= rows) if index else end == 0):
+            raise InvalidInputError(
+                f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}"
+            )
+
+
+def tolerance(call: Call, output: str) -> Tolerance:
+    """16-bit kernels round the softmax's weights as well as the result; float32 ones sum many terms."""
+    eps = max(torch.finfo(call.dtype).eps, 5e-5)
+    return Tolerance(rtol=1e-5, atol=eps) if output == "lse" else Tolerance(rtol=2 * eps)
+
+
+def _validate(call: Call) -> None:
+    query, key, value = call.query, call.key, call.value
+    need(query.ndim in (2, 3, 4), "query", query, "of shape [Hq, D], [Tq, Hq, D] or [B, Tq, Hq, D]")
+    need_dtype("key", key, call.dtype)
+    need_dtype("value", value, call.dtype)
+    need_shape("key", key, *query.shape[:-3], "Tk", "Hk", query.shape[-1])
+    need_shape("value", value, *key.shape[:-1], "Dv")
+    for name, tensor in (("key", key), ("value", value)):
+        need(min(tensor.shape[-2:]) > 0, name, tensor, "of at least one head and one lane")
+    validate_options(call, key.shape[-2], value.shape[-1])
+    validate_hints(max_q_len=call.max_q_len, max_kv_len=call.max_kv_len)
+    if call.cu_seqlens_q or call.cu_seqlens_k:
+        for name in ("cu_seqlens_q", "cu_seqlens_k"):
+            need(call.arguments[name], name, None, "given too, for packed sequences")
+        need(query.ndim == 3, "query", query, "of shape [Tq, Hq, D] with cu_seqlens_q")
+        validate_indices("cu_seqlens_q", call.cu_seqlens_q, "B + 1")
+        need(call.cu_seqlens_q.numel() > 0, "cu_seqlens_q", call.cu_seqlens_q, "of shape [B + 1]")
+        validate_indices("cu_seqlens_k", call.cu_seqlens_k, *call.cu_seqlens_q.shape)
+
+
+def _check_indices(
+    query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, **_: Any
+) -> None:
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0])
+        check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0])
+
+
+ATTENTION = OpSpec(
+    "attention",
+    opreg_reference.attention,
+    primary="query",
+    cases=cases.ATTENTION,
+    validate=_validate,
+    check_indices=_check_indices,
+    results=("out", "lse"),
+    writes=lambda call: ("out",),
+    tolerance=tolerance,
+    required=("causal",),
+    features={"value_size": lambda call: call.key.shape[-1] != call.value.shape[-1]},
+    tokens=lambda call: math.prod(call.query.shape[:-2]),
+    workload=cases.workload,
+)
