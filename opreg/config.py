@@ -85,12 +85,12 @@ class _Table(BaseModel):
 class Rule(_Table):
     """Backends to try first for the calls that match every field given."""
 
-    prefer: Backends = Field(min_length=1)
     op: Annotated[str, _known("operator")] | None = None
     device: Annotated[str, BeforeValidator(_device)] | None = None
     dtype: Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(name)))] | None = None
     min_tokens: int = Field(default=0, ge=0, strict=True)
     max_tokens: int | None = Field(default=None, ge=0, strict=True)
+    prefer: Backends = Field(min_length=1)
 
     @pydantic.model_validator(mode="after")
     def _bounds_in_order(self) -> Self:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import tempfile
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support import DEVICES, SMOLLM2
 NEEDS = {
     "gpu": ("needs a GPU", torch.cuda.device_count() > 0),
     "interpreter": ("needs TRITON_INTERPRET=1", os.environ.get("TRITON_INTERPRET") == "1"),
+    "xla": ("needs torch_xla: run `make test-xla`", find_spec("torch_xla") is not None),
 }
 
 

@@ -31,20 +31,30 @@ def targets(op, *, interpreter=False):
     """A pytest parameter `(backend, device)` for each pair that `op` is registered for."""
     return [
         pytest.param(backend, device, marks=marks_for(backend, device), id=f"{backend}-{device}")
-        for backend, implementation in implementations(op).items()
         for device in ("cpu", "cuda")
+        for backend, implementation in implementations(op).items()
         if implementation.devices is None or device in implementation.devices
         if interpreter or (backend, device) != ("triton", "cpu")
     ]
 
 
+def grid(op, cases, *, too_slow_for_a_cpu=lambda case: False):
+    """Parameters `(case, backend, device)`. A case's backends are adjacent, so they can share its result."""
+    return [
+        pytest.param(case, *target.values, marks=target.marks, id=f"{target.id}-{'-'.join(map(str, case))}")
+        for case in cases
+        for target in targets(op)
+        if target.values[1] != "cpu" or not too_slow_for_a_cpu(case)
+    ]
+
+
 @contextmanager
 def only(backend):
-    """Calls run on `backend` alone. If it declines, the test skips with its reason; if it broke, it fails."""
+    """Calls run on `backend` alone. If it declines, the test skips; `torch`, the last resort, may not."""
     try:
         with registry.use(prefer=[backend], strict=True):
             yield
     except NoBackendError as error:
-        if registry._catalog.backends[backend].failure:
+        if backend == "torch" or registry._catalog.backends[backend].failure:
             raise
         pytest.skip(next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line))

@@ -1,0 +1,104 @@
+"""Checking, then timing, each backend on the calls that a model makes."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+import torch
+
+from opreg.call import named_tensors
+from opreg.dispatch import registry
+from opreg.errors import InvalidInputError
+from opreg.inputs import Inputs
+from opreg.parity import check
+from opreg.parity.matrix import Outcome, gap
+from opreg.spec import Arguments, OpSpec
+from opreg.tuning.timing import Timing, device_time, eager_time, sets_needed
+from opreg.workload import Workload
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How one backend did. Only one that passed has times."""
+
+    outcome: Outcome
+    timing: Timing | None = None
+    eager: Timing | None = None
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The backends on one operator, dtype and token count, in the built-in order."""
+
+    op: str
+    dtype: torch.dtype
+    tokens: int
+    entries: dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator's share of one step of a model: a call for each kind of layer."""
+
+    spec: OpSpec
+    device: torch.device
+    dtype: torch.dtype
+    workloads: Sequence[Workload]
+
+    def calls(self) -> list[Arguments]:
+        """Empty if the model has no use for the operator."""
+        if self.spec.workload is None:
+            return []
+        calls = []
+        for workload in self.workloads:
+            try:
+                arguments = self.spec.workload(Inputs(self.device, self.dtype), workload)
+            except RuntimeError as error:  # how torch reports a lack of memory, on every device
+                cause = f"cannot make the inputs for {workload.tokens} tokens: {error}"
+                raise InvalidInputError(f"{self.spec.name}: {cause}") from error
+            if arguments is not None:
+                calls.append(self.spec.bind(**arguments))
+        return calls
+
+    def contest(self, backends: Collection[str] = (), *, eager: bool = False) -> Contest | None:
+        """Measure `backends`, by default all that the config leaves enabled and that can run here."""
+        if not (calls := self.calls()):
+            return None
+        tokens = max(self.spec.count_tokens(self.spec.describe(arguments)) for arguments in calls)
+        with registry.use(verify=False, check_indices=False), torch.no_grad():
+            entries = {name: self._entry(name, calls, eager) for name in self._entrants(backends)}
+        return Contest(self.spec.name, self.dtype, tokens, entries)
+
+    def _entrants(self, named: Collection[str]) -> list[str]:
+        catalog, disabled = registry._catalog, registry._policy().on(self.device)["disable"]
+        found = [catalog.implementations.get((self.spec.name, name)) for name in catalog.order()]
+        if named:
+            return [each.backend for each in found if each and each.backend in named]
+        runnable = [each.backend for each in found if each and not gap(each, self.device, self.dtype)]
+        return [name for name in runnable if name not in disabled]
+
+    def _entry(self, backend: str, calls: list[Arguments], eager: bool) -> Entry:
+        operator = registry.get(self.spec.name, backend=backend)
+        for arguments in calls:
+            if reason := operator.explain(**arguments).rejected.get(backend):
+                return Entry(Outcome.declined(reason, backend))
+        try:
+            error = max(operator.check(**arguments) for arguments in calls)
+            timings, eager_timings = [], []
+            for arguments in calls:
+                size = sum(tensor.nbytes for _, tensor in named_tensors(arguments))
+                copies = (check.scratch_copy(self.spec, arguments) for _ in range(sets_needed(size)))
+                thunks = [partial(operator, **copy) for copy in copies]
+                timings.append(device_time(thunks, self.device))
+                eager_timings += [eager_time(thunks[0], self.device)] if eager else []
+        except torch.OutOfMemoryError:
+            return Entry(Outcome("declined", reason="out of memory"))
+        except Exception as fault:  # a kernel that crashes loses, and the others go on
+            return Entry(Outcome.of(fault, backend))
+        return Entry(Outcome("passed", error), _mean(timings), _mean(eager_timings) if eager else None)
+
+
+def _mean(timings: list[Timing]) -> Timing:
+    median, noise = fmean(t.median for t in timings), fmean(t.noise for t in timings)
+    return Timing(median, noise, all(t.captured for t in timings))
