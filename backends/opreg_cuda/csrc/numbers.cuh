@@ -1,0 +1,91 @@
+// The element types under torch's names, vectors of them, and division by a number fixed at launch.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace opreg {
+
+using float32 = float;
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+using float8_e4m3fn = __nv_fp8_e4m3;
+using float8_e5m2 = __nv_fp8_e5m2;
+
+// Two lanes rounded to nearest, in the low bits of a word. float8 saturates.
+template <class T>
+__device__ uint32_t pack(float low, float high) {
+  const auto bits = [](auto pair) { return *reinterpret_cast<const uint32_t*>(&pair); };
+  if constexpr (std::is_same_v<T, float16>) return bits(__floats2half2_rn(low, high));
+  if constexpr (std::is_same_v<T, bfloat16>) return bits(__floats2bfloat162_rn(low, high));
+  if constexpr (std::is_same_v<T, float8_e4m3fn>) return __nv_fp8x2_e4m3(float2{low, high}).__x;
+  if constexpr (std::is_same_v<T, float8_e5m2>) return __nv_fp8x2_e5m2(float2{low, high}).__x;
+}
+
+// N lanes that move in one access. They are held as words: nvcc would unpack an array of 16-bit lanes
+// right after its load, and stall the loads behind it.
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  static constexpr int kWords = N * sizeof(T) / 4;
+  uint32_t words[kWords];
+
+  __device__ static Vector load(const T* from) { return *reinterpret_cast<const Vector*>(from); }
+
+  __device__ void store(T* to) const {
+    if constexpr (kWords == 1) __stwb(reinterpret_cast<uint32_t*>(to), words[0]);
+    if constexpr (kWords == 2) __stwb(reinterpret_cast<uint2*>(to), {words[0], words[1]});
+    if constexpr (kWords == 4) __stwb(reinterpret_cast<uint4*>(to), {words[0], words[1], words[2], words[3]});
+  }
+
+  __device__ float operator[](int i) const {
+    const uint32_t word = words[i * sizeof(T) / 4];
+    if constexpr (std::is_same_v<T, float32>) return __uint_as_float(word);
+    if constexpr (std::is_same_v<T, bfloat16>) return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
+    if constexpr (std::is_same_v<T, float16>) return __half2float(__ushort_as_half(word >> i % 2 * 16));
+  }
+
+  __device__ static Vector rounded(const float (&lanes)[N]) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const float* own = lanes + i * 4 / sizeof(T);
+      if constexpr (sizeof(T) == 4) result.words[i] = __float_as_uint(own[0]);
+      if constexpr (sizeof(T) <= 2) result.words[i] = pack<T>(own[0], own[1]);
+      if constexpr (sizeof(T) == 1) result.words[i] |= pack<T>(own[2], own[3]) << 16;
+    }
+    return result;
+  }
+};
+
+// Divides numbers below 2^31 with a multiplication and a shift.
+struct Divisor {
+  uint32_t value = 1, multiplier = 1, shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t divisor) : value(divisor > 0 ? divisor : 1) {
+    while ((uint64_t{1} << shift) < value) ++shift;
+    multiplier = (((uint64_t{1} << shift) - value) << 32) / value + 1;
+  }
+
+  __device__ uint32_t quotient(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+  __device__ uint32_t remainder(uint32_t n) const { return n - quotient(n) * value; }
+};
+
+template <class A, class B>
+__host__ __device__ constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+// The sum over each aligned group of kGroup lanes of a warp, in all of them.
+template <int kGroup, class T>
+__device__ T sum_over(T value, unsigned members = ~0u) {
+#pragma unroll
+  for (int distance = kGroup / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(members, value, distance);
+  return value;
+}
+
+}  // namespace opreg

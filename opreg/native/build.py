@@ -1,0 +1,77 @@
+"""Compiling one source file into a module on first use, and finding it again in the cache."""
+
+import hashlib
+import logging
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from opreg import machine
+
+log = logging.getLogger("opreg")
+HEADERS = Path(__file__).parent
+
+Kernel = Callable[..., Any]  # returns False, having done nothing, for tensors unlike its first call's
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A compiler's command line, and whatever else decides its output: its version, the processor."""
+
+    command: Sequence[str]
+    identity: str
+
+
+def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object]) -> Kernel:
+    """A fresh kernel from `source`, compiled with each of `defines` as a macro OPREG_NAME."""
+    import tvm_ffi
+
+    macros = [f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in defines.items()]
+    key = [*toolchain.command, toolchain.identity, tvm_ffi.__version__, *macros, _contents(source.parent)]
+    name = f"{source.stem}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
+    library = machine.cache_folder() / f"{name}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                log.warning("opreg: building %s, once, into %s", source.name, library.parent)
+                includes = [f"-I{folder}" for folder in (HEADERS, *tvm_ffi.libinfo.include_paths())]
+                _compile([*toolchain.command, *macros, *includes, str(source)], library)
+    kernel: Kernel = _module(library).bind()
+    return kernel
+
+
+@cache
+def output_of(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _compile(command: list[str], library: Path) -> None:
+    """The library appears under its name whole or not at all, however the build ends."""
+    with tempfile.TemporaryDirectory(prefix="build-", dir=library.parent) as folder:
+        run = subprocess.run([*command, "-o", library.name], cwd=folder, capture_output=True, text=True)
+        if run.returncode:
+            raise RuntimeError(f"{command[0]} exited with {run.returncode}:\n{run.stderr.strip()[-3000:]}")
+        Path(folder, library.name).replace(library)
+
+
+def _contents(folder: Path) -> list[bytes]:
+    files = sorted(path for parent in (folder, HEADERS) for path in parent.iterdir())
+    return [path.read_bytes() for path in files if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
+
+
+def _literal(value: object) -> str:
+    return str(int(value) if isinstance(value, bool) else value).removeprefix("torch.")
+
+
+@cache
+def _module(library: Path) -> Any:
+    import tvm_ffi
+
+    return tvm_ffi.load_module(library)
