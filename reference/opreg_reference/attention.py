@@ -137,6 +137,8 @@ def _attend(
     sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """One sequence: query [Tq, Hq, D] against key and value [Tk, Hk, D]."""
+    if window is not None:  # keys that no query sees may hold anything
+        key, value = (x[max(0, len(x) - len(query) - window + 1) :] for x in (key, value))
     (num_queries, num_heads, head_size), num_keys = query.shape, len(key)
     scale = head_size**-0.5 if scale is None else scale
     key_at = torch.arange(num_keys, device=query.device)
