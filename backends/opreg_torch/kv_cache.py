@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg.dtypes import FLOAT8
+from opreg.ops.kv_cache import CacheShape, harmless_writes
 from opreg_torch import rope
 
 Scale = float | Tensor | None
@@ -22,17 +23,9 @@ def kv_cache_write(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
-    """A row that must be skipped repeats a valid row's write or, with none, stores what slot 0 holds."""
     if len(slot_mapping) == 0:
         return
-    blocks, block_size = as_nhd(key_cache, layout).shape[:2]
-    slots = slot_mapping.long()
-    is_valid = (slots >= 0) & (slots < blocks * block_size)
-    tokens = torch.arange(len(slots), device=slots.device)
-    tokens = tokens.where(is_valid, (tokens * is_valid).amax())
-    any_valid = is_valid.any()
-    slots = slots.index_select(0, tokens) * any_valid
-    where = slots // block_size, slots % block_size
+    tokens, where, any_valid = harmless_writes(slot_mapping, CacheShape.of(key_cache, layout))
     for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
         rows, cache = rows.index_select(0, tokens), as_nhd(cache, layout)
         if cache.dtype in FLOAT8:
@@ -82,7 +75,7 @@ def as_nhd(cache: Tensor, layout: str) -> Tensor:
 
 
 def per_head(scale: Scale, device: torch.device) -> Tensor:
-    """[H, 1] or [1, 1], on the device: torch divides by a Python number by multiplying with its reciprocal."""
+    """[H, 1] or [1, 1], on the device: torch would multiply by a Python number's reciprocal."""
     if isinstance(scale, Tensor):
         return scale.reshape(-1, 1)
     return torch.full((1, 1), 1.0 if scale is None else scale, dtype=torch.float32, device=device)

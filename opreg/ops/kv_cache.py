@@ -66,6 +66,21 @@ def check_slots(slot_mapping: Tensor, key_cache: Tensor, layout: str, **_: Any) 
     need_range("slot_mapping", slot_mapping, None, slots - 1, f"the cache has {slots} slots")
 
 
+def harmless_writes(slot_mapping: Tensor, cache: CacheShape) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+    """For a writer that cannot skip a row: the tokens to store, their (blocks, rows), and whether any is valid.
+
+    A row to be skipped repeats a valid row's write. With none, all name slot 0, which must be given what it
+    already holds. No shape depends on a slot's value, and nothing is read on the host.
+    """
+    slots = slot_mapping.long()
+    is_valid = (slots >= 0) & (slots < cache.blocks * cache.block_size)
+    tokens = torch.arange(len(slots), device=slots.device)
+    tokens = tokens.where(is_valid, (tokens * is_valid).amax())
+    any_valid = is_valid.any()
+    slots = slots.index_select(0, tokens) * any_valid
+    return tokens, (slots // cache.block_size, slots % cache.block_size), any_valid
+
+
 def touched_blocks(arguments: Arguments) -> Arguments:
     """The same write into caches that hold only block 0 and the blocks that it touches."""
     slots = arguments["slot_mapping"]

@@ -1,0 +1,79 @@
+"""Reaching FlashInfer, which is imported by the first call, and what all of its kernels ask of a tensor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import Call, machine
+
+HEAD_SIZES = (64, 128, 256)
+VECTOR_BYTES = 16
+
+
+def unavailable(device: torch.device) -> str | None:
+    if not find_spec("flashinfer"):
+        return 'FlashInfer is not installed: run `pip install "opreg[flashinfer]"`'
+    if absent := machine.absence(device):
+        return absent
+    is_fit = not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return None if is_fit else "needs an NVIDIA GPU of sm_80 or later"
+
+
+def flashinfer() -> Any:
+    return import_module("flashinfer")
+
+
+def with_module(name: str) -> Callable[[Call], Any]:
+    """A `prepare` that builds one of FlashInfer's fixed modules, and returns the library."""
+
+    def prepare(call: Call) -> Any:
+        getattr(getattr(flashinfer(), name), f"get_{name}_module")()
+        return flashinfer()
+
+    return prepare
+
+
+def declines_layout(call: Call, head_size: int, *names: str) -> str | None:
+    if head_size not in HEAD_SIZES:
+        return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {head_size}"
+    for name in names:
+        if tensor := call.arguments[name]:
+            *outer, lane = tensor.strides
+            if lane != 1 or any(stride * tensor.dtype.itemsize % VECTOR_BYTES for stride in outer):
+                return f"reads 16 bytes at a time, which the strides {tensor.strides} of {name} do not allow"
+    return None
+
+
+def declines_size(call: Call, *names: str) -> str | None:
+    for name in names:
+        tensor = call.tensors[name]
+        if sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)) >= 2**31:
+            return f"has 32-bit offsets, and {name} spans more elements"
+    return None
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor` or, in the rare case that it starts between two vectors, a copy. `declines` sees no address."""
+    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % VECTOR_BYTES else tensor
+
+
+def aligned_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both, or copies of both, so that equal strides stay equal."""
+    if (first.data_ptr() | second.data_ptr()) % VECTOR_BYTES == 0:
+        return first, second
+    return first.clone(memory_format=torch.contiguous_format), second.clone(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def writing(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Two tensors that a kernel may change in place of these."""
+    copies = aligned_pair(first, second)
+    yield copies
+    if copies[0] is not first:
+        first.copy_(copies[0])
+        second.copy_(copies[1])
