@@ -22,7 +22,7 @@ def find() -> str | None:
 
 def unavailable(device: torch.device) -> str | None:
     if not find():
-        return "nvcc not found: install the CUDA toolkit, 12.3 or later, and set CUDA_HOME to its folder"
+        return "nvcc not found: install the CUDA toolkit, 12.5 or later, and set CUDA_HOME to its folder"
     if absent := machine.absence(device):
         return absent
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
@@ -40,7 +40,7 @@ def architecture(device: torch.device) -> str:
     return f"{major}{minor}{'a' if major == 9 else ''}"
 
 
-def load(source: str, architecture: str, defines: Mapping[str, object]) -> build.Kernel:
+def load(source: str, architecture: str, defines: Mapping[str, object], rechecks: bool) -> build.Kernel:
     command = [str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
     toolchain = build.Toolchain(command, build.output_of(command[0], "--version"))
-    return build.load(toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines})
+    return build.load(toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines}, rechecks)

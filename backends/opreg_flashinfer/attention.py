@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from opreg import Call
+from opreg.alignment import aligned
+from opreg.ops.attention import Extent
 from opreg_flashinfer import library, planning
 from opreg_flashinfer.planning import Result, Rows
 
@@ -23,14 +25,12 @@ def declines(call: Call) -> str | None:
 
 
 def prepare(call: Call) -> str:
-    queries = call.query.shape[-3] if call.query.ndim > 2 else 1
-    kernel = planning.kernel_for(call, call.max_q_len or queries)
+    kernel, extent = planning.kernel_for(call), Extent.of(call)
     if call.cu_seqlens_q:
         planning.build_batch_module(call, kernel, call.dtype)
         return kernel
-    size, group = call.query.shape[-1], call.query.shape[-2] // call.key.shape[-2]
-    variant = *[call.dtype] * 3, size, size, 0, call.window is not None, bool(call.soft_cap)
-    if queries == 1 and group in DECODE_GROUPS and all(t.is_contiguous() for t in call.tensors.values()):
+    variant = *[call.dtype] * 3, *[extent.head_size] * 2, 0, call.window is not None, bool(call.soft_cap)
+    if extent.longest_query == 1 and extent.group in DECODE_GROUPS and all(t.is_contiguous() for t in call.tensors.values()):
         library.flashinfer().decode.get_single_decode_module(*variant)
         return DECODE
     library.flashinfer().prefill.get_single_prefill_module(kernel, *variant, False, False)
@@ -53,7 +53,7 @@ def attention(
     max_kv_len: int | None = None,
     return_lse: bool = False,
 ) -> Result:
-    query, key, value = map(library.aligned, (query, key, value))
+    query, key, value = map(aligned, (query, key, value))
     options = planning.scoring(soft_cap, window, scale)
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         bounds = cu_seqlens_q.cpu().long(), cu_seqlens_k.cpu().long()

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from opreg import Call, machine
+from opreg.alignment import declines_strides, is_aligned
 
 HEAD_SIZES = (64, 128, 256)
-VECTOR_BYTES = 16
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -41,12 +41,7 @@ def with_module(name: str) -> Callable[[Call], Any]:
 def declines_layout(call: Call, head_size: int, *names: str) -> str | None:
     if head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {head_size}"
-    for name in names:
-        if tensor := call.arguments[name]:
-            *outer, lane = tensor.strides
-            if lane != 1 or any(stride * tensor.dtype.itemsize % VECTOR_BYTES for stride in outer):
-                return f"reads 16 bytes at a time, which the strides {tensor.strides} of {name} do not allow"
-    return None
+    return declines_strides(call, *names)
 
 
 def declines_size(call: Call, *names: str) -> str | None:
@@ -57,14 +52,9 @@ def declines_size(call: Call, *names: str) -> str | None:
     return None
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """`tensor` or, in the rare case that it starts between two vectors, a copy. `declines` sees no address."""
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.data_ptr() % VECTOR_BYTES else tensor
-
-
 def aligned_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both, or copies of both, so that equal strides stay equal."""
-    if (first.data_ptr() | second.data_ptr()) % VECTOR_BYTES == 0:
+    if is_aligned(first) and is_aligned(second):
         return first, second
     return first.clone(memory_format=torch.contiguous_format), second.clone(memory_format=torch.contiguous_format)
 

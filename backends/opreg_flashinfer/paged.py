@@ -22,9 +22,7 @@ def declines(call: Call) -> str | None:
 
 
 def prepare(call: Call) -> str:
-    batch = call.batch
-    longest = batch.max_q_len or (call.query.shape[0] - batch.kv_lens.numel() + 1 if batch.cu_seqlens_q else 1)
-    kernel = planning.kernel_for(call, longest)
+    kernel = planning.kernel_for(call)
     planning.build_batch_module(call, kernel, call.key_cache.dtype)
     return kernel
 

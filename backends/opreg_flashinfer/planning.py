@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from opreg import Call
+from opreg.alignment import aligned
+from opreg.ops.attention import Extent
 from opreg_flashinfer import library
 
 WORKSPACE_BYTES = 2**27  # the size that FlashInfer recommends
@@ -20,11 +22,12 @@ def declines_options(call: Call) -> str | None:
     return "takes a row's maximum before scaling, so needs a positive scale" if call.scale is not None and call.scale <= 0 else None
 
 
-def kernel_for(call: Call, longest_query: int) -> str:
+def kernel_for(call: Call) -> str:
     """Only "fa2" starts reading at the window's first key, and takes a float8 cache with a wider query."""
-    is_plain = call.window is None and call.arguments.get("key_cache", call.query).dtype == call.dtype
+    extent = Extent.of(call)
+    is_plain = call.window is None and extent.stored == call.dtype
     is_hopper = torch.cuda.get_device_capability(call.device)[0] == 9
-    return "fa3" if is_hopper and is_plain and longest_query > LONGEST_SHORT_QUERY else "fa2"
+    return "fa3" if is_hopper and is_plain and extent.longest_query > LONGEST_SHORT_QUERY else "fa2"
 
 
 def scoring(soft_cap: float | None, window: int | None, scale: float | None) -> dict[str, Any]:
@@ -78,7 +81,7 @@ class Rows:
             return run(rows, out=rows.new_empty(rows.shape), return_lse=return_lse, lse_base="ln")
 
         if self.computed is None and len(query):
-            result: Result = compute(library.aligned(query), return_lse)
+            result: Result = compute(aligned(query), return_lse)
             return result
         out, lse = keyless(query)
         if self.computed is not None and self.spoilt is not None:

@@ -1,6 +1,5 @@
 """`attention`, `paged_attention` and `merge_attention`. No length is read on the host."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,12 +7,11 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.ops.kv_cache import CacheShape
+from opreg.ops.attention import MOST_KEYS, Extent
 from opreg_triton import launch, tiling
 from opreg_triton.launch import Target, ceil_div, power_of_two
 from opreg_triton.views import Heads, Vector, cache_scale, vector
 
-MOST_KEYS = 2**30  # positions and rows are int32
 PROGRAMS_PER_PROCESSOR = 2
 KEYS_PER_PART = 1024
 MOST_WAVES = 8
@@ -38,32 +36,25 @@ class Parts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
-    """`queries` and `keys` are each sequence's or, where the batch has lengths, how many there is room for."""
-
-    sequences: int
-    queries: int
-    keys: int
-    kv_heads: int
-    value_size: int
-    max_q_len: int | None
-    max_kv_len: int | None
+class Plan:
+    target: Target
+    extent: Extent
 
 
 def declines(call: Call) -> str | None:
-    is_paged = "batch" in call.arguments
-    value = call.value_cache if is_paged else call.value
-    keys = call.batch.block_table.shape[1] * CacheShape.of(value, call.layout).block_size if is_paged else value.shape[-3]
-    if max(keys, math.prod(call.query.shape[:-1])) > MOST_KEYS:
-        return f"takes at most {MOST_KEYS} keys in a sequence, and as many query heads in a call"
-    sizes = call.query.shape[-1], value.shape[-1]
+    extent = Extent.of(call)
+    sizes = extent.head_size, extent.value_size
     if not tiling.choose(1, *sizes, call.dtype.itemsize, launch.target_of(call.device).shared_bytes):
         return f"heads of {sizes[0]} and {sizes[1]} lanes do not fit in shared memory"
-    return launch.declines(call)
+    return extent.excess() or launch.declines(call)
+
+
+def prepare(call: Call) -> Plan:
+    return Plan(launch.prepare(call), Extent.of(call))
 
 
 def attention(
-    target: Target,
+    plan: Plan,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -80,10 +71,6 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Result:
-    sequences = math.prod(query.shape[:-3]) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
-    queries = query.shape[-3] if query.dim() > 2 else 1
-    keys, kv_heads, value_size = value.shape[-3:]
-    shape = Shape(sequences, queries, keys, kv_heads, value_size, max_q_len, max_kv_len)
     stored = {
         "key": Heads.of_tokens(key, key.dim() - 2, 0),
         "value": Heads.of_tokens(value, key.dim() - 2, 0),
@@ -95,11 +82,11 @@ def attention(
     }
     batch = Batch(vector(cu_seqlens_q), vector(cu_seqlens_k))
     scoring = _scoring(query, soft_cap, causal, window, scale, sinks)
-    return _attend(target, query, batch, shape, stored | scoring, return_lse, out)
+    return _attend(plan, query, batch, stored | scoring, return_lse, out)
 
 
 def paged_attention(
-    target: Target,
+    plan: Plan,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -116,21 +103,17 @@ def paged_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Result:
-    cache, (sequences, width) = CacheShape.of(value_cache, layout), batch.block_table.shape
-    queries = 1 if batch.cu_seqlens_q is None else len(query)
-    keys = width * cache.block_size
-    shape = Shape(sequences, queries, keys, cache.heads, cache.head_size, batch.max_q_len, batch.max_kv_len)
     stored = {
         "key": Heads.of_cache(key_cache, layout),
         "value": Heads.of_cache(value_cache, layout),
         "k_scale": cache_scale(k_scale),
         "v_scale": cache_scale(v_scale),
-        "blocks": cache.blocks,
+        "blocks": len(key_cache),
         "table_stride": batch.block_table.stride(0),
-        "BLOCK_SIZE": cache.block_size,
+        "BLOCK_SIZE": plan.extent.block_size,
     }
     lengths = Batch(vector(batch.cu_seqlens_q), (), vector(batch.kv_lens), vector(batch.block_table))
-    return _attend(target, query, lengths, shape, stored | _scoring(query, soft_cap, causal, window, scale, sinks), return_lse, out)
+    return _attend(plan, query, lengths, stored | _scoring(query, soft_cap, causal, window, scale, sinks), return_lse, out)
 
 
 def merge_attention(target: Target, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -170,10 +153,9 @@ def _scoring(
 
 
 def _attend(
-    target: Target,
+    plan: Plan,
     query: Tensor,
     batch: Batch,
-    shape: Shape,
     arguments: dict[str, Any],
     return_lse: bool,
     out: Tensor | None,
@@ -182,56 +164,55 @@ def _attend(
         is_one_each = batch.table and not batch.q_bounds
         return Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
 
-    heads, head_size = query.shape[-2:]
-    group, total_rows = heads // shape.kv_heads, math.prod(query.shape[:-1])
-    out = query.new_empty(*query.shape[:-1], shape.value_size) if out is None else out
+    target, extent, heads = plan.target, plan.extent, query.shape[-2]
+    head_size, group, longest, total_rows = extent.head_size, extent.group, extent.longest_query, extent.tokens * heads
+    queries = extent.tokens if batch.q_bounds else longest
+    out = query.new_empty(*query.shape[:-1], extent.value_size) if out is None else out
     lse = query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
     if total_rows == 0:
         return out if lse is None else (out, lse)
 
-    longest = min(shape.queries, shape.max_q_len or shape.queries)
     is_decode = longest == 1 or longest * group <= tiling.DECODE_ROWS
-    sizes = head_size, shape.value_size, query.itemsize, target.shared_bytes
+    sizes = head_size, extent.value_size, query.itemsize, target.shared_bytes
     tile = tiling.choose(longest * group if is_decode else MOST_KEYS, *sizes)
     assert tile, "`declines` has ruled this out"
-    tiles = ceil_div(shape.queries * group, tile.rows)
-    tiles = tiles * shape.sequences if not batch.q_bounds else tiles + shape.sequences
+    tiles = ceil_div(queries * group, tile.rows)
+    tiles = tiles * extent.sequences if not batch.q_bounds else tiles + extent.sequences
 
     parts, spare_slots = None, 0
-    if is_decode or tiles * shape.kv_heads < target.processors:
-        wave = max(1, target.processors * PROGRAMS_PER_PROCESSOR // shape.kv_heads)
-        keys = min(shape.keys, shape.max_kv_len or shape.keys, arguments["window"] + longest)
-        spare_slots = wave * min(max(tiles * keys // (wave * KEYS_PER_PART), 1), MOST_WAVES if is_decode else 1)
-        rows = min(tile.rows, power_of_two(group)) if shape.queries == 1 else tile.rows
-        log_mass = query.new_empty((tiles + spare_slots) * shape.kv_heads * rows, dtype=torch.float32)
+    if is_decode or tiles * extent.kv_heads < target.processors:
+        wave = max(1, target.processors * PROGRAMS_PER_PROCESSOR // extent.kv_heads)
+        spare_slots = wave * min(max(tiles * extent.longest_seen // (wave * KEYS_PER_PART), 1), MOST_WAVES if is_decode else 1)
+        rows = min(tile.rows, power_of_two(group)) if queries == 1 else tile.rows
+        log_mass = query.new_empty((tiles + spare_slots) * extent.kv_heads * rows, dtype=torch.float32)
         directory = query.new_empty(total_rows, 2, dtype=torch.int64)
-        parts = Parts(log_mass.new_empty(len(log_mass), shape.value_size), log_mass, directory, rows)
+        parts = Parts(log_mass.new_empty(len(log_mass), extent.value_size), log_mass, directory, rows)
 
     lanes, more_lanes = tiling.key_lanes(head_size)
-    results = {"out": by_sequence(out), "lse": lse, "queries": shape.queries, "KV_HEADS": shape.kv_heads}
+    results = {"out": by_sequence(out), "lse": lse, "queries": queries, "KV_HEADS": extent.kv_heads}
     target.launch(
         "attention",
-        (tiles + spare_slots) * shape.kv_heads,
+        (tiles + spare_slots) * extent.kv_heads,
         **arguments,
         **results,
         query=by_sequence(query),
         batch=batch,
-        sequences=shape.sequences,
-        keys=shape.keys,
+        sequences=extent.sequences,
+        keys=extent.keys,
         parts_out=parts,
         spare_slots=spare_slots,
         GROUP=group,
         HEAD_SIZE=head_size,
         LANES=lanes,
         MORE_LANES=more_lanes,
-        VALUE_SIZE=shape.value_size,
-        VALUE_LANES=tiling.value_lanes(shape.value_size),
+        VALUE_SIZE=extent.value_size,
+        VALUE_LANES=tiling.value_lanes(extent.value_size),
         ROWS=tile.rows,
         KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     if parts:
-        at_once = max(1, 4096 // power_of_two(shape.value_size))
-        target.launch("merge_parts", total_rows, **results, parts=parts, HEADS=heads, SIZE=shape.value_size, AT_ONCE=at_once)
+        at_once = max(1, 4096 // power_of_two(extent.value_size))
+        target.launch("merge_parts", total_rows, **results, parts=parts, HEADS=heads, SIZE=extent.value_size, AT_ONCE=at_once)
     return out if lse is None else (out, lse)

@@ -92,7 +92,7 @@ class Kind {
 static int call(void* kind, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) try {
   const Arguments arguments(values, count);
   result->type_index = kTVMFFIBool;
-  result->v_int64 = static_cast<Kind*>(kind)->admits(arguments);
+  result->v_int64 = !kind || static_cast<Kind*>(kind)->admits(arguments);
   if (result->v_int64) run(arguments);
   return 0;
 } catch (const std::exception& error) {
@@ -102,9 +102,9 @@ static int call(void* kind, const TVMFFIAny* values, int32_t count, TVMFFIAny* r
 
 }  // namespace opreg
 
-// `module.bind()` returns a function that runs calls like its first, and returns False for any other.
-extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
+// `module.bind(rechecks)` returns the kernel. If it rechecks, it returns False for a call unlike its first.
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void*, const TVMFFIAny* rechecks, int32_t, TVMFFIAny* result) {
   result->type_index = kTVMFFIFunction;
   const auto destroy = [](void* kind) { delete static_cast<opreg::Kind*>(kind); };
-  return TVMFFIFunctionCreate(new opreg::Kind, opreg::call, destroy, &result->v_ptr);
+  return TVMFFIFunctionCreate(rechecks->v_int64 ? new opreg::Kind : nullptr, opreg::call, destroy, &result->v_ptr);
 }

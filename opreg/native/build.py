@@ -17,7 +17,7 @@ from opreg import machine
 log = logging.getLogger("opreg")
 HEADERS = Path(__file__).parent
 
-Kernel = Callable[..., Any]  # returns False, having done nothing, for tensors unlike its first call's
+Kernel = Callable[..., bool]
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,11 @@ class Toolchain:
     identity: str
 
 
-def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object]) -> Kernel:
-    """A fresh kernel from `source`, compiled with each of `defines` as a macro OPREG_NAME."""
+def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object], rechecks: bool) -> Kernel:
+    """A fresh kernel from `source`, compiled with each of `defines` as a macro OPREG_NAME.
+
+    One that `rechecks` returns False, having done nothing, for tensors unlike its first call's.
+    """
     import tvm_ffi
 
     macros = [f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in defines.items()]
@@ -43,7 +46,7 @@ def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object]) -> K
                 log.warning("opreg: building %s, once, into %s", source.name, library.parent)
                 includes = [f"-I{folder}" for folder in (HEADERS, *tvm_ffi.libinfo.include_paths())]
                 _compile([*toolchain.command, *macros, *includes, str(source)], library)
-    kernel: Kernel = _module(library).bind()
+    kernel: Kernel = _module(library).bind(rechecks)
     return kernel
 
 
@@ -62,7 +65,7 @@ def _compile(command: list[str], library: Path) -> None:
 
 
 def _contents(folder: Path) -> list[bytes]:
-    files = sorted(path for parent in (folder, HEADERS) for path in parent.iterdir())
+    files = sorted(path for parent in (folder, HEADERS) for path in parent.rglob("*"))
     return [path.read_bytes() for path in files if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from opreg import Inputs, registry
+from opreg_triton import launch
 from opreg_triton.launch import INTERPRETED, Target
 
 triton = pytest.importorskip("triton")
@@ -51,7 +52,9 @@ def compile_call(op, case, dtype, gpu, monkeypatch):
     implementation = registry._catalog.implementations[op, "triton"]
     make = next(each.make for each in implementation.spec.cases if each.name == case)
     sm = target[1] if target[0] == "cuda" else 0
-    implementation.function(Compiling(torch.device("cpu"), sm, 132, shared_bytes), **make(Inputs("cpu", dtype)))
+    arguments = implementation.spec.bind(**make(Inputs("cpu", dtype)))
+    monkeypatch.setattr(launch, "target_of", lambda device: Compiling(device, sm, 132, shared_bytes))
+    implementation.bind(implementation.spec.describe(arguments))(**arguments)
     return compiled
 
 
