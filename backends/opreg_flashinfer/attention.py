@@ -30,7 +30,11 @@ def prepare(call: Call) -> str:
         planning.build_batch_module(call, kernel, call.dtype)
         return kernel
     variant = *[call.dtype] * 3, *[extent.head_size] * 2, 0, call.window is not None, bool(call.soft_cap)
-    if extent.longest_query == 1 and extent.group in DECODE_GROUPS and all(t.is_contiguous() for t in call.tensors.values()):
+    if (
+        extent.longest_query == 1
+        and extent.group in DECODE_GROUPS
+        and all(t.is_contiguous() for t in call.tensors.values())
+    ):
         library.flashinfer().decode.get_single_decode_module(*variant)
         return DECODE
     library.flashinfer().prefill.get_single_prefill_module(kernel, *variant, False, False)
@@ -89,7 +93,9 @@ def _single(
         out[rows], lse[rows] = _single(kernel, query[rows], key, value, causal, window, True, options)
         return out, lse
     if kernel == DECODE:
-        result = library.flashinfer().single_decode_with_kv_cache(query[0], key, value, return_lse=return_lse, **options)
+        result = library.flashinfer().single_decode_with_kv_cache(
+            query[0], key, value, return_lse=return_lse, **options
+        )
     else:
         result = library.flashinfer().single_prefill_with_kv_cache(
             query, key, value, causal=causal, backend=kernel, return_lse=return_lse, **options
@@ -115,7 +121,14 @@ def _packed(
     def run(queries: Tensor, **results: Any) -> Any:
         wrapper = planning.new_wrapper("Ragged", query.device, "NHD", kernel)
         sizes = query.shape[1], key.shape[1], query.shape[2]
-        wrapper.plan(planning.bounds_of(rows.counts), k_bounds.int(), *sizes, causal=causal, q_data_type=query.dtype, **options)
+        wrapper.plan(
+            planning.bounds_of(rows.counts),
+            k_bounds.int(),
+            *sizes,
+            causal=causal,
+            q_data_type=query.dtype,
+            **options,
+        )
         used = slice(int(k_bounds[-1]))
         return wrapper.run(queries, key[used], value[used], **results)
 
@@ -126,7 +139,9 @@ def declines_merge(call: Call) -> str | None:
     return library.declines_layout(call, call.out_a.shape[-1]) or library.declines_size(call, "out_a")
 
 
-def merge_attention(flashinfer: Any, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+def merge_attention(
+    flashinfer: Any, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
     def state(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
         """One head a token, since a block has a limit on heads; and no NaN in a part without keys."""
         rows = out.masked_fill((lse == -torch.inf)[..., None], 0).contiguous()

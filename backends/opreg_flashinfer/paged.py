@@ -43,7 +43,19 @@ def paged_attention(
     v_scale: float | None = None,
     return_lse: bool = False,
 ) -> Result:
-    key = ("flashinfer", kernel, query.shape, query.dtype, key_cache.shape, key_cache.dtype, layout, soft_cap, causal, window, scale)
+    key = (
+        "flashinfer",
+        kernel,
+        query.shape,
+        query.dtype,
+        key_cache.shape,
+        key_cache.dtype,
+        layout,
+        soft_cap,
+        causal,
+        window,
+        scale,
+    )
     if key not in batch.plans:
         options = planning.scoring(soft_cap, window, scale)
         batch.plans[key] = _plan(kernel, query, key_cache, batch, layout, causal, window, options)

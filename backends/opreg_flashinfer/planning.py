@@ -19,7 +19,11 @@ Result = Tensor | tuple[Tensor, Tensor]
 
 
 def declines_options(call: Call) -> str | None:
-    return "takes a row's maximum before scaling, so needs a positive scale" if call.scale is not None and call.scale <= 0 else None
+    return (
+        "takes a row's maximum before scaling, so needs a positive scale"
+        if call.scale is not None and call.scale <= 0
+        else None
+    )
 
 
 def kernel_for(call: Call) -> str:
@@ -37,7 +41,9 @@ def scoring(soft_cap: float | None, window: int | None, scale: float | None) -> 
 
 def new_wrapper(kind: str, device: torch.device, layout: str, kernel: str) -> Any:
     workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-    return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(workspace, layout, backend=kernel)
+    return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(
+        workspace, layout, backend=kernel
+    )
 
 
 def rises(bounds: Tensor, rows: int) -> bool:
@@ -67,7 +73,9 @@ class Rows:
             return cls(counts, None, None)
         sequence = torch.repeat_interleave(queries)
         is_computed = torch.arange(len(sequence)) >= (bounds[1:] - counts)[sequence]
-        return cls(counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_spoilt[sequence])))
+        return cls(
+            counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_spoilt[sequence]))
+        )
 
     @classmethod
     def all_spoilt(cls, query: Tensor) -> "Rows":

@@ -113,10 +113,19 @@ def paged_attention(
         "BLOCK_SIZE": plan.extent.block_size,
     }
     lengths = Batch(vector(batch.cu_seqlens_q), (), vector(batch.kv_lens), vector(batch.block_table))
-    return _attend(plan, query, lengths, stored | _scoring(query, soft_cap, causal, window, scale, sinks), return_lse, out)
+    return _attend(
+        plan,
+        query,
+        lengths,
+        stored | _scoring(query, soft_cap, causal, window, scale, sinks),
+        return_lse,
+        out,
+    )
 
 
-def merge_attention(target: Target, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+def merge_attention(
+    target: Target, out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
     def by_token(part: Tensor, lanes: int) -> Heads:
         return Heads.of_tokens(part.reshape(-1, heads, lanes), 1, lanes)
 
@@ -141,7 +150,12 @@ def merge_attention(target: Target, out_a: Tensor, lse_a: Tensor, out_b: Tensor,
 
 
 def _scoring(
-    query: Tensor, soft_cap: float | None, causal: bool, window: int | None, scale: float | None, sinks: Tensor | None
+    query: Tensor,
+    soft_cap: float | None,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    sinks: Tensor | None,
 ) -> dict[str, Any]:
     return {
         "scale": float(query.shape[-1] ** -0.5 if scale is None else scale),
@@ -162,10 +176,17 @@ def _attend(
 ) -> Result:
     def by_sequence(rows: Tensor) -> Heads:
         is_one_each = batch.table and not batch.q_bounds
-        return Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
+        return (
+            Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
+        )
 
     target, extent, heads = plan.target, plan.extent, query.shape[-2]
-    head_size, group, longest, total_rows = extent.head_size, extent.group, extent.longest_query, extent.tokens * heads
+    head_size, group, longest, total_rows = (
+        extent.head_size,
+        extent.group,
+        extent.longest_query,
+        extent.tokens * heads,
+    )
     queries = extent.tokens if batch.q_bounds else longest
     out = query.new_empty(*query.shape[:-1], extent.value_size) if out is None else out
     lse = query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
@@ -182,7 +203,9 @@ def _attend(
     parts, spare_slots = None, 0
     if is_decode or tiles * extent.kv_heads < target.processors:
         wave = max(1, target.processors * PROGRAMS_PER_PROCESSOR // extent.kv_heads)
-        spare_slots = wave * min(max(tiles * extent.longest_seen // (wave * KEYS_PER_PART), 1), MOST_WAVES if is_decode else 1)
+        spare_slots = wave * min(
+            max(tiles * extent.longest_seen // (wave * KEYS_PER_PART), 1), MOST_WAVES if is_decode else 1
+        )
         rows = min(tile.rows, power_of_two(group)) if queries == 1 else tile.rows
         log_mass = query.new_empty((tiles + spare_slots) * extent.kv_heads * rows, dtype=torch.float32)
         directory = query.new_empty(total_rows, 2, dtype=torch.int64)
@@ -214,5 +237,13 @@ def _attend(
     )
     if parts:
         at_once = max(1, 4096 // power_of_two(extent.value_size))
-        target.launch("merge_parts", total_rows, **results, parts=parts, HEADS=heads, SIZE=extent.value_size, AT_ONCE=at_once)
+        target.launch(
+            "merge_parts",
+            total_rows,
+            **results,
+            parts=parts,
+            HEADS=heads,
+            SIZE=extent.value_size,
+            AT_ONCE=at_once,
+        )
     return out if lse is None else (out, lse)

@@ -16,7 +16,6 @@ from opreg.ops.kv_cache import CacheShape
 from opreg.spec import OpSpec, Tolerance
 from opreg.validation import need, need_dtype, need_shape
 
-
 MOST_KEYS = 2**30  # for kernels that count positions and rows in 32 bits
 
 

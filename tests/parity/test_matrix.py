@@ -1,7 +1,10 @@
 """The parity matrix. Select cells by any part of their names: `pytest -k "paged_attention and triton"`."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
+from filelock import FileLock
 
 from opreg.parity.matrix import cells
 from support import marks_for
@@ -15,8 +18,12 @@ CELLS = [
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_backend_agrees_with_the_reference(cell):
-    outcome = cell.run()
+def test_backend_agrees_with_the_reference(cell, tmp_path_factory):
+    is_huge = "32-bit" in cell.case.name  # 30 GB, so parallel workers take turns
+    with FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock") if is_huge else nullcontext():
+        outcome = cell.run()
+        if cell.case.large:
+            torch.cuda.empty_cache()
     if outcome.status == "declined":
         pytest.skip(outcome.reason)
     assert outcome.status == "passed", outcome.reason

@@ -20,7 +20,9 @@ class Shape(NamedTuple):
     heads: int
 
     def layer(self, device, kind=RotaryEmbedding):
-        return kind(self.head_size, self.rotary_dim, self.max_position, self.base, True, self.dtype).to(device)
+        return kind(self.head_size, self.rotary_dim, self.max_position, self.base, True, self.dtype).to(
+            device
+        )
 
     def inputs(self, device, with_offsets):
         positions = torch.arange(self.length, device=device).repeat(self.batch)
@@ -66,7 +68,9 @@ def test_a_kernel_authors_subclass_equals_a_plain_layer(shape, backend, device, 
             self.cos_sin_cache = self.cos_sin_cache.to(query.device, dtype=query.dtype)
             positions = positions if offsets is None else positions + offsets
             kernel = registry.get("rope", backend=backend)
-            kernel(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style, inplace=True)
+            kernel(
+                positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style, inplace=True
+            )
             return query, key
 
     positions, query, key, offsets = shape.inputs(device, with_offsets)

@@ -16,7 +16,9 @@ from opreg_triton.kernels.schedule import describe, locate
 LOWEST = tl.constexpr(-3e38)  # the peak of a row that has seen no key
 
 
-@triton.jit(do_not_specialize=["sequences", "queries", "keys", "blocks", "table_stride", "spare_slots", "window"])
+@triton.jit(
+    do_not_specialize=["sequences", "queries", "keys", "blocks", "table_stride", "spare_slots", "window"]
+)
 def attention(
     query: tl.tuple,
     key: tl.tuple,
@@ -59,7 +61,9 @@ def attention(
         slot, kv_head = tl.program_id(0) % slots, tl.program_id(0) // slots
     await_inputs(SM)
     sizes = (sequences, queries, keys)
-    sequence, tile, part, parts, is_sound = locate(batch, sizes, slot, spare_slots, window, GROUP, ROWS, SPLIT)
+    sequence, tile, part, parts, is_sound = locate(
+        batch, sizes, slot, spare_slots, window, GROUP, ROWS, SPLIT
+    )
     q_start, q_len, k_start, k_len, _, fits = describe(batch, sizes, sequence)
     q_start, q_len = tl.where(is_sound, q_start, 0), tl.where(is_sound, q_len, queries)
     if (tile < 0) | (tile * ROWS >= q_len * GROUP):
@@ -97,14 +101,20 @@ def attention(
     scoring = (scale * LOG2_E,) if soft_cap is None else (scale / soft_cap, soft_cap * LOG2_E)
     home = (sequence if len(batch.k_bounds) == 0 else 0, k_start, table, kv_head)
     sight = (lead + token, window, stop)
-    state = (tl.zeros([ROWS, VALUE_LANES], tl.float32), tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32))
+    state = (
+        tl.zeros([ROWS, VALUE_LANES], tl.float32),
+        tl.full([ROWS], LOWEST, tl.float32),
+        tl.zeros([ROWS], tl.float32),
+    )
     SHAPE: tl.constexpr = (HEAD_SIZE, MORE_LANES, VALUE_SIZE, BLOCK_SIZE, KEYS)
     steps, plain_from, plain_steps = tl.cdiv(stop - start, KEYS), 0, 0
     if ROWS > 16:  # a decode waits for memory, and gains nothing from a second loop without masks
         plain_from = tl.minimum(tl.cdiv(tl.maximum(common_start - start, 0), KEYS), steps)
         plain_steps = tl.maximum((tl.minimum(common_stop, stop) - start) // KEYS - plain_from, 0)
         for step in range(plain_from, plain_from + plain_steps):
-            state = _step(state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, CAUSAL, SM)
+            state = _step(
+                state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, CAUSAL, SM
+            )
     for step in range(steps - plain_steps):
         at = start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
         state = _step(state, q, more_q, key, value, home, at, scoring, sight, SHAPE, CAUSAL, SM)
@@ -182,7 +192,14 @@ def _step(
 
 
 @triton.jit
-def _load_lanes(rows: tl.tensor, heads: tl.tuple, exists: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr) -> Any:
+def _load_lanes(
+    rows: tl.tensor,
+    heads: tl.tuple,
+    exists: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> Any:
     lanes = FIRST + tl.arange(0, COUNT)
     mask = exists[:, None] if FIRST + COUNT <= SIZE else exists[:, None] & (lanes < SIZE)[None, :]
     return tl.load(lanes_at(rows, heads, lanes), mask, other=0.0)

@@ -128,7 +128,9 @@ def _move(
             x = _load(part, rows, exists, pair, pair < PAIRS)
             y = _load(part, rows, exists, PAIRS + pair, pair < PAIRS)
         else:
-            x, y = tl.split(tl.reshape(_load(part, rows, exists, lane, lane < 2 * PAIRS), (head.shape[0], WIDE, 2)))
+            x, y = tl.split(
+                tl.reshape(_load(part, rows, exists, lane, lane < 2 * PAIRS), (head.shape[0], WIDE, 2))
+            )
         cos = tl.load(angles[0][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
         sin = tl.load(angles[1][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
         squares += tl.sum(x * x + y * y, 1)
@@ -157,13 +159,23 @@ def _move(
 
 
 @triton.jit
-def _load(part: tl.tuple, rows: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor) -> Any:
+def _load(
+    part: tl.tuple, rows: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor
+) -> Any:
     mask = row_exists[:, None] & lane_exists[None, :]
     return tl.load(lanes_at(rows, part.source, lanes), mask, other=0).to(tl.float32)
 
 
 @triton.jit
-def _store(part: tl.tuple, rows: tl.tensor, head: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor, values: tl.tensor) -> None:
+def _store(
+    part: tl.tuple,
+    rows: tl.tensor,
+    head: tl.tensor,
+    row_exists: tl.tensor,
+    lanes: tl.tensor,
+    lane_exists: tl.tensor,
+    values: tl.tensor,
+) -> None:
     values = values.to(part.source.data.dtype.element_ty)
     if rows.dtype.element_ty.is_fp8():
         LIMIT: tl.constexpr = 57344.0 if rows.dtype.element_ty.is_fp8e5() else 448.0

@@ -56,14 +56,17 @@ class Prefiller {
       if (i < steps.first_plain || i >= steps.stop_plain) {
         softmax.mask(call_, jobs[n], row(), jobs[n].start + i * kStepKeys, scores);
       }
-      return softmax.weigh(call_, polynomial_, scores, kept);
+      const bool rescales = softmax.weigh(call_, polynomial_, scores, kept);
+      // This branch also keeps ptxas from moving the wait for the totals ahead of the exponentials.
+      if (i < steps.count - 1 || continues) shared_.key_ring.await_filled(step_ + 1);
+      return rescales;
     };
     const auto round_weights = [&] {
 #pragma unroll
       for (int j = 0; j < kStepKeys / 4; ++j) weights[j] = pack<Element>(scores[2 * j], scores[2 * j + 1]);
     };
 
-    load_queries(jobs[n]), await_copies();
+    load_queries(jobs[n]), await_copies(), shared_.key_ring.await_filled(step_);
     await_turn(), start_scores(scores), pass_turn();
     await_products<0>(scores);
     weigh(), round_weights();
@@ -104,7 +107,6 @@ class Prefiller {
   }
 
   __device__ void await_turn() const {
-    shared_.key_ring.await_filled(step_);
     synchronise<OPREG_TURNS ? 256 : 128>(kFirstTurnBarrier + group_);
   }
   __device__ void pass_turn() const {

@@ -1,0 +1,96 @@
+"""One row: everyone is checked against the reference, then timed on the same inputs."""
+
+import sys
+from collections.abc import Collection
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.peers import PEERS, Peer
+from benchmarks.rows import Row
+from opreg import Tolerance, registry
+from opreg.parity.compare import bits, largest_error
+from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
+
+DEFAULT = "opreg"  # the registry's own choice
+COPY = "copy"
+TOLERANCE = Tolerance(rtol=2**-6)  # the peers' tables are rounded to 16 bits
+
+
+def ours(backend: str | None, op: str, a: SimpleNamespace) -> Thunk | None:
+    operator, arguments = registry.get(op, backend=backend), vars(a)
+    if operator.explain(**arguments).backend is None:
+        return None
+    if backend == "flashinfer":  # it declines a capture, which is safe here since no length changes
+        implementation = registry._catalog.implementations[op, backend]
+        return partial(implementation.bind(implementation.spec.describe(arguments)), **arguments)
+    return partial(operator, **arguments)
+
+
+def measure(
+    row: Row, backends: Collection[str], peers: Collection[str], missing: dict[str, str]
+) -> dict[str, Any]:
+    """Times in microseconds. A peer that is not installed is added to `missing`."""
+    sets = [_arguments(row, seed) for seed in range(sets_needed(row.moved_bytes))]
+    expected = _outputs(row, partial(ours, "reference"))
+    assert expected
+    entrants: dict[str, list[Peer]] = {
+        name: [partial(ours, None if name == DEFAULT else name)] for name in backends
+    }
+    entrants |= {name: PEERS[name] for name in peers if name not in missing}
+    times, eager, errors, faults = dict[str, float](), {}, {}, {}
+    for name, kernels in entrants.items():
+        for kernel in kernels:
+            try:
+                if not (outputs := _outputs(row, kernel)):
+                    continue
+                for output, wanted in zip(outputs, expected, strict=True):
+                    largest_error(row.name, output, wanted, TOLERANCE)
+                calls = [call for arguments in sets if (call := kernel(row.op, arguments))]
+                if (time := device_time(calls, "cuda").median) < times.get(name, torch.inf):
+                    times[name] = time
+                    errors[name] = (
+                        (outputs[0].float() - expected[0].float()).norm() / expected[0].float().norm()
+                    ).item()
+                    if row.name.endswith(" T=1"):
+                        eager[name] = eager_time(calls[0], "cuda").median
+            except ImportError as error:
+                missing[name] = str(error)
+            except Exception as error:  # a wrong or crashing kernel gets no time
+                faults[name] = f"{type(error).__name__}: {str(error)[:300]}"
+                print(f"{row.name}: {name}: {faults[name]}", file=sys.stderr)
+    if "attention" not in row.op:
+        buffers = [torch.empty(2, row.moved_bytes // 8, device="cuda").normal_() for _ in sets]
+        times[COPY] = device_time([partial(buffer[0].copy_, buffer[1]) for buffer in buffers], "cuda").median
+    served_by = registry.get(row.op).explain(**vars(sets[0])).backend
+    facts = {"row": row.name, "bytes": row.moved_bytes, "served_by": served_by}
+    return facts | {"times": times, "eager": eager, "errors": errors, "faults": faults}
+
+
+def _arguments(row: Row, seed: int) -> SimpleNamespace:
+    torch.manual_seed(seed)
+    return SimpleNamespace(**registry._catalog.spec(row.op).bind(**row.make()))
+
+
+def _outputs(row: Row, kernel: Peer) -> list[Tensor]:
+    """What one call on fresh inputs produces; nothing if the kernel does not take it."""
+    a = _arguments(row, seed=0)
+    if (call := kernel(row.op, a)) is None:
+        return []
+    if "write" not in row.op:
+        result: Any = call()
+        if "attention" in row.op:
+            return [result.clone()]
+        query, key = result if isinstance(result, tuple) else (a.query, a.key)
+        return [query.reshape(a.query.shape), key.reshape(a.key.shape)]
+    caches = [cache if a.layout == "NHD" else cache.transpose(1, 2) for cache in (a.key_cache, a.value_cache)]
+    slots = a.slot_mapping // caches[0].shape[1], a.slot_mapping % caches[0].shape[1]
+    for cache in caches:
+        bits(cache)[slots] = 0
+    call()
+    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + (
+        [a.query] if "rope" in row.op else []
+    )

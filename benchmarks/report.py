@@ -1,0 +1,58 @@
+"""Results as a Markdown table and as a plot."""
+
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from benchmarks.peers import PEERS
+
+Results = list[dict[str, Any]]
+
+
+def ratio(result: dict[str, Any], backend: str) -> float | None:
+    """The backend's time over the fastest peer's."""
+    times = result["times"]
+    fastest = min((times[peer] for peer in PEERS if peer in times), default=None)
+    return times[backend] / fastest if fastest and backend in times else None
+
+
+def table(results: Results, backends: list[str]) -> str:
+    columns = list(dict.fromkeys(name for result in results for name in result["times"]))
+    lines = [["Row", "MB", *columns, *(f"{backend} / fastest peer" for backend in backends)]]
+    lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
+    for result in results:
+        times = [_figure(result["times"].get(name)) for name in columns]
+        ratios = [f"{value:.2f}" if (value := ratio(result, backend)) else "" for backend in backends]
+        lines.append([result["row"], _figure(result["bytes"] / 1e6), *times, *ratios])
+    known = [[value for result in results if (value := ratio(result, backend))] for backend in backends]
+    means = [f"**{geometric_mean(values):.2f}**" if values else "" for values in known]
+    lines.append(["Geometric mean", *[""] * (len(columns) + 1), *means])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 1.2 + 0.26 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for backend, marker in zip(backends, "oxs^v", strict=False):
+        values = [ratio(result, backend) or float("nan") for result in results]
+        axes.plot(values, [result["row"] for result in results], marker, label=backend)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(title=title, xlabel="time / fastest peer's time (less is better)", xlim=(0, None))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def _figure(value: float | None) -> str:
+    return (
+        ""
+        if value is None
+        else f"{value:.0f}"
+        if value >= 100
+        else f"{value:#.3g}"
+        if value >= 1
+        else f"{value:.2f}"
+    )
