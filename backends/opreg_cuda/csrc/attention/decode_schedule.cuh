@@ -58,7 +58,7 @@ class Segments {
     size_ = max(ceil_div(total, grid.ranges), kFewestUnits);
     stop_ = min((range_ + 1) * size_, total);
     // Bounded, since lengths may change under a hint.
-    const auto units_of = [&](int i) { return i > call.sequences ? total : units(sequence(i)); };
+    const auto units_of = [&](int i) { return i == call.sequences + 1 ? total : units(sequence(i)); };
     if (stop_ > range_ * size_) cursor_.advance_to(stop_ - 1, units_of);
   }
 
