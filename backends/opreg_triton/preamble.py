@@ -11,8 +11,9 @@ from opreg.ops.kv_cache import CacheShape
 from opreg_triton.launch import Target, ceil_div, power_of_two
 from opreg_triton.views import Heads, Scale, Vector, cache_scale, vector
 
-LANES_PER_PROGRAM = 1024
-WARPS = 2
+# Of five pairs, the fastest on average on an H100, from 1 to 16384 tokens.
+LANES_PER_PROGRAM = 2048
+WARPS = 4
 
 
 class Part(NamedTuple):

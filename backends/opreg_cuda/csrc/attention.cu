@@ -28,7 +28,7 @@ static void run(const Arguments& arguments) {
   if (arguments.tensor(kWorkspace).size(0) < kWorkspaceHeader + blocks * sizeof(Mailbox)) {
     throw std::logic_error("the workspace is too small");
   }
-  const DecodeGrid grid(call, blocks);
+  const DecodeGrid grid(call, sms, blocks);
 #if OPREG_PREFILL
   device.launch(prefill, blocks, kPrefillThreads, sizeof(PrefillShared), call, grid, TensorMaps(call), CapPolynomial(call));
 #else

@@ -3,8 +3,6 @@
 #include "preamble_general.cuh"
 #include "preamble_vector.cuh"
 
-extern "C" { __attribute__((visibility("default"))) int opreg_tune[4] = {0, 0, 0, 0}; }
-
 namespace opreg {
 
 static int64_t count_heads(const Preamble& p) {
@@ -23,7 +21,7 @@ static bool has_vectors(const Preamble& p) {
 }
 
 template <int kHeads>
-static void launch_vectors(const Device& device, const Preamble& p, int block, int early_threads) {
+static void launch_vectors(const Device& device, const Preamble& p, bool is_short) {
   Grid grid{};
   uint32_t groups = 0;
   for (int role = kQuery; role <= kValue; ++role) {
@@ -31,7 +29,8 @@ static void launch_vectors(const Device& device, const Preamble& p, int block, i
     groups += ceil_div(p.parts[role].from.count, kHeads);
   }
   grid.groups_per_token = Divisor(groups), grid.inners = Divisor(p.inners), grid.block_size = Divisor(p.block_size);
-  grid.threads = p.tokens * groups * kThreadsPerHead, grid.early_blocks = early_threads / block;
+  grid.threads = p.tokens * groups * kThreadsPerHead, grid.is_early = is_short;
+  const int block = is_short ? 64 : 128;
   device.launch(vector_preamble<kHeads>, ceil_div(grid.threads, block), block, 0, p, grid);
 }
 
@@ -42,12 +41,13 @@ static void run(const Arguments& arguments) {
   const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
   if constexpr (kSizesHaveVectors) {
     if (has_vectors(p)) {
-      const int64_t threads = count_heads(p) * kThreadsPerHead;
-      int heads = threads > sms * 2048 ? 2 : 1, block = threads > sms * 128 ? 128 : 64, early = sms * 1024;
-      if (opreg_tune[0]) heads = opreg_tune[0], block = opreg_tune[1], early = sms * opreg_tune[2];
-      if (heads == 1) return launch_vectors<1>(device, p, block, early);
-      if (heads == 2) return launch_vectors<2>(device, p, block, early);
-      return launch_vectors<4>(device, p, block, early);
+      // From a sweep on an H100. Sharing angles among heads pays once the threads fill the GPU; before that,
+      // more threads make a shorter chain, unless the launch only rotates.
+      const int64_t threads_per_sm = count_heads(p) * kThreadsPerHead / sms;
+      const bool is_short = threads_per_sm <= 1024;
+      if (kCached && (is_short || !(kRotaryDim || kQuantised))) return launch_vectors<1>(device, p, is_short);
+      if (threads_per_sm <= 2048 || kRotaryDim == 0) return launch_vectors<2>(device, p, is_short);
+      return launch_vectors<4>(device, p, is_short);
     }
   }
   device.launch(general_preamble, std::min<int64_t>(ceil_div(count_heads(p), 4), sms * 16), 128, 0, p);

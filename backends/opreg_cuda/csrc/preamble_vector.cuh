@@ -3,7 +3,7 @@
 // halved and shared out likewise, among further threads.
 //
 // A short launch is a chain of dependent loads: position, then angles. While the kernel before is still
-// running, the first blocks therefore prefetch their data and guess the position. Once the inputs are
+// running, its threads therefore prefetch their data and guess the position. Once the inputs are
 // final, they load data, position and the guessed angles at once, and again only if the guess was wrong.
 #pragma once
 
@@ -35,7 +35,8 @@ using Lanes = Vector<Element, kLanes>;
 struct Grid {
   Divisor groups_per_token, inners, block_size;
   uint32_t first_group[3];
-  uint32_t threads, early_blocks;
+  uint32_t threads;
+  bool is_early;  // whether the launch is short enough to gain from starting early
 };
 
 template <class T, int N>
@@ -122,19 +123,35 @@ struct Norm {
   }
 };
 
+// x / scale to the last bit, for less than half of a division's instructions: a product with the reciprocal,
+// corrected by its exact remainder. That needs a scale far from the ends of float32's range.
+__device__ inline void divide(const Lanes& lanes, float scale, float (&quotients)[kLanes]) {
+  constexpr float kBeyondFloat8 = 1 << 20;  // keeps the remainder of an infinity from being NaN
+  const float reciprocal = __frcp_rn(scale);
+  if (scale > 0x1p-40f && scale < 0x1p40f) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const float rough = fminf(fmaxf(lanes[i] * reciprocal, -kBeyondFloat8), kBeyondFloat8);
+      quotients[i] = __fmaf_rn(__fmaf_rn(rough, scale, -lanes[i]), -reciprocal, rough);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) quotients[i] = __fdiv_rn(lanes[i], scale);
+  }
+}
+
 __device__ inline void store_in_cache(const Lanes& lanes, Stored* to, float scale) {
   if constexpr (kQuantised) {
-    float scaled[kLanes];
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) scaled[i] = __fdiv_rn(lanes[i], scale);
-    Vector<Stored, kLanes>::rounded(scaled).store(to);
+    float quotients[kLanes];
+    divide(lanes, scale, quotients);
+    Vector<Stored, kLanes>::rounded(quotients).store(to);
   } else {
     lanes.store(reinterpret_cast<Element*>(to));
   }
 }
 
 template <int kHeads>
-__global__ void __launch_bounds__(256) vector_preamble(const __grid_constant__ Preamble p, const Grid grid) {
+__global__ void __launch_bounds__(128) vector_preamble(const __grid_constant__ Preamble p, const Grid grid) {
   admit_next_kernel();
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= grid.threads) return;
@@ -156,7 +173,7 @@ __global__ void __launch_bounds__(256) vector_preamble(const __grid_constant__ P
   const bool has_lanes = rotates || (thread * 2 * kLanes < size && (is_cached || is_normed || !kInplace));
   const Element* from = part.from.at(outer, inner, head);
 
-  const bool is_early = kOverlaps && blockIdx.x < grid.early_blocks;
+  const bool is_early = kOverlaps && grid.is_early;
   TableRows guess;
   if (is_early && has_lanes) {
 #pragma unroll
@@ -179,6 +196,11 @@ __global__ void __launch_bounds__(256) vector_preamble(const __grid_constant__ P
   }
   const Index slot = is_cached && token < p.slots.inners ? Index::read(p.slots, token * p.slots.inner_stride) : Index{};
   const TableRows rows = rotates ? TableRows::of(p, outer, inner) : TableRows{};
+  float scales[kHeads] = {};
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) {
+    if (kQuantised && h < heads) scales[h] = part.scale[head + h];
+  }
   Angles angles;
   if (rotates && is_early) angles.load(p, guess, thread);
   Norm norm;
@@ -202,7 +224,7 @@ __global__ void __launch_bounds__(256) vector_preamble(const __grid_constant__ P
 #pragma unroll
     for (int v = 0; v < 2; ++v) {
       if (is_cached) {
-        store_in_cache(data[h][v], part.cache.at(block, row, head + h) + first_lane[v], part.scale[head + h]);
+        store_in_cache(data[h][v], part.cache.at(block, row, head + h) + first_lane[v], scales[h]);
       } else if (kInplace) {
         data[h][v].store(const_cast<Element*>(from) + h * part.from.head_stride + first_lane[v]);
       } else {

@@ -6,37 +6,61 @@
 #include "decode_merge.cuh"
 
 #ifndef OPREG_WARPS
-#define OPREG_WARPS 8
+#define OPREG_WARPS 6
 #endif
-#ifndef OPREG_HINT
-#define OPREG_HINT 1
+#ifndef OPREG_DEPTH
+#define OPREG_DEPTH 2
 #endif
 
 namespace opreg {
 
 // kPrefetches: fetch into L2 one piece further ahead, for a block whose L1 is too small to hide the latency.
-template <int kWarps, bool kPrefetches>
+template <int kWarps, int kPrefetches>
 struct Decoder : Merger<kWarps> {
   using Base = Merger<kWarps>;
   using Base::call, Base::grid, Base::kBarrier, Base::kThreads, Base::own_thread, Base::scratch;
 
   // Leaves `join_ranges` to the caller, who may have other work to do first.
   __device__ void run() const {
+    const auto look = [&](int i) { return call.sequence(i); };
     for (int worker = blockIdx.x; worker < grid.ranges * grid.columns; worker += gridDim.x) {
-      Segments segments(call, grid, worker);
-      for (Segment segment; segments.next(segment);) attend(segment, worker);
+      Segments segments(call, grid, worker, look);
+      for (Segment segment; segments.next(call, grid, look, segment);) attend(segment, worker);
     }
   }
 
-  // Starts the first pieces on their way while the kernel before is still running.
-  __device__ void hint() const {
-    Segments<true> segments(call, grid, blockIdx.x);
-    Segment segment;
-    if (!segments.next(segment)) return;
-    const Sequence& s = segment.tile.sequence;
-    const int piece = segment.first_piece + uniform(own_thread() / 32);
-    if (piece < 0 || piece >= segment.stop_piece || piece >= ceil_div(s.keys, kPiece)) return;
-    Piece(call, segment.tile, piece, call.template block_of<true>(s, piece * kPiece)).prefetch_to_l2(call);
+  // For a block with one range, which also calls `await_inputs`. A small batch is planned, and its first
+  // pieces are sent for, while the kernel before still runs. The plan stands if no length has changed by then.
+  __device__ void run_early() const {
+    const bool is_small = kOverlaps && OPREG_DEPTH && call.sequences < 31;
+    const Sequence guess = call.template sequence<true>(is_small ? threadIdx.x % 32 : INT32_MAX);
+    const auto guessed = [&](int i) { return guess.from_thread(i); };
+    const auto look = [&](int i) { return call.sequence(i); };
+    Segments segments;
+    Segment segment = {};
+    bool exists = false;
+    if (is_small) {
+      segments = Segments(call, grid, blockIdx.x, guessed);
+      if ((exists = segments.next(call, grid, guessed, segment))) send_for(segment);
+    }
+    STAMP(1);
+    await_inputs();
+    STAMP(2);
+    if (!is_small || !__all_sync(~0u, guess == look(threadIdx.x % 32))) {
+      segments = Segments(call, grid, blockIdx.x, look), exists = segments.next(call, grid, look, segment);
+    }
+    STAMP(3);
+    for (; exists; exists = segments.next(call, grid, look, segment)) attend(segment, blockIdx.x);
+  }
+
+  __device__ void send_for(const Segment& segment) const {
+#pragma unroll
+    for (int i = 0; i < OPREG_DEPTH; ++i) {
+      const int piece = segment.first_piece + own_thread() / 32 + i * kWarps;
+      if (piece >= segment.stop_piece) return;
+      const int block = call.template block_of<true>(segment.tile.sequence, piece * kPiece);
+      Piece(call, segment.tile, piece, block).prefetch_to_l2(call);
+    }
   }
 
   __device__ void attend(const Segment& segment, int worker) const {
@@ -46,26 +70,31 @@ struct Decoder : Merger<kWarps> {
     int block = blocks.next(call, segment, piece), next_block = blocks.next(call, segment, piece + kWarps);
     Keys keys = {};  // left undefined, they would hold their registers throughout the caller's loop
     Values values = {};
-    if (piece < segment.stop_piece) {
+    if (kPrefetches != 2 && piece < segment.stop_piece) {
       keys.load(call, Piece(call, tile, piece, block)), values.load(call, Piece(call, tile, piece, block));
     }
     stage_queries(tile);
 
+    STAMP(4);
     WarpSoftmax softmax(call, grid, tile);
     for (; piece < segment.stop_piece; piece += kWarps) {
       if (block < 0) softmax.mass[0] = softmax.mass[kEights - 1] = NAN;
+      const Piece present(call, tile, piece, block);
+      if (kPrefetches == 2) keys.load(call, present);
       block = next_block, next_block = blocks.next(call, segment, piece + 2 * kWarps);
       if (kPrefetches && piece + 2 * kWarps < segment.stop_piece) {
         Piece(call, tile, piece + 2 * kWarps, next_block).prefetch_to_l2(call);
       }
       const Piece next(call, tile, piece + kWarps, block);
-      const bool has_next = piece + kWarps < segment.stop_piece;
+      const bool has_next = kPrefetches != 2 && piece + kWarps < segment.stop_piece;
       float scores[2][4] = {};
       softmax.score(scratch.queries, keys, scores);
+      if (kPrefetches == 2) values.load(call, present);
       if (has_next) keys.load(call, next);
       softmax.take(call, piece, scores, values);
       if (has_next) values.load(call, next);
     }
+    STAMP(5);
     this->join_warps(softmax, segment, worker);
   }
 
@@ -91,10 +120,11 @@ __global__ void __launch_bounds__(32 * kWarps, kDecodeBlocksPerSm)
   const Decoder<kWarps, false> decoder{{call, grid, scratch, notes, 0}};
   admit_next_kernel();
   if (threadIdx.x == 0) notes.unfinished.earlier_ranges = 0;
-  if (kOverlaps && OPREG_HINT) decoder.hint();
-  await_inputs();
-  decoder.run();
+  STAMP(0);
+  decoder.run_early();
+  STAMP(6);
   decoder.join_ranges(blockIdx.x);
+  STAMP(8);
 }
 
 }  // namespace opreg

@@ -55,10 +55,10 @@ class Piece {
 
   __device__ void prefetch_to_l2(const Call& call) const {
     const int lane = threadIdx.x % 32;
+    constexpr int kLanes = OPREG_STEP / sizeof(Stored);  // that one prefetch brings
+    const Stored *key = row(call.key, lane / 2) + lane % 2 * kLanes, *value = row(call.value, lane / 2) + lane % 2 * kLanes;
 #pragma unroll
-    for (int at = lane % 2 * 128 / sizeof(Stored); at < kHeadSize; at += 256 / sizeof(Stored)) {
-      prefetch(row(call.key, lane / 2) + at), prefetch(row(call.value, lane / 2) + at);
-    }
+    for (int at = 0; at < kHeadSize; at += 2 * kLanes) prefetch(key + at), prefetch(value + at);
   }
 
  private:

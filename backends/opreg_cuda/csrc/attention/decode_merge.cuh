@@ -14,12 +14,24 @@ struct Partial {
   float2 peak_and_mass = {kLowest, 0};
   float4 total = {};
 
-  __device__ void add(const Partial& other) {
-    const float peak = fmaxf(peak_and_mass.x, other.peak_and_mass.x);
-    const float ours = exp2_fast(peak_and_mass.x - peak), theirs = exp2_fast(other.peak_and_mass.x - peak);
-    const auto mix = [&](float a, float b) { return a * ours + b * theirs; };
-    peak_and_mass = {peak, mix(peak_and_mass.y, other.peak_and_mass.y)};
-    total = {mix(total.x, other.total.x), mix(total.y, other.total.y), mix(total.z, other.total.z), mix(total.w, other.total.w)};
+  template <int N>
+  __device__ void add(const Partial (&parts)[N]) {
+    float peak = peak_and_mass.x;
+#pragma unroll
+    for (const Partial& part : parts) peak = fmaxf(peak, part.peak_and_mass.x);
+    Partial sum{{peak, 0}};
+    sum.take(*this);
+#pragma unroll
+    for (const Partial& part : parts) sum.take(part);
+    *this = sum;
+  }
+
+  // `part` has no higher peak.
+  __device__ void take(const Partial& part) {
+    const float weight = exp2_fast(part.peak_and_mass.x - peak_and_mass.x);
+    peak_and_mass.y += weight * part.peak_and_mass.y;
+    total.x += weight * part.total.x, total.y += weight * part.total.y;
+    total.z += weight * part.total.z, total.w += weight * part.total.w;
   }
 
   __device__ void store(const Call& call, const DecodeGrid& grid, const Tile& tile, int row, int quad) const {
@@ -79,11 +91,12 @@ struct Merger {
     const bool is_whole = segment.ends_tile && segment.earlier_ranges == 0;
     for (int i = thread; i < segment.tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads, quad = i % kQuads;
-      Partial sum;
+      Partial sum, parts[kWarps];
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
-        sum.add({notes.peak_and_mass[warp][row], scratch.totals[warp].quads[row][quad]});
+        parts[warp] = {notes.peak_and_mass[warp][row], scratch.totals[warp].quads[row][quad]};
       }
+      sum.add(parts);
       if (is_whole) {
         sum.store(call, grid, segment.tile, row, quad);
       } else {
@@ -98,7 +111,7 @@ struct Merger {
   }
 
   __device__ void join_ranges(int worker) const {
-    constexpr int kAtOnce = 12;  // loads in flight
+    constexpr int kAtOnce = 16;  // loads in flight
     const unsigned thread = own_thread();
     synchronise<kThreads>(kBarrier);
     const int earlier = notes.unfinished.earlier_ranges;
@@ -108,20 +121,23 @@ struct Merger {
       sent.await(), sent.lower();
     }
     synchronise<kThreads>(kBarrier);
+    STAMP(7);
     const Tile tile = notes.unfinished.tile;
     for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads, quad = i % kQuads;
-      Partial sum;
-      for (int first = 0; first <= earlier; first += kAtOnce) {
+      const auto read = [&](const Mailbox& box, int which) {
+        return Partial{__ldcg(&box.shares[which].peak_and_mass[row]), __ldcg(&box.shares[which].totals.quads[row][quad])};
+      };
+      const Mailbox* box = &mailbox(call, worker);
+      Partial sum = read(*box, 1);
+      for (int left = earlier; left > 0; left -= kAtOnce) {
         Partial parts[kAtOnce];
 #pragma unroll
         for (int j = 0; j < kAtOnce; ++j) {
-          const int back = min(first + j, earlier);
-          const auto& share = mailbox(call, worker - back * grid.columns).shares[back == 0];
-          parts[j] = {__ldcg(&share.peak_and_mass[row]), __ldcg(&share.totals.quads[row][quad])};
+          box -= grid.columns;
+          if (j < left) parts[j] = read(*box, 0);
         }
-#pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) sum.add(first + j <= earlier ? parts[j] : Partial{});
+        sum.add(parts);
       }
       sum.store(call, grid, tile, row, quad);
     }

@@ -78,11 +78,11 @@ class Scheduler {
     total = is_sound ? __reduce_add_sync(~0u, total) : 0;
     decodes = (__any_sync(~0u, decodes) || !is_sound) && blockIdx.x < grid.ranges * grid.columns;
     const int blocks = gridDim.x, range = blockIdx.x / grid.columns;
-    const int decode_at = __fdividef(total + blocks, grid.ranges) * (range + 1) - blocks;
+    const int jobs_before_decode = range * ((total + blocks / 2) / blocks + 1) / grid.ranges;
     tickets.is_reset.await();
 
     for (;;) {
-      if (decodes && uniform(__ldcg(&tickets.next)) >= decode_at) publish({Job::kDecode}), decodes = false;
+      if (decodes && published_ == jobs_before_decode) publish({Job::kDecode}), decodes = false;
       const int ticket = uniform(is_leader() ? atomicAdd(&tickets.next, 1) : 0);
       if (ticket == total + blocks - 1 && is_leader()) tickets.is_reset.lower();
       if (ticket >= total) break;
