@@ -11,11 +11,10 @@ import torch
 from opreg.call import Call
 from opreg.dtypes import FLOATS, dtype_name
 from opreg.errors import ConfigError, unknown
-from opreg.spec import OpSpec
+from opreg.spec import OUT, OpSpec
 
 REFERENCE = "reference"
 DEFAULT_RANK = 50
-OUT = "out"  # the one option that the core supplies for an implementation that lacks it
 
 
 @dataclass

@@ -81,7 +81,8 @@ class Bundle:
     @classmethod
     @cache
     def annotations(cls) -> dict[str, Any]:
-        return typing.get_type_hints(cls)
+        hints = typing.get_type_hints(cls)
+        return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
     @cached_property
     def kind(self) -> Hashable:

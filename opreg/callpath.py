@@ -5,6 +5,8 @@ cost more than a launch. Only parameter names, which are identifiers, enter the 
 signature `(x: Tensor, *, eps: float = 0.1)` it is:
 
     def __call__(_op, x, *, eps=0.1):
+        if _is_compiling():
+            return _op._through_torch({"x": x, "eps": eps})
         _memory = _op._memory
         try:
             _options = (_scope(), _type(x), x.requires_grad, eps, _type(eps),)
@@ -60,6 +62,8 @@ class Memory:
 
 _SOURCE = """
 def __call__(_op, {parameters}):
+    if _is_compiling():
+        return _op._through_torch({by_name})
     _memory = _op._memory
     try:
         _options = (_scope(), {options},)
@@ -112,6 +116,7 @@ def generate(spec: OpSpec, scope: Callable[[], Hashable]) -> Callable[..., Any]:
         names=", ".join(p.name for p in parameters),
     )
     namespace: dict[str, Any] = {
+        "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_scope": scope,
         "_kind_of": kind_of,
         "_bump": torch.autograd.graph.increment_version,

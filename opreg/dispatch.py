@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from opreg.callpath import Memory
 from opreg.catalog import Catalog
 from opreg.dtypes import FLOATS, parse_dtype
 from opreg.errors import InvalidInputError, NoBackendError, unknown
+from opreg.integration.library import LibraryOp
 from opreg.operator import Operator
 from opreg.parity import check
 from opreg.policy import Policy, Scope, Settings
@@ -38,6 +40,7 @@ class Registry:
     def __init__(self) -> None:
         self._catalog = Catalog(on_change=self._forget)
         self._operators: dict[tuple[str, str | None], Operator] = {}
+        self._library_ops: dict[str, LibraryOp] = {}
         self._scope = contextvars.ContextVar("opreg.use", default=Scope())  # noqa: B039, the shared root
         self._settings: Settings | None = None
         self._reading = threading.Lock()
@@ -108,6 +111,9 @@ class Registry:
     def declare(self, spec: OpSpec) -> None:
         """Add an operator."""
         self._catalog.add_spec(spec)
+        self._library_ops[spec.name] = LibraryOp(spec, partial(self.get, spec.name), self._library_ops)
+        for backend in (None, REFERENCE):  # made now, since torch.compile cannot trace their making
+            self._operators[spec.name, backend] = Operator.of(self, spec, backend)
 
     def add_backend(
         self,
@@ -165,9 +171,8 @@ class Registry:
     def _policy(self) -> Policy:
         names = self._catalog.names()
         with self._reading:
-            if (
-                self._settings is None
-            ):  # not before the first call, so that it may name a script's own backend
+            # Not before the first call, so that the config may name a script's own backend.
+            if self._settings is None:
                 self._settings = Settings(None, names)
             return self._settings.policy(self._scope.get())
 

@@ -11,7 +11,7 @@ import torch
 from opreg import callpath, validation
 from opreg.backend import Implementation
 from opreg.call import Call, named_tensors
-from opreg.errors import InvalidInputError
+from opreg.integration import sharding
 from opreg.parity import check
 from opreg.policy import Policy
 from opreg.selection import Explanation, Selector
@@ -32,6 +32,7 @@ class Operator:
         self._registry, self._spec, self._backend = registry, spec, backend
         self._selector = Selector(registry._catalog, spec, backend)
         self._memory = callpath.Memory()
+        self._library_op = registry._library_ops[spec.name]
 
     @classmethod
     def of(cls, registry: "Registry", spec: OpSpec, backend: str | None) -> "Operator":
@@ -66,7 +67,15 @@ class Operator:
     def __reduce__(self) -> tuple[Any, ...]:
         return _fetch, (self._spec.name, self._backend)
 
+    def _through_torch(self, arguments: Arguments) -> Any:
+        """The way for calls that torch must see: traced ones, sharded ones, and those that need a gradient."""
+        if sharding.is_sharded(arguments):
+            return sharding.call(self, self._spec, arguments)
+        return self._library_op(self._backend, arguments)
+
     def _route(self, arguments: Arguments) -> callpath.Route:
+        if not all(validation.is_plain(tensor) for _, tensor in named_tensors(arguments)):
+            return callpath.Route(self._by_name(self._through_torch), None, False)
         call = self._spec.describe(arguments)
         policy = self._registry._policy().on(call.device)
         if self._depends_on_capture(policy, call):
@@ -78,8 +87,8 @@ class Operator:
             rechecks = False
         else:
             run, rechecks = self._guarded(policy, call)
-        if wanting := [name for name, tensor in named_tensors(arguments) if tensor.requires_grad]:
-            run, rechecks = self._after(lambda _: self._refuse_gradient(wanting[0]), run), False
+        if any(tensor.requires_grad for _, tensor in named_tensors(arguments)):
+            run, rechecks = self._recorded(run), False
         written = [list(arguments).index(name) for name in self._spec.written(call)]
         return callpath.Route(run, itemgetter(*written) if written else None, rechecks)
 
@@ -111,26 +120,26 @@ class Operator:
                     implementation.backend, f"preparing {why.op} failed", error
                 )
 
-    def _after(self, guard: Callable[[Arguments], object], run: Run) -> Run:
+    def _by_name(self, function: Callable[[Arguments], Any]) -> Run:
         names = list(self._spec.signature.parameters)
+        return lambda *args, **kwargs: function(dict(zip(names, args, strict=False), **kwargs))
 
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            guard(dict(zip(names, args, strict=False), **kwargs))
-            return run(*args, **kwargs)
+    def _after(self, guard: Callable[[Arguments], object], run: Run) -> Run:
+        def guarded(arguments: Arguments) -> Any:
+            guard(arguments)
+            return run(**arguments)
 
-        return guarded
+        return self._by_name(guarded)
+
+    def _recorded(self, run: Run) -> Run:
+        return self._by_name(
+            lambda arguments: self._through_torch(arguments) if torch.is_grad_enabled() else run(**arguments)
+        )
 
     def _check_indices(self, arguments: Arguments) -> None:
         if self._spec.check_indices:
             with validation.naming(self._spec.name):
                 self._spec.check_indices(**arguments)
-
-    def _refuse_gradient(self, name: str) -> None:
-        if torch.is_grad_enabled():
-            raise InvalidInputError(
-                f"{self._spec.name}: {name} requires a gradient, which this operator does not compute; "
-                "call it under torch.no_grad() or torch.inference_mode()"
-            )
 
 
 def _is_capturing(device: torch.device) -> bool:

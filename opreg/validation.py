@@ -55,6 +55,11 @@ def need_range(name: str, indices: Tensor, low: int | None, high: int, why: str)
         )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a kernel may read it: it is no fake, sharded or otherwise wrapped tensor."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def check_types(arguments: Mapping[str, Any], annotations: Mapping[str, Any], prefix: str = "") -> None:
     for name, value in arguments.items():
         if not _fits(value, annotations[name]):
@@ -63,8 +68,7 @@ def check_types(arguments: Mapping[str, Any], annotations: Mapping[str, Any], pr
         if isinstance(value, Bundle):
             check_types(value.members(), value.annotations(), f"{name}.")
     for name, tensor in named_tensors(arguments):
-        plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        need(plain, name, f"a {type(tensor).__name__}", "a plain tensor")
+        need(is_plain(tensor), name, f"a {type(tensor).__name__}", "a plain tensor")
         need(tensor.layout == torch.strided and not tensor.is_nested, name, "sparse or nested", "dense")
 
 
@@ -94,8 +98,6 @@ def _fits(value: object, annotation: Any) -> bool:
         return isinstance(value, (list, tuple)) and all(_fits(item, options[0]) for item in value)
     if annotation in (int, float):
         return isinstance(value, (int, annotation)) and not isinstance(value, bool)
-    if getattr(annotation, "_is_protocol", False):  # how a reference, which cannot import it, names a bundle
-        return isinstance(value, Bundle)
     return annotation is Any or isinstance(value, origin or annotation)
 
 

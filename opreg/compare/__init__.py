@@ -1,0 +1,1 @@
+"""Checking a foreign implementation from its memory dumps."""

@@ -1,0 +1,1 @@
+"""How operators work inside torch.compile, autograd and torch.distributed, all derived from their specs."""

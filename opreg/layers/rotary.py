@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from opreg.dispatch import registry
 from opreg.dtypes import parse_dtype
 from opreg.errors import ConfigError, InvalidInputError
+from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec, shared_table
 
 Key = TypeVar("Key", Tensor, None)
@@ -62,6 +63,30 @@ class RotaryEmbedding(nn.Module):
         # Not a buffer: mixed-precision wrappers cast buffers, and loaders refill those on `meta` with noise.
         self._shared = shared_table(spec, spec.rows(table_length), dtype, torch.empty(0).device)
         self.cos_sin_cache = self._shared
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        layer_type: str | None = None,
+        max_position: int | None = None,
+        dtype: torch.dtype | None = None,
+        table_length: int | None = None,
+    ) -> "RotaryEmbedding":
+        """The RoPE that a model was trained with; an `MRotaryEmbedding` if it has three position axes.
+
+        config: a transformers config, a dict, or the path of a config.json or of its folder
+        layer_type: such as "sliding_attention", for a model whose layers differ
+        max_position: in place of the config's max_position_embeddings
+        """
+        with reading(config) as keys:
+            model = ModelConfig.of(keys)
+            arguments = model.layer_arguments(layer_type, max_position)
+            build = get_rope if cls is RotaryEmbedding else cls
+            layer: RotaryEmbedding = build(**arguments, dtype=dtype, table_length=table_length)
+        model.warn_if_unknown(layer.extra_repr())
+        return layer
 
     def forward(
         self,

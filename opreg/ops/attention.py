@@ -11,11 +11,13 @@ import opreg_reference
 from opreg.call import Call, TensorInfo
 from opreg.dtypes import INDICES
 from opreg.errors import InvalidInputError
+from opreg.ops import gradients
 from opreg.ops.cases import attention as cases
 from opreg.ops.kv_cache import CacheShape
-from opreg.spec import OpSpec, Tolerance
+from opreg.spec import Gradient, OpSpec, Tolerance
 from opreg.validation import need, need_dtype, need_shape
 
+HEAD_DIMS = {"query": -2, "sinks": 0, "out": -2, "lse": -1}
 MOST_KEYS = 2**30  # for kernels that count positions and rows in 32 bits
 
 
@@ -102,6 +104,11 @@ def tolerance(call: Call, output: str) -> Tolerance:
     return Tolerance(rtol=1e-5, atol=eps) if output == "lse" else Tolerance(rtol=2 * eps)
 
 
+def allocate(query: Tensor, value: Tensor, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+    out = query.new_empty(*query.shape[:-1], value.shape[-1])
+    return (out, query.new_empty(query.shape[:-1], dtype=torch.float32)) if return_lse else out
+
+
 def _validate(call: Call) -> None:
     query, key, value = call.query, call.key, call.value
     need(query.ndim in (2, 3, 4), "query", query, "of shape [Hq, D], [Tq, Hq, D] or [B, Tq, Hq, D]")
@@ -138,10 +145,12 @@ ATTENTION = OpSpec(
     validate=_validate,
     check_indices=_check_indices,
     results=("out", "lse"),
-    writes=lambda call: ("out",),
     tolerance=tolerance,
     required=("causal",),
     features={"value_size": lambda call: call.key.shape[-1] != call.value.shape[-1]},
     tokens=lambda call: math.prod(call.query.shape[:-2]),
     workload=cases.workload,
+    allocate=lambda query, value, return_lse, **_: allocate(query, value, return_lse),
+    gradient=Gradient(("query", "key", "value", "sinks"), gradients.of_attention),
+    head_dims=lambda arguments: HEAD_DIMS | {"key": -2, "value": -2},
 )

@@ -10,7 +10,7 @@ import opreg_reference
 from opreg.call import Call, TensorInfo
 from opreg.dtypes import FLOAT8, INDICES
 from opreg.ops.cases import kv_cache as cases
-from opreg.spec import Arguments, OpSpec, Tolerance
+from opreg.spec import Arguments, OpSpec, Run, Tolerance
 from opreg.validation import need, need_dtype, need_range, need_shape
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -93,6 +93,14 @@ def touched_blocks(arguments: Arguments) -> Arguments:
     return {**arguments, **caches, "slot_mapping": moved.to(slots.dtype)}
 
 
+def write_apart(run: Run, arguments: Arguments) -> None:
+    """Each cache is written by a call that takes it for both."""
+    for name, scale in (("key", arguments["k_scale"]), ("value", arguments["v_scale"])):
+        rows, cache = arguments[name], arguments[f"{name}_cache"]
+        both = {"key": rows, "value": rows, "key_cache": cache, "value_cache": cache, "k_scale": scale, "v_scale": scale}
+        run("kv_cache_write", {**arguments, **both})
+
+
 def _validate(call: Call) -> None:
     need_shape("key", call.key, "T", "H", "D")
     tokens, heads, key_size = call.key.shape
@@ -100,6 +108,11 @@ def _validate(call: Call) -> None:
     need_shape("value", call.value, tokens, heads, "D")
     validate_caches(call, heads, key_size, call.value.shape[-1])
     validate_slots(call, tokens)
+
+
+def cache_head_dims(arguments: Arguments) -> dict[str, int]:
+    dim = 2 if arguments["layout"] == "NHD" else 1
+    return {"key_cache": dim, "value_cache": dim, "k_scale": 0, "v_scale": 0}
 
 
 def caches_differ_in_size(call: Call) -> bool:
@@ -114,9 +127,11 @@ KV_CACHE_WRITE = OpSpec(
     validate=_validate,
     check_indices=check_slots,
     results=(),
-    writes=lambda call: ("key_cache", "value_cache"),
+    writes=("key_cache", "value_cache"),
     tolerance=lambda call, output: Tolerance(same_bits=True),
     features={"value_size": caches_differ_in_size},
     workload=cases.workload,
     compact=touched_blocks,
+    apart=write_apart,
+    head_dims=lambda arguments: {"key": 1, "value": 1} | cache_head_dims(arguments),
 )

@@ -32,4 +32,6 @@ MERGE_ATTENTION = OpSpec(
     tolerance=attention.tolerance,
     tokens=lambda call: math.prod(call.out_a.shape[:-2]),
     workload=cases.workload,
+    allocate=lambda out_a, **_: attention.allocate(out_a, out_a, return_lse=True),
+    head_dims=lambda arguments: attention.HEAD_DIMS | {"out_a": -2, "out_b": -2, "lse_a": -1, "lse_b": -1},
 )

@@ -16,7 +16,6 @@ from opreg.validation import need, need_range, need_shape
 
 def _validate(call: Call) -> None:
     batch = call.batch
-    need(isinstance(batch, PagedBatch), "batch", type(batch).__name__, "an opreg.PagedBatch")
     need_shape("query", call.query, "T", "Hq", "D")
     cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
     attention.validate_options(call, cache.heads, call.value_cache.shape[-1])
@@ -57,9 +56,11 @@ PAGED_ATTENTION = OpSpec(
     validate=_validate,
     check_indices=_check_indices,
     results=("out", "lse"),
-    writes=lambda call: ("out",),
     tolerance=attention.tolerance,
     required=("causal",),
     features={"value_size": kv_cache.caches_differ_in_size},
     workload=cases.workload,
+    allocate=lambda query, value_cache, return_lse, **_: attention.allocate(query, value_cache, return_lse),
+    head_dims=lambda arguments: attention.HEAD_DIMS | kv_cache.cache_head_dims(arguments),
+    bundles={"batch": PagedBatch},
 )

@@ -11,8 +11,9 @@ from torch import Tensor
 import opreg_reference
 from opreg.call import Call, TensorInfo
 from opreg.dtypes import INDICES
+from opreg.ops import gradients
 from opreg.ops.cases import rope as cases
-from opreg.spec import OpSpec, Tolerance, two_roundings
+from opreg.spec import Arguments, Gradient, OpSpec, Tolerance, two_roundings
 from opreg.validation import need, need_dtype, need_range, need_shape
 
 
@@ -63,6 +64,15 @@ def exact_rotation(call: Call, output: str) -> Tolerance:
     return replace(two_roundings(call, output), same_bits=True)
 
 
+def _allocate(query: Tensor, key: Tensor | None, **_: Any) -> tuple[Tensor, Tensor | None]:
+    return query.new_empty(query.shape), None if key is None else key.new_empty(key.shape)
+
+
+def _head_dims(arguments: Arguments) -> dict[str, int]:
+    dims = arguments["positions"].dim()
+    return dict.fromkeys(("query", "key"), dims - ("sections" in arguments and dims > 1))
+
+
 ROPE = OpSpec(
     "rope",
     opreg_reference.rope,
@@ -71,10 +81,12 @@ ROPE = OpSpec(
     validate=validate_rotation,
     check_indices=check_positions,
     results=("query", "key"),
-    writes=lambda call: ("query", "key") if call.inplace else (),
     tolerance=exact_rotation,
     tokens=lambda call: math.prod(token_shape(call)),
     workload=cases.rope_workload,
+    allocate=_allocate,
+    gradient=Gradient(("query", "key"), gradients.of_rotation, is_linear=True),
+    head_dims=_head_dims,
 )
 
 MROPE = replace(

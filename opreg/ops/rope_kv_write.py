@@ -10,7 +10,8 @@ import opreg_reference
 from opreg.call import Call
 from opreg.ops import kv_cache, rope
 from opreg.ops.cases import rope_kv_write as cases
-from opreg.spec import OpSpec, Tolerance
+from opreg.ops.kv_cache import CacheShape
+from opreg.spec import Arguments, OpSpec, Run, Tolerance
 from opreg.validation import need, need_dtype, need_shape
 
 
@@ -46,6 +47,16 @@ def _tolerance(call: Call, output: str) -> Tolerance:
     return replace(rope.exact_rotation(call, output), same_bits=weight is None)
 
 
+def _write_apart(run: Run, arguments: Arguments) -> None:
+    """Through caches of the call's own, with a block for each token."""
+    key, tokens = arguments["key"], arguments["key"].shape[0]
+    heads = CacheShape.of(arguments["key_cache"], arguments["layout"]).heads
+    own = {name: key.new_empty(tokens + 1, 1, heads, arguments[name].shape[-1]) for name in ("key_cache", "value_cache")}
+    plainly = {"slot_mapping": torch.arange(tokens, device=key.device), "layout": "NHD", "k_scale": None, "v_scale": None}
+    run("rope_kv_write", {**arguments, **own, **plainly})
+    kv_cache.write_apart(run, {**arguments, "key": own["key_cache"][:tokens, 0], "value": own["value_cache"][:tokens, 0]})
+
+
 ROPE_KV_WRITE = OpSpec(
     "rope_kv_write",
     opreg_reference.rope_kv_write,
@@ -54,9 +65,11 @@ ROPE_KV_WRITE = OpSpec(
     validate=_validate,
     check_indices=_check_indices,
     results=(),
-    writes=lambda call: ("query", "key_cache", "value_cache"),
+    writes=("query", "key_cache", "value_cache"),
     tolerance=_tolerance,
     features={"value_size": kv_cache.caches_differ_in_size},
     workload=cases.workload,
     compact=kv_cache.touched_blocks,
+    apart=_write_apart,
+    head_dims=lambda arguments: {"query": 1, "key": 1, "value": 1} | kv_cache.cache_head_dims(arguments),
 )

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.backend import OUT, Implementation
+from opreg.backend import Implementation
 from opreg.call import Call, TensorInfo, map_tensors, named_tensors
 from opreg.errors import ParityError
 from opreg.inputs import MARGIN_BYTES
 from opreg.parity.compare import bits, largest_error
-from opreg.spec import Arguments, OpSpec
+from opreg.spec import OUT, Arguments, OpSpec
 
 LARGEST_COPY = 2**26  # bytes; a check of a user's call shares or compacts what is larger
 

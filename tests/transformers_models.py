@@ -21,16 +21,8 @@ from transformers.initialization import no_init_weights
 
 TOKENS = 7  # no model has 7 heads, so this tells the token axis
 # These models keep their rotary code in the attention module.
-BUILT_PER_LAYER = (
-    "CodeGenModel",
-    "GPTJModel",
-    "IdeficsModel",
-    "KyutaiSpeechToTextModel",
-    "MoshiModel",
-    "RecurrentGemmaModel",
-    "RoFormerModel",
-)
-NOT_ATTENTION = re.compile(r"(Experts|Mixer|DeltaNet|Rglru)$")
+BUILT_PER_LAYER = ("CodeGenModel", "GPTJModel", "MoshiModel", "RecurrentGemmaModel", "RoFormerModel")
+NOT_ATTENTION = re.compile(r"(Experts|Mixer|MambaLayer|DeltaNet|Rglru|LightningAttention)$")
 
 
 def text_models():
@@ -40,7 +32,7 @@ def text_models():
         if b"RotaryEmbedding(" in path.read_bytes():
             module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
             models += filter(_is_rotary_text_model, vars(module).values())
-    return {config_class(model).model_type: model for model in models}
+    return {config_class(model).model_type: model for model in models if "text_config" not in config_class(model).sub_configs}
 
 
 def config_class(model):

@@ -1,0 +1,97 @@
+"""`opreg info` and `opreg explain`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from opreg import machine
+from opreg.cli import shared
+from opreg.cli.model import MOST_TOKENS, Model, model
+from opreg.config import Config
+from opreg.dispatch import registry
+from opreg.dtypes import FLOATS, dtype_name
+from opreg.errors import InvalidInputError
+from opreg.inputs import Inputs
+from opreg.policy import Policy
+from opreg.selection import Selector
+from opreg.spec import OpSpec
+from opreg.tuning.measure import Step
+from opreg.tuning.profile import versions
+
+
+@shared.taking(shared.setup)
+def info(device: shared.Device = None, as_json: shared.Json = False) -> None:
+    """Versions, devices, the config in force, and which backend has which operator."""
+    place = shared.device_of(device)
+    policy, backends = registry._policy().on(place), registry._catalog.order()
+    facts: dict[str, Any] = {
+        "versions": versions(),
+        "devices": {str(each): machine.hardware(each) for each in machine.devices()},
+        "cache": str(machine.cache_folder()),
+        "config": {key: {"value": policy[key], "from": policy.origin(key)} for key in Config.model_fields if key != "rules"},
+        "rules": [
+            rule.model_dump(exclude_defaults=True) | {"from": source.name} for source in policy.sources for rule in source.config.rules
+        ],
+        "device": str(place),
+        "operators": {spec.name: {name: _support(spec, name, place, policy) for name in backends} for spec in shared.specs_of(None)},
+    }
+    if as_json:
+        return shared.print_json(facts)
+    shared.print_table(["built on", "version"], facts["versions"].items())
+    shared.print_table(["device", "hardware"], facts["devices"].items())
+    settings = [[key, _in_words(setting["value"]), setting["from"]] for key, setting in facts["config"].items()]
+    settings += [["rule", ", ".join(f"{k} {_in_words(v)}" for k, v in rule.items() if k != "from"), rule["from"]] for rule in facts["rules"]]
+    shared.print_table(["key", "value", "from"], [*settings, ["build cache", facts["cache"], ""]])
+
+    notes: dict[str, int] = {}
+
+    def cell(name: str, support: dict[str, Any]) -> str:
+        if not support["gap"]:
+            return "yes"
+        number = notes.setdefault(f"{name}: {support['gap']}", len(notes) + 1)
+        return f"{'partly' if support['dtypes'] else 'no'} [{number}]"
+
+    rows = [[op, *(cell(*each) for each in row.items())] for op, row in facts["operators"].items()]
+    shared.print_table([f"on {place}", *backends], rows)
+    print("".join(f"[{number}] {note}\n" for note, number in notes.items()), end="")
+    return None
+
+
+@shared.taking(shared.setup)
+@shared.taking(model, "model")
+def explain(
+    op: Annotated[str, typer.Argument(help="The operator.")],
+    model: Model,
+    device: shared.Device = None,
+    dtype: shared.Dtypes = None,
+    tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS, help="In the call.")] = 1,
+    graph: Annotated[bool, typer.Option(help="Choose as while a CUDA graph is captured.")] = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Which backend would serve a model's call, and why each other would not. Builds and runs nothing."""
+    spec, place, whys = shared.specs_of([op])[0], shared.device_of(device), []
+    for each in model.dtypes(dtype):
+        calls = Step(spec, place, each, model.at(tokens)).calls()
+        if not calls and spec.workload:
+            raise InvalidInputError(f"this model never calls {spec.name}; --sections tells mrope from rope")
+        with registry.use(**({"graph_safe": True} if graph else {})):
+            whys += [registry.get(spec.name).explain(**call) for call in calls or [spec.cases[0].make(Inputs(place, each))]]
+    if as_json:
+        shared.print_json([asdict(why) for why in whys])
+    else:
+        print("\n".join(dict.fromkeys(map(str, whys))))
+
+
+def _support(spec: OpSpec, backend: str, device: torch.device, policy: Policy) -> dict[str, Any]:
+    gaps = {dtype: Selector(registry._catalog, spec).objection(backend, device, dtype) for dtype in FLOATS}
+    if backend in policy["disable"]:
+        gaps = dict.fromkeys(FLOATS, f"disabled by {policy.origin('disable')}")
+    served = [dtype_name(dtype) for dtype, gap in gaps.items() if not gap]
+    # With no dtype served, a 16-bit one tells of the machine rather than of float32.
+    return {"dtypes": served, "gap": next(filter(None, reversed(gaps.values())), None)}
+
+
+def _in_words(value: object) -> str:
+    return ", ".join(value) if isinstance(value, tuple) else "" if value is None else str(value)

@@ -1,0 +1,120 @@
+"""The options that describe a model: its config.json, or its sizes one by one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from pydantic import BaseModel
+
+from opreg.cli import shared
+from opreg.errors import InvalidInputError, unknown
+from opreg.layers.fields import Count, Positive, Whole, validated
+from opreg.layers.model_config import FULL, SLIDING, ModelConfig, reading
+from opreg.layers.table import RopeSpec
+from opreg.workload import Workload
+
+MOST_TOKENS = 2**20
+CACHE_DTYPES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+
+
+@dataclass(frozen=True)
+class Model:
+    layers: Sequence[Workload]  # one of each kind
+    dtype: str
+
+    def dtypes(self, named: Sequence[str] | None) -> list[torch.dtype]:
+        return list(dict.fromkeys(map(shared.dtype_of, shared.lowered(named) or [self.dtype])))
+
+    def at(self, tokens: int) -> list[Workload]:
+        return [replace(layer, tokens=tokens) for layer in self.layers]
+
+
+class _Attention(BaseModel):
+    """What a config says of attention, beyond RoPE."""
+
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    attn_logit_softcapping: Positive | None = None
+    sliding_window: Whole = 0
+    use_sliding_window: bool = True
+    dtype: str | None = None
+    torch_dtype: str = "bfloat16"
+
+
+def _option(help: str, **limits: Any) -> Any:
+    return typer.Option(help=help, rich_help_panel="The model", **limits)
+
+
+def model(
+    model_config: Annotated[Path | None, _option("Its config.json. The options below override it.")] = None,
+    query_heads: Annotated[int | None, _option("By default 32.", min=1, max=1024)] = None,
+    kv_heads: Annotated[int | None, _option("By default 8.", min=1, max=1024)] = None,
+    head_size: Annotated[list[int] | None, _option("Repeat it for several. By default 128.", min=2, max=1024)] = None,
+    rotary_dim: Annotated[int | None, _option("By default the head size.", min=2, max=1024)] = None,
+    gptj: Annotated[bool, _option("Pair adjacent lanes.")] = False,
+    sections: Annotated[str | None, _option("MRoPE's, such as 16,24,24.")] = None,
+    interleaved: Annotated[bool, _option("MRoPE's axes take turns.")] = False,
+    qk_norm: Annotated[bool, _option("Normalise each query and key head.")] = False,
+    soft_cap: Annotated[float | None, _option("The cap on attention scores.")] = None,
+    window: Annotated[int | None, _option("The sliding window.", min=1)] = None,
+    sinks: Annotated[bool, _option("Attention has sinks.")] = False,
+    cache_dtype: Annotated[str | None, _option(" or ".join(CACHE_DTYPES))] = None,
+    layout: Annotated[str, _option("The cache's: NHD or HND.")] = "NHD",
+    block_size: Annotated[int, _option("The cache's.", min=1, max=4096)] = 16,
+    context: Annotated[int, _option("The keys that a decoded token attends to.", min=1, max=MOST_TOKENS)] = 1024,
+) -> Model:
+    if cache_dtype and cache_dtype.lower() not in CACHE_DTYPES:
+        raise InvalidInputError(unknown("cache dtype", cache_dtype, CACHE_DTYPES))
+    if layout.upper() not in ("NHD", "HND"):
+        raise InvalidInputError(unknown("layout", layout, ("NHD", "HND")))
+    given: dict[str, Any] = {
+        "query_heads": query_heads,
+        "kv_heads": kv_heads,
+        "rotary_dim": rotary_dim,
+        "sections": sections and tuple(shared.counts("--sections", sections, 512)),
+        "interleaved": interleaved,
+        "qk_norm": qk_norm,
+        "soft_cap": soft_cap,
+        "window": window,
+        "sinks": sinks,
+        "cache_dtype": cache_dtype and CACHE_DTYPES[cache_dtype.lower()],
+        "layout": layout.upper(),
+        "block_size": block_size,
+        "context": context,
+    }
+    given = {name: value for name, value in given.items() if value} | ({"is_neox": False} if gptj else {})
+    base = _from_config(model_config) if model_config else Model([Workload()], "bfloat16")
+    sizes = [{"head_size": size, "rotary_dim": size} for size in head_size or ()] or [{}]
+    return replace(base, layers=[replace(layer, **size | given) for layer in base.layers for size in sizes])
+
+
+def _from_config(path: Path) -> Model:
+    with reading(path) as keys:
+        attention = validated(_Attention, keys)
+        layers = dict.fromkeys(_layers(ModelConfig.of(keys), attention))
+    return Model(list(layers), attention.dtype or attention.torch_dtype)
+
+
+def _layers(config: ModelConfig, attention: _Attention) -> Iterator[Workload]:
+    window = (attention.use_sliding_window and attention.sliding_window) or None
+    tables = config.tables()
+    kinds = [FULL, SLIDING] if config.model_type == "gemma2" or len(tables) > 1 else [SLIDING if window else FULL]
+    for kind in dict.fromkeys(config.layer_types or kinds):
+        if None in tables or kind in tables:
+            rope = RopeSpec.parse(**config.layer_arguments(None if None in tables else kind, None))
+            yield Workload(
+                query_heads=attention.num_attention_heads,
+                kv_heads=attention.num_key_value_heads or attention.num_attention_heads,
+                head_size=rope.head_size,
+                rotary_dim=rope.rotary_dim,
+                is_neox=rope.is_neox_style,
+                sections=rope.mrope_section,
+                interleaved=rope.mrope_interleaved,
+                qk_norm=config.model_type.startswith(("qwen3", "gemma3")),
+                soft_cap=attention.attn_logit_softcapping,
+                window=window if "sliding" in kind else None,
+                sinks=config.model_type == "gpt_oss",
+            )

@@ -1,0 +1,145 @@
+"""`opreg warmup`, `opreg tune` and `opreg bench`: the commands that run a model's calls."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from opreg import machine
+from opreg.cli import shared
+from opreg.cli.model import MOST_TOKENS, Model, model
+from opreg.config import NO_PROFILE
+from opreg.dispatch import registry
+from opreg.dtypes import dtype_name
+from opreg.errors import ConfigError
+from opreg.policy import profile_path
+from opreg.tuning import profile, tuner
+from opreg.tuning.measure import Contest, Entry, Step
+
+Tokens = Annotated[str, typer.Option(help="Token counts, with commas between. Up to 256 are decodes; more, one prompt.")]
+
+
+@shared.taking(shared.setup)
+@shared.taking(model, "model")
+def warmup(
+    model: Model,
+    device: shared.Device = None,
+    dtype: shared.Dtypes = None,
+    op: shared.Ops = None,
+    tokens: Tokens = "1,7,300,2048",
+    as_json: shared.Json = False,
+) -> None:
+    """Build ahead of time, side by side, the kernels that a model will need."""
+    steps = _steps(model, shared.device_of(device), dtype, op, tokens)
+    reports = machine.side_by_side(lambda step: registry.warmup((step.spec.name, call) for call in step.calls()), steps)
+    ready = dict.fromkeys(
+        (why.op, why.device, why.dtype, str(why.backend)) for report in shared.progress(reports, "building", len(steps)) for why in report
+    )
+    header = ("op", "device", "dtype", "backend")
+    if as_json:
+        shared.print_json([dict(zip(header, row, strict=True)) for row in ready])
+    else:
+        shared.print_table(header, ready)
+
+
+@shared.taking(shared.setup)
+@shared.taking(model, "model")
+def tune(
+    model: Model,
+    device: shared.Device = None,
+    dtype: shared.Dtypes = None,
+    op: shared.Ops = None,
+    tokens: Tokens = "1,16,128,1024",
+    output: Annotated[Path | None, typer.Option(help="By default the profile that the config reads.")] = None,
+    as_json: shared.Json = False,
+) -> None:
+    """Check the backends on a model's calls, time the right ones, and write a profile that prefers the fastest."""
+    place, named = shared.device_of(device), registry._policy()["profile"]
+    if named == NO_PROFILE and not output:
+        raise ConfigError(f"profile is {NO_PROFILE!r}, so none would be read; give --output")
+    steps, path = _steps(model, place, dtype, op, tokens), output or profile_path(named)
+    profile.reserve(path)
+    contests = _contests(steps, (), eager=False)
+    rules, rejections = tuner.decide(contests, partial(tuner.failed_case, place))
+    kept = profile.save(path, place, rules, {(contest.op, dtype_name(contest.dtype)) for contest in contests})
+    if as_json:
+        return shared.print_json(
+            {
+                "profile": str(path),
+                "rules": [rule.model_dump() for rule in rules],
+                "rejected": [asdict(rejection) for rejection in rejections],
+                "measurements": _facts(contests),
+            }
+        )
+    _print_times(contests, "microseconds a call")
+    for rejection in rejections:
+        print(f"rejected {rejection.backend} for {rejection.op} in {rejection.dtype}: {rejection.reason}")
+    print(f"wrote {len(rules)} rules to {path}{f'; the earlier file is now {kept}' if kept else ''}")
+    if path.absolute() != profile_path(named).absolute():
+        print(f"to use it, set OPREG_PROFILE={path}")
+    return None
+
+
+@shared.taking(shared.setup)
+@shared.taking(model, "model")
+def bench(
+    model: Model,
+    device: shared.Device = None,
+    dtype: shared.Dtypes = None,
+    op: shared.Ops = None,
+    backend: shared.Backends = None,
+    tokens: Tokens = "1,64,1024",
+    as_json: shared.Json = False,
+) -> None:
+    """Check and time the installed backends on a model's calls. Exits with 1 if one is wrong."""
+    for name in shared.lowered(backend):
+        registry._catalog.check_backend(name)
+    contests = _contests(_steps(model, shared.device_of(device), dtype, op, tokens), shared.lowered(backend), eager=True)
+    faults = [fact for fact in _facts(contests) if fact["status"] == "failed"]
+    if as_json:
+        shared.print_json(_facts(contests))
+    else:
+        _print_times(contests, "microseconds a call (in brackets: eager, if the time is from a CUDA graph)")
+        print("".join(f"{fault['reason']}\n" for fault in faults), end="")
+    raise typer.Exit(bool(faults))
+
+
+def _steps(model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str) -> list[Step]:
+    return [
+        Step(spec, device, dtype, model.at(count))
+        for spec in shared.specs_of(ops)
+        for dtype in model.dtypes(dtypes)
+        for count in sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))
+    ]
+
+
+def _contests(steps: Sequence[Step], backends: Collection[str], eager: bool) -> list[Contest]:
+    return [contest for step in shared.progress(steps, "timing") if (contest := step.contest(backends, eager=eager))]
+
+
+def _facts(contests: Sequence[Contest]) -> list[dict[str, Any]]:
+    return [
+        {"op": contest.op, "dtype": dtype_name(contest.dtype), "tokens": contest.tokens, "backend": name}
+        | asdict(entry.outcome)
+        | {"microseconds": entry.timing and entry.timing.median, "eager_microseconds": entry.eager and entry.eager.median}
+        for contest in contests
+        for name, entry in contest.entries.items()
+    ]
+
+
+def _print_times(contests: Sequence[Contest], unit: str) -> None:
+    def cell(entry: Entry | None) -> str:
+        if entry is None or entry.timing is None:
+            return "" if entry is None else entry.outcome.status.replace("failed", "WRONG")
+        return f"{entry.timing.median:.1f}" + (f" ({entry.eager.median:.1f})" if entry.eager and entry.timing.captured else "")
+
+    backends = [name for name in registry._catalog.order() if any(name in contest.entries for contest in contests)]
+    print(unit)
+    shared.print_table(
+        ["op", "dtype", "tokens", *backends],
+        ([each.op, dtype_name(each.dtype), str(each.tokens), *(cell(each.entries.get(name)) for name in backends)] for each in contests),
+    )

@@ -1,0 +1,36 @@
+"""What a `model_type` implies, from families.toml."""
+
+import json
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    pairing: str | None  # None if the family is unknown
+    refusal: str | None
+    traits: frozenset[str]
+    defaults: dict[str, Any]
+
+
+def family_of(model_type: str) -> Family:
+    def listing(table: dict[str, str]) -> list[str]:
+        return [key for key, names in table.items() if {model_type, f"{model_type}_text"} & {*names.split()}]
+
+    tables = _tables()
+    return Family(
+        model_type,
+        next(iter(listing(tables["pairing"])), None),
+        next(iter(listing(tables["refused"])), None),
+        frozenset(listing(tables["traits"])),
+        {key: json.loads(value) for key, table in tables["defaults"].items() for value in listing(table)},
+    )
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    return tomllib.loads(resources.files("opreg.layers").joinpath("families.toml").read_text())
