@@ -15,7 +15,7 @@ def _load_preamble(call: Call) -> Kernel:
     return nvcc.load("preamble.cu", nvcc.architecture(call.device), preamble.defines(call), rechecks=True)
 
 
-preamble.register("cuda", "cuda", _load_preamble)
+preamble.register("cuda", "cuda", prepare=_load_preamble)
 native_attention.register(
     "cuda",
     "cuda",

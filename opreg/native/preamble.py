@@ -1,6 +1,6 @@
 """`rope`, `mrope`, `kv_cache_write` and `rope_kv_write` as calls of one native kernel: see preamble.h."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,8 +16,8 @@ Scale = float | Tensor | None
 _new = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
-def register(backend: str, device: str, load: Callable[[Call], Kernel]) -> None:
-    """Implement all four operators with the kernel that `load` builds."""
+def register(backend: str, device: str, **claims: Any) -> None:
+    """Implement all four operators. `prepare`, among the claims, returns the kernel."""
     for function in (rope, mrope, kv_cache_write, rope_kv_write):
         registry.implement(
             function.__name__,
@@ -26,8 +26,8 @@ def register(backend: str, device: str, load: Callable[[Call], Kernel]) -> None:
             features=list(registry._catalog.spec(function.__name__).all_features),
             graph_safe=True,
             same_bits=True,
-            prepare=load,
             rechecks=True,
+            **claims,
         )(function)
 
 

@@ -1,0 +1,36 @@
+"""Finding a C++ compiler, and building the sources in `csrc` with it."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from opreg.native import build
+
+SOURCES = Path(__file__).parent / "csrc"
+NATIVE = "-march=native"
+FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+
+
+def command() -> list[str]:
+    """CXX may hold flags too, as in `make`."""
+    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+
+
+def unavailable(device: torch.device) -> str | None:
+    return None if shutil.which(name := command()[0]) else f"no C++ compiler {name!r}: install g++, or set CXX"
+
+
+def version() -> str:
+    return build.output_of(*command(), "--version").splitlines()[0]
+
+
+def load(source: str, defines: Mapping[str, object], *, fuses: bool, rechecks: bool) -> build.Kernel:
+    """`fuses` lets the compiler join a product and a sum, which changes the bits."""
+    # The predefined macros name the compiler's version and every instruction set that "native" stands for.
+    identity = sorted(build.output_of(*command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
+    flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
+    return build.load(build.Toolchain([*command(), *flags], "\n".join(identity)), SOURCES / source, defines, rechecks)
