@@ -2,13 +2,15 @@
 
 import dataclasses
 import os
+import sys
 import tempfile
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from opreg import registry
+from opreg import cli, registry
 from support import DEVICES, SMOLLM2
 
 # marker: (what a test that carries it needs, whether this process has that)
@@ -84,3 +86,16 @@ def smollm2():
         return hub.snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     except OSError as error:
         pytest.skip(f"cannot download {SMOLLM2}: {type(error).__name__}")
+
+
+@pytest.fixture
+def opreg_command(scratch_registry, monkeypatch, capsys):
+    """Runs the `opreg` command in this process. Returns its status, and what it printed as `out` and `err`."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["opreg", *map(str, arguments)])
+        with pytest.raises(SystemExit) as end:
+            cli.main()
+        return SimpleNamespace(status=end.value.code, **dict(zip(("out", "err"), capsys.readouterr(), strict=True)))
+
+    return run

@@ -1,12 +1,15 @@
 """What tests in several folders share: where to run, and on which backends."""
 
+import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
 
-from opreg import NoBackendError, registry
+from opreg import Inputs, NoBackendError, registry
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -58,3 +61,16 @@ def only(backend):
         if backend == "torch" or registry._catalog.backends[backend].failure:
             raise
         pytest.skip(next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line))
+
+
+def case_arguments(op, case=None, device="cpu", dtype=torch.float32):
+    """The arguments of one of the operator's parity cases, by default its first."""
+    spec = registry._catalog.spec(op)
+    make = next(each.make for each in spec.cases if case in (None, each.name))
+    return spec.bind(**make(Inputs(device, dtype)))
+
+
+def python(*arguments, timeout=600, **environment):
+    """Run a new interpreter."""
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=timeout)

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opreg import Inputs, registry
+from opreg import registry
 from opreg_triton import launch
 from opreg_triton.launch import INTERPRETED, Target
+from support import case_arguments
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
@@ -50,9 +51,8 @@ def compile_call(op, case, dtype, gpu, monkeypatch):
             compiled.append(getattr(kernels, kernel).warmup(grid=(programs,), **arguments, SM=self.sm))
 
     implementation = registry._catalog.implementations[op, "triton"]
-    make = next(each.make for each in implementation.spec.cases if each.name == case)
     sm = target[1] if target[0] == "cuda" else 0
-    arguments = implementation.spec.bind(**make(Inputs("cpu", dtype)))
+    arguments = case_arguments(op, case, dtype=dtype)
     monkeypatch.setattr(launch, "target_of", lambda device: Compiling(device, sm, 132, shared_bytes))
     implementation.bind(implementation.spec.describe(arguments))(**arguments)
     return compiled

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import opreg_reference
-from opreg import Inputs, InvalidInputError, RotaryEmbedding, registry
+from opreg import InvalidInputError, RotaryEmbedding, registry
 from opreg.ops import gradients
+from support import case_arguments
 
 SPECS = registry._catalog.specs
 CALLS = [
@@ -16,10 +17,6 @@ CALLS = [
         for case in ("plain", "decode", "causal", "cap", "window", "sinks", "batch of sequences", "packed", "narrower values")
     ),
 ]
-
-
-def example(op, case, device):
-    return SPECS[op].bind(**next(each for each in SPECS[op].cases if each.name == case).make(Inputs(device, torch.float32)))
 
 
 def gradients_of(function, arguments, names):
@@ -33,13 +30,13 @@ def gradients_of(function, arguments, names):
 @pytest.mark.parametrize(("op", "case"), CALLS)
 def test_gradients_equal_the_references(op, case, device, monkeypatch):
     monkeypatch.setattr(gradients, "SCORES_AT_ONCE", 2000)  # so that small cases span several tiles
-    arguments, names = example(op, case, device), SPECS[op].gradient.of
+    arguments, names = case_arguments(op, case, device), SPECS[op].gradient.of
     expected = gradients_of(getattr(opreg_reference, op), arguments, names)
     torch.testing.assert_close(gradients_of(registry.get(op), arguments, names), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_rows_without_keys_have_no_gradient(device):
-    found = gradients_of(registry.get("attention"), example("attention", "more queries than keys", device) | {"return_lse": False}, ["query", "key"])
+    found = gradients_of(registry.get("attention"), case_arguments("attention", "more queries than keys", device) | {"return_lse": False}, ["query", "key"])
     assert all(gradient.isfinite().all() for gradient in found)
     assert not found[0][:3].any()
 
@@ -63,7 +60,7 @@ def test_gradients_flow_through_a_rotation_in_place(compiled, device):
     [("rope", "cos_sin_cache"), ("kv_cache_write", "key"), ("rope_kv_write", "value"), ("paged_attention", "query"), ("merge_attention", "lse_a")],
 )
 def test_an_input_whose_gradient_does_not_exist_is_refused(op, name):
-    arguments = example(op, SPECS[op].cases[0].name, "cpu")
+    arguments = case_arguments(op, SPECS[op].cases[0].name, "cpu")
     arguments[name] = arguments[name].clone().requires_grad_()
     with torch.no_grad():
         registry.get(op)(**arguments)
@@ -80,7 +77,7 @@ def test_a_second_derivative_is_refused():
 
 @pytest.mark.parametrize(("op", "case", "written"), [("rope", "in place", "key"), ("kv_cache_write", "plain", "value_cache"), ("attention", "views and out", "out")])
 def test_autograd_notices_a_write(op, case, written, device):
-    arguments, weight = example(op, case, device), torch.ones((), device=device, requires_grad=True)
+    arguments, weight = case_arguments(op, case, device), torch.ones((), device=device, requires_grad=True)
     for _ in range(2):  # the first call, and a remembered one
         product = (arguments[written] * weight).sum()
         registry.get(op)(**arguments)

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from opreg import Inputs, InvalidInputError, PagedBatch, get_rope, registry, reshape_and_cache
+from opreg import InvalidInputError, PagedBatch, get_rope, registry, reshape_and_cache
 from opreg.call import named_tensors
 from opreg.parity.check import scratch_copy
+from support import case_arguments
 
 SPECS = registry._catalog.specs
 CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
@@ -28,8 +29,7 @@ def _fresh_compiler():
 
 
 def arguments_of(op, case, device):
-    make = next(each.make for each in SPECS[op].cases if each.name == case)
-    arguments = SPECS[op].bind(**make(Inputs(device, torch.float16)))
+    arguments = case_arguments(op, case, device, torch.float16)
     for _, tensor in named_tensors(arguments):
         if tensor.is_floating_point():
             tensor.nan_to_num_()

@@ -9,15 +9,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from opreg import Inputs, InvalidInputError, registry
+from opreg import InvalidInputError, registry
 from opreg.call import map_tensors, named_tensors
-from support import ROOT
+from support import ROOT, case_arguments, python
 
 
 def torchrun(script, **environment):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", str(script)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""} | environment
-    run = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    run = python(*launcher, script, PYTHONPATH=os.pathsep.join(sys.path), CUDA_VISIBLE_DEVICES="", **environment)
     assert run.returncode == 0, run.stderr[-3000:]
     return run
 
@@ -44,7 +43,7 @@ def check_on_this_rank():
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     for op, spec in registry._catalog.specs.items():
-        plain = spec.bind(**spec.cases[0].make(Inputs("cpu", torch.float32)))
+        plain = case_arguments(op)
         dims = {name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None}
         sharded = plain | {name: distribute_tensor(plain[name].clone(), mesh, [Shard(dim)]) for name, dim in dims.items()}
         actual, expected = registry.get(op)(**sharded), registry.get(op)(**plain)

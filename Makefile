@@ -1,0 +1,44 @@
+# Each target makes the environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+WORKERS ?= auto
+PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
+NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-xla lint format
+
+demo: $(VENV)/.installed
+	$(BIN)/python examples/generate.py
+
+# Triton either compiles or interprets in one process, so the interpreter gets a run of its own.
+test: $(VENV)/.installed
+	$(PYTEST) -m "not interpreter and not xla"
+	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+
+test-xla: .venv-xla/.installed
+	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format: $(VENV)/.installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# torch 2.9 pins an older Triton than opreg asks for, so the dependencies are named here.
+.venv-xla/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-xla
+	.venv-xla/bin/pip install -q torch==2.9.0 torch_xla==2.9.0 pytest
+	.venv-xla/bin/pip install -q --no-deps -e .
+	.venv-xla/bin/pip install -q apache-tvm-ffi pydantic-settings rich safetensors typer
+	touch $@

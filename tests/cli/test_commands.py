@@ -1,0 +1,131 @@
+"""info, explain, parity, warmup, tune and bench."""
+
+import json
+import tomllib
+
+import pytest
+
+from opreg.tuning.timing import Timing
+from opreg.tuning.tuner import beats
+from support import DATA, python
+
+SMALL = ["--device", "cpu", "--query-heads", 2, "--kv-heads", 1, "--dtype", "float32"]
+# Two backends for merge_attention: one right and slow, one that skips the work.
+PLANTED = """
+import time
+import opreg_reference
+from opreg import registry
+
+registry.add_backend("slow", rank=1)
+registry.add_backend("hasty", rank=2)
+
+@registry.implement("merge_attention", backend="slow")
+def slow(out_a, lse_a, out_b, lse_b):
+    time.sleep(0.01)
+    return opreg_reference.merge_attention(out_a, lse_a, out_b, lse_b)
+
+@registry.implement("merge_attention", backend="hasty")
+def hasty(out_a, lse_a, out_b, lse_b):
+    return out_a.clone(), lse_a.clone()
+"""
+MERGE = ["merge_attention", "--device", "cpu", "--dtype", "float32"]
+
+
+@pytest.fixture
+def planted(tmp_path):
+    (tmp_path / "planted.py").write_text(PLANTED)
+    return ["--import", tmp_path / "planted.py"]
+
+
+@pytest.fixture
+def gemma(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((DATA / "model_configs.json").read_text())["Gemma-2-9B"]))
+    return ["--model-config", tmp_path / "config.json"]
+
+
+def test_info_says_where_each_value_came_from_and_how_to_close_a_gap(opreg_command, monkeypatch):
+    monkeypatch.setenv("OPREG_PREFER", "torch")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    facts = json.loads(opreg_command("info", "--json", "--config", "debug", "--device", "cpu").out)
+    assert facts["config"]["prefer"] == {"value": ["torch"], "from": "the environment"}
+    assert facts["config"]["verify"]["from"].endswith("debug.toml")
+    assert facts["operators"]["rope"]["torch"] == {"dtypes": ["float32", "float16", "bfloat16"], "gap": None}
+    assert "cpp: no C++ compiler 'no-such-compiler': install g++" in opreg_command("info", "--device", "cpu").out
+
+
+def test_explain_gives_the_choice_and_each_losers_reason(opreg_command, gemma):
+    (why,) = json.loads(opreg_command("explain", "attention", "--tokens", 64, "--json", *SMALL).out)
+    assert (why["backend"], set(why["rejected"])) == ("torch", {"cuda", "triton", "flashinfer", "cpp"})
+    assert "served by cpp" in opreg_command("explain", "paged_attention", "--device", "cpu", *gemma).out
+
+
+def test_parity_exits_with_1_on_a_mismatch(opreg_command, planted):
+    good = opreg_command("parity", "--op", "merge_attention", "--backend", "torch", "--device", "cpu", "--cases")
+    assert (good.status, good.out.splitlines()[-1]) == (0, "27 passed, 0 declined, 0 failed")
+    bad = opreg_command("parity", "--backend", "hasty", "--json", *planted)
+    assert (bad.status, json.loads(bad.out)[0]["status"]) == (1, "failed")
+
+
+def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(opreg_command, planted):
+    run = json.loads(opreg_command("tune", "--op", *MERGE, "--tokens", "1,8", "--json", *planted).out)
+    assert [rejection["backend"] for rejection in run["rejected"]] == ["hasty"]
+    with open(run["profile"], "rb") as file:  # noqa: PTH123
+        profile = tomllib.load(file)
+    assert (profile["version"], profile["rules"][0]["prefer"]) == (1, ["torch", "slow"])
+    assert "torch comes first, by a rule in" in python("-m", "opreg", "explain", *MERGE, *planted).stdout
+
+
+@pytest.mark.gpu
+def test_a_profile_tuned_on_a_gpu_is_obeyed(opreg_command):
+    options = ["rope", "--tokens", 64, "--config", "default"]
+    run = json.loads(opreg_command("tune", "--op", *options, "--json").out)
+    assert {"cuda", "triton", "torch"} <= {each["backend"] for each in run["measurements"] if each["microseconds"]}
+    first = run["rules"][0]["prefer"][0]
+    assert f"{first} comes first, by a rule in" in python("-m", "opreg", "explain", *options).stdout
+
+
+@pytest.mark.parametrize(("challenger", "wins"), [(Timing(8, 0.1), True), (Timing(9.7, 0), False), (Timing(8, 3), False)])
+def test_a_difference_within_noise_keeps_the_order(challenger, wins):
+    assert beats(challenger, Timing(10, 0.1)) == wins
+
+
+def test_bench_times_the_right_backends_and_flags_the_wrong(opreg_command, planted):
+    run = opreg_command("bench", "--op", *MERGE, "--tokens", 1, "--backend", "torch,hasty", "--json", *planted)
+    times = {fact["backend"]: fact["microseconds"] for fact in json.loads(run.out)}
+    assert (run.status, times["hasty"]) == (1, None)
+    assert times["torch"] > 0
+
+
+def test_after_warmup_a_new_process_compiles_nothing(device, gemma, tmp_path):
+    caches = {"OPREG_CACHE_DIR": tmp_path / "native", "TRITON_CACHE_DIR": tmp_path / "triton"}
+    options = ["-m", "opreg", "warmup", "--device", device, "--op", "rope_kv_write,paged_attention", *gemma]
+    assert "opreg: building" in python(*options, "--tokens", "1,300", **caches).stderr
+    built = set(tmp_path.rglob("*"))
+    later = python(*options, "--tokens", "3,16,400", **caches)
+    assert (later.returncode, later.stderr, set(tmp_path.rglob("*"))) == (0, "", built)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("explain roep", "did you mean 'rope'"),
+        ("explain mrope", "never calls mrope"),
+        ("explain rope --dtype int8", "unknown dtype"),
+        ("explain rope --device gpu", "unknown device"),
+        ("explain rope --device cuda:99", "there is no cuda:99"),
+        ("explain attention --kv-heads 5", "multiple of the keys' 5 heads"),
+        ("explain rope --rotary-dim 256", "even width up to 128"),
+        ("explain rope --model-config nowhere.json", "No such file"),
+        ("parity --backend trition", "did you mean 'triton'"),
+        ("parity --import nowhere.py", "importing nowhere.py failed"),
+        ("info --config debg", "did you mean 'debug'"),
+        ("tune --tokens 0", "--tokens is '0'"),
+        ("tune --output .", "not a regular file"),
+        ("bench --backend nobody", "unknown backend"),
+        ("warmup --cache-dtype int4", "unknown cache dtype"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(opreg_command, command, cause):
+    run = opreg_command(*command.split())
+    assert (run.status, run.err.count("\n")) == (2, 1)
+    assert cause in run.err
