@@ -22,9 +22,7 @@ def main(
         list[str] | None, typer.Option(help="By default: opreg, the registry's choice; and triton.")
     ] = None,
     match: Annotated[str, typer.Option(help="Only the rows whose names hold this.")] = "",
-    output: Annotated[Path, typer.Option(help="The folder for each suite's JSON and plot.")] = Path(
-        "build/benchmarks"
-    ),
+    output: Annotated[Path, typer.Option(help="The folder for each suite's JSON and plot.")] = Path("build/benchmarks"),
 ) -> None:
     """Print each suite's times in microseconds. Exits with 1 if anyone's result is wrong."""
     if strangers := set(suites) - set(SUITES):

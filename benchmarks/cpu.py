@@ -15,7 +15,7 @@ from opreg.ops.cases import paged_attention, rope, rope_kv_write
 from opreg.tuning.timing import Thunk
 from opreg.workload import Workload
 
-Row = tuple[str, dict[str, Thunk]]  # cpp comes first, then the yardstick
+Row = tuple[str, dict[str, Any]]  # cpp comes first, then the yardstick
 INPUTS = Inputs("cpu", torch.bfloat16)
 
 
@@ -43,7 +43,10 @@ def compiled(op: str, arguments: dict[str, Any]) -> Thunk:
 def operator_rows() -> Iterator[Row]:
     rotation = rope.call(INPUTS, (2048,), (40, 0), inplace=True)
     copy = partial(rotation["query"].clone().copy_, rotation["query"])
-    yield "rope in place, 2048 x 40 x 128", {"cpp": on("cpp", "rope", rotation), "copy_": copy} | _in_torch("rope", rotation)
+    yield (
+        "rope in place, 2048 x 40 x 128",
+        {"cpp": on("cpp", "rope", rotation), "copy_": copy} | _in_torch("rope", rotation),
+    )
 
     decode = paged_attention.call(INPUTS, [2048] * 8, heads=(32, 8))
     blocks = decode["batch"].block_table[:, :128]
@@ -53,7 +56,7 @@ def operator_rows() -> Iterator[Row]:
     yield "paged decode, 8 x 2048", entrants | _in_torch("paged_attention", decode)
 
     token = rope_kv_write.workload(INPUTS, Workload())
-    yield "rope_kv_write, one token", {"cpp": on("cpp", "rope_kv_write", token)} | _in_torch("rope_kv_write", token)
+    yield ("rope_kv_write, one token", {"cpp": on("cpp", "rope_kv_write", token)} | _in_torch("rope_kv_write", token))
 
 
 def _in_torch(op: str, arguments: dict[str, Any]) -> dict[str, Thunk]:
@@ -77,7 +80,14 @@ def decode_rates(name: str, steps: int = 32, rounds: int = 3) -> dict[str, float
         return scores
 
     lengths = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
-    theirs = partial(model.generate, prompts, attention_mask=torch.ones_like(prompts), logits_processor=[mark], do_sample=False, **lengths)
+    theirs = partial(
+        model.generate,
+        prompts,
+        attention_mask=torch.ones_like(prompts),
+        logits_processor=[mark],
+        do_sample=False,
+        **lengths,
+    )
     entrants: dict[str, Thunk] = {"cpp": partial(ours, "cpp"), "transformers": theirs, "torch": partial(ours, "torch")}
     rates: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds):
@@ -91,7 +101,8 @@ def decode_rates(name: str, steps: int = 32, rounds: int = 3) -> dict[str, float
 def main(model: Annotated[str, typer.Option(help="For the last row.")] = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     def show(title: str, figures: dict[str, float], unit: str) -> None:
         ours, yardstick, *_ = figures.values()
-        print(f"{title}: {', '.join(f'{name} {value:.4g}' for name, value in figures.items())} {unit}; ratio {ours / yardstick:.2f}")
+        listed = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        print(f"{title}: {listed} {unit}; ratio {ours / yardstick:.2f}")
 
     print(f"{machine.hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for title, entrants in operator_rows():

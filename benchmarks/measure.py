@@ -30,16 +30,12 @@ def ours(backend: str | None, op: str, a: SimpleNamespace) -> Thunk | None:
     return partial(operator, **arguments)
 
 
-def measure(
-    row: Row, backends: Collection[str], peers: Collection[str], missing: dict[str, str]
-) -> dict[str, Any]:
+def measure(row: Row, backends: Collection[str], peers: Collection[str], missing: dict[str, str]) -> dict[str, Any]:
     """Times in microseconds. A peer that is not installed is added to `missing`."""
     sets = [_arguments(row, seed) for seed in range(sets_needed(row.moved_bytes))]
     expected = _outputs(row, partial(ours, "reference"))
     assert expected
-    entrants: dict[str, list[Peer]] = {
-        name: [partial(ours, None if name == DEFAULT else name)] for name in backends
-    }
+    entrants: dict[str, list[Peer]] = {name: [partial(ours, None if name == DEFAULT else name)] for name in backends}
     entrants |= {name: PEERS[name] for name in peers if name not in missing}
     times, eager, errors, faults = dict[str, float](), {}, {}, {}
     for name, kernels in entrants.items():
@@ -91,6 +87,4 @@ def _outputs(row: Row, kernel: Peer) -> list[Tensor]:
     for cache in caches:
         bits(cache)[slots] = 0
     call()
-    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + (
-        [a.query] if "rope" in row.op else []
-    )
+    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + ([a.query] if "rope" in row.op else [])

@@ -28,13 +28,7 @@ def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
         sizes = list(a.sections), a.head_size, a.cos_sin_cache.shape[1]
         rows = a.query.flatten(1), a.key.flatten(1), _narrowed(a.cos_sin_cache, a.query.dtype), a.positions
         return partial(
-            kernel("attention.rotary_triton", "triton_mrope_fused"),
-            *rows,
-            *sizes,
-            False,
-            False,
-            a.is_neox,
-            None,
+            kernel("attention.rotary_triton", "triton_mrope_fused"), *rows, *sizes, False, False, a.is_neox, None
         )
     if op == "rope":
         lanes = a.cos_sin_cache.shape[1]
@@ -43,25 +37,13 @@ def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
     caches = [cache.flatten(2).flatten(0, 1) for cache in (a.key_cache, a.value_cache)]
     if op == "kv_cache_write":
         return partial(
-            kernel("kvcache.kvcache", "store_cache"),
-            a.key.flatten(1),
-            a.value.flatten(1),
-            *caches,
-            a.slot_mapping,
+            kernel("kvcache.kvcache", "store_cache"), a.key.flatten(1), a.value.flatten(1), *caches, a.slot_mapping
         )
     if a.q_norm is not None:
         return None
     fused = kernel("attention.rope", "apply_rope_inplace_with_kvcache")
     return partial(
-        fused,
-        a.query,
-        a.key,
-        a.value,
-        *caches,
-        a.cos_sin_cache,
-        a.positions,
-        a.slot_mapping,
-        is_neox=a.is_neox,
+        fused, a.query, a.key, a.value, *caches, a.cos_sin_cache, a.positions, a.slot_mapping, is_neox=a.is_neox
     )
 
 
@@ -78,39 +60,21 @@ def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
             sizes = list(a.sections), a.head_size, table.shape[1]
             return lambda: mrope(query, key, *table[a.positions].chunk(2, dim=-1), *sizes, False, a.is_neox)
         if getattr(a, "q_norm", None) is None:
-            steps.append(
-                partial(torch.ops._C.rotary_embedding, a.positions, query, key, a.head_size, table, a.is_neox)
-            )
+            steps.append(partial(torch.ops._C.rotary_embedding, a.positions, query, key, a.head_size, table, a.is_neox))
         else:
             qkv = query.as_strided((len(query), query.stride(0)), query.stride())
-            sizes = a.query.shape[1], a.key.shape[1], a.value.shape[1], a.head_size, a.eps
+            counts = a.query.shape[1], a.key.shape[1], a.value.shape[1], a.head_size, a.eps
             steps.append(
                 partial(
-                    torch.ops._C.fused_qk_norm_rope,
-                    qkv,
-                    *sizes,
-                    a.q_norm,
-                    a.k_norm,
-                    table,
-                    a.is_neox,
-                    a.positions,
+                    torch.ops._C.fused_qk_norm_rope, qkv, *counts, a.q_norm, a.k_norm, table, a.is_neox, a.positions
                 )
             )
     if "write" in op:
-        caches = [
-            cache if a.layout == "NHD" else cache.transpose(1, 2) for cache in (a.key_cache, a.value_cache)
-        ]
+        caches = [cache if a.layout == "NHD" else cache.transpose(1, 2) for cache in (a.key_cache, a.value_cache)]
         one = torch.ones(1, device="cuda")
         scales = ("auto", one, one) if a.k_scale is None else ("fp8", a.k_scale, a.v_scale)
         steps.append(
-            partial(
-                torch.ops._C_cache_ops.reshape_and_cache_flash,
-                a.key,
-                a.value,
-                *caches,
-                a.slot_mapping,
-                *scales,
-            )
+            partial(torch.ops._C_cache_ops.reshape_and_cache_flash, a.key, a.value, *caches, a.slot_mapping, *scales)
         )
     return steps[0] if len(steps) == 1 else lambda: [step() for step in steps].clear()
 
@@ -150,18 +114,11 @@ def flashinfer(kernel: str, op: str, a: SimpleNamespace) -> Thunk | None:
     library = import_module("flashinfer")
     if op == "attention":
         if kernel == "decode":
-            decode = partial(
-                library.single_decode_with_kv_cache, a.query, a.key, a.value, logits_soft_cap=a.soft_cap
-            )
+            decode = partial(library.single_decode_with_kv_cache, a.query, a.key, a.value, logits_soft_cap=a.soft_cap)
             return decode if a.query.dim() == 2 else None
         query = a.query.view(-1, *a.query.shape[-2:])
         prefill = partial(
-            library.single_prefill_with_kv_cache,
-            query,
-            a.key,
-            a.value,
-            logits_soft_cap=a.soft_cap,
-            backend=kernel,
+            library.single_prefill_with_kv_cache, query, a.key, a.value, logits_soft_cap=a.soft_cap, backend=kernel
         )
         return lambda: prefill().view(a.query.shape)
     if op == "paged_attention":
@@ -178,26 +135,13 @@ def flashinfer(kernel: str, op: str, a: SimpleNamespace) -> Thunk | None:
         blocks, rows = (a.slot_mapping // block_size).int(), (a.slot_mapping % block_size).int()
         caches = a.key_cache, a.value_cache
         return partial(
-            library.append_paged_kv_cache,
-            a.key,
-            a.value,
-            bounds[:-1],
-            rows,
-            caches,
-            blocks,
-            bounds,
-            rows + 1,
-            a.layout,
+            library.append_paged_kv_cache, a.key, a.value, bounds[:-1], rows, caches, blocks, bounds, rows + 1, a.layout
         )
     return None
 
 
 def _planned(library: Any, kernel: str, a: SimpleNamespace) -> Thunk:
-    (_, block_size, kv_heads, head_size), lengths, table = (
-        a.key_cache.shape,
-        a.batch.kv_lens,
-        a.batch.block_table,
-    )
+    (_, block_size, kv_heads, head_size), lengths, table = (a.key_cache.shape, a.batch.kv_lens, a.batch.block_table)
     is_used = torch.arange(table.shape[1], device="cuda") * block_size < lengths[:, None]
     wrapper = library.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD", backend=kernel)
     wrapper.plan(

@@ -74,9 +74,7 @@ def _preamble(
         query, key, value = model.normal(tokens, sum(heads), size).split(heads, dim=1)
         arguments: Arguments = {"key": key}
         if rotates:
-            positions = torch.randint(
-                model.max_position, (3, tokens) if model.sections else (tokens,), device="cuda"
-            )
+            positions = torch.randint(model.max_position, (3, tokens) if model.sections else (tokens,), device="cuda")
             arguments |= {"positions": positions, "query": query, "head_size": size, "is_neox": model.is_neox}
             arguments["cos_sin_cache"] = _table(rotary_dim, model.max_position)
             arguments |= {"sections": model.sections} if model.sections else {}
@@ -84,18 +82,9 @@ def _preamble(
             return arguments | {"inplace": True}
         key_cache, value_cache = _caches(model.kv_heads, size, stored or model.dtype, layout)
         slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE, device="cuda")[:tokens].clone()
-        arguments |= {
-            "value": value,
-            "key_cache": key_cache,
-            "value_cache": value_cache,
-            "slot_mapping": slots,
-        }
+        arguments |= {"value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
         arguments |= {name: torch.full((1,), 0.3, device="cuda") for name in ("k_scale", "v_scale") if stored}
-        return (
-            arguments
-            | {"layout": layout}
-            | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}
-        )
+        return arguments | {"layout": layout} | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}
 
     turned_heads = model.query_heads + (0 if writes else model.kv_heads)
     turning = rotates * (turned_heads * rotary_dim * 4 + rotary_dim * 4)
@@ -119,16 +108,12 @@ def _paged(
         shuffled = torch.randperm(sum(blocks), dtype=torch.int32, device="cuda").split(blocks)
         table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True)
         bounds = indices(list(accumulate(queries, initial=0))) if queries else None
-        caches = model.normal(2, sum(blocks), BLOCK_SIZE, model.kv_heads, model.head_size).to(
-            stored or model.dtype
-        )
+        caches = model.normal(2, sum(blocks), BLOCK_SIZE, model.kv_heads, model.head_size).to(stored or model.dtype)
         return {
             "query": model.normal(tokens, model.query_heads, model.head_size),
             "key_cache": caches[0],
             "value_cache": caches[1],
-            "batch": PagedBatch(
-                table, indices(keys), bounds, max_q_len=max(queries, default=1), max_kv_len=max(keys)
-            ),
+            "batch": PagedBatch(table, indices(keys), bounds, max_q_len=max(queries, default=1), max_kv_len=max(keys)),
             "soft_cap": model.soft_cap,
         } | options
 

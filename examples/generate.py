@@ -49,14 +49,8 @@ class Layer:
 
     def __init__(self, source: Any, config: Any, rope: RotaryEmbedding) -> None:
         attention, mlp = source.self_attn, source.mlp
-        self.attention_norm, self.mlp_norm = (
-            norm(source.input_layernorm),
-            norm(source.post_attention_layernorm),
-        )
-        self.qkv, self.out = (
-            fused(attention.q_proj, attention.k_proj, attention.v_proj),
-            fused(attention.o_proj),
-        )
+        self.attention_norm, self.mlp_norm = (norm(source.input_layernorm), norm(source.post_attention_layernorm))
+        self.qkv, self.out = (fused(attention.q_proj, attention.k_proj, attention.v_proj), fused(attention.o_proj))
         self.gate_up, self.down = fused(mlp.gate_proj, mlp.up_proj), fused(mlp.down_proj)
         self.rope, self.eps = rope, config.rms_norm_eps
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
@@ -64,9 +58,7 @@ class Layer:
         self.k_norm = attention.k_norm.weight.data if config.model_type == "qwen3" else None
         self.window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
 
-    def __call__(
-        self, x: Tensor, positions: Tensor, slots: Tensor, batch: PagedBatch, cache: Cache
-    ) -> Tensor:
+    def __call__(self, x: Tensor, positions: Tensor, slots: Tensor, batch: PagedBatch, cache: Cache) -> Tensor:
         head_size, table = self.rope.head_size, self.rope.cos_sin_cache
         q, k, v = self.qkv(self.attention_norm(x)).view(len(x), -1, head_size).split(self.heads, dim=1)
         norms = {"q_norm": self.q_norm, "k_norm": self.k_norm, "eps": self.eps}
@@ -128,9 +120,7 @@ class Decoder:
             return linear(self.norm(last), self.unembedding).argmax(dim=1)
 
         sequences, kv_lens = indices(range(len(prompts))), indices(lengths)
-        batch = PagedBatch(
-            block_table, kv_lens, indices(accumulate(lengths, initial=0)), max_q_len=max(lengths)
-        )
+        batch = PagedBatch(block_table, kv_lens, indices(accumulate(lengths, initial=0)), max_q_len=max(lengths))
         positions = indices(chain(*map(range, lengths)))
         tokens = forward(indices(chain(*prompts)), sequences.repeat_interleave(kv_lens), positions, batch)
         yield tokens.tolist()
@@ -173,9 +163,8 @@ def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         raise ValueError(f"its hidden_act is {config.hidden_act}, not silu")
     if getattr(config, "quantization_config", None):
         raise ValueError("its weights are quantised")
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, output_loading_info=True
-    )
+    loader: Any = transformers.AutoModelForCausalLM
+    model, loading = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
     if loading["missing_keys"]:
         raise ValueError(f"its weights lack {min(loading['missing_keys'])}")
     return model, transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -39,8 +39,7 @@ class TensorInfo:
 
     def is_contiguous(self) -> bool:
         return self.numel() == 0 or all(
-            size == 1 or self.strides[dim] == math.prod(self.shape[dim + 1 :])
-            for dim, size in enumerate(self.shape)
+            size == 1 or self.strides[dim] == math.prod(self.shape[dim + 1 :]) for dim, size in enumerate(self.shape)
         )
 
     def __repr__(self) -> str:
@@ -89,7 +88,7 @@ class Bundle:
         return type(self), *map(kind_of, self.members().values())
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> Any:
     """A key that is equal for two arguments only if no check or choice can tell them apart."""
     if isinstance(value, Tensor):
         return type(value), value.shape, value.stride(), value.dtype, value.device, value.requires_grad

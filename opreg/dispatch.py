@@ -180,9 +180,7 @@ class Registry:
         for operator in list(self._operators.values()):
             operator._memory = Memory()
 
-    def _demand(
-        self, operator: Operator, device: torch.device | str | None, dtype: torch.dtype | str | None
-    ) -> None:
+    def _demand(self, operator: Operator, device: torch.device | str | None, dtype: torch.dtype | str | None) -> None:
         if device is not None and not is_device(str(device)):
             raise InvalidInputError(unknown("device", device, map(str, machine.devices())))
         devices = machine.devices() if device is None else [torch.device(device)]

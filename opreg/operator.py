@@ -36,10 +36,7 @@ class Operator:
 
     @classmethod
     def of(cls, registry: "Registry", spec: OpSpec, backend: str | None) -> "Operator":
-        members = {
-            "__call__": callpath.generate(spec, registry._scope.get),
-            "__doc__": spec.reference.__doc__,
-        }
+        members = {"__call__": callpath.generate(spec, registry._scope.get), "__doc__": spec.reference.__doc__}
         operator: Operator = type(spec.name, (cls,), members)(registry, spec, backend)
         return operator
 
@@ -116,9 +113,7 @@ class Operator:
             try:
                 return why, implementation, implementation.bind(call)
             except Exception as error:  # from an import or a compiler; no kernel has run
-                self._registry._catalog.mark_failed(
-                    implementation.backend, f"preparing {why.op} failed", error
-                )
+                self._registry._catalog.mark_failed(implementation.backend, f"preparing {why.op} failed", error)
 
     def _by_name(self, function: Callable[[Arguments], Any]) -> Run:
         names = list(self._spec.signature.parameters)

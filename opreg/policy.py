@@ -71,9 +71,7 @@ class Policy:
         order: dict[str, str] = {}
         setter = self._setter("prefer")
         for source in self.sources:
-            matching = (
-                rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens)
-            )
+            matching = (rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens))
             for name in next(matching, ()):
                 order.setdefault(name, f"a rule in {source.name}")
             if source is setter:

@@ -58,9 +58,7 @@ class Selector:
             raise NoBackendError(str(why))
         return self.catalog.implementations[self.spec.name, why.backend]
 
-    def _walk(
-        self, policy: Policy, device: torch.device, dtype: torch.dtype, call: Call | None
-    ) -> Explanation:
+    def _walk(self, policy: Policy, device: torch.device, dtype: torch.dtype, call: Call | None) -> Explanation:
         tokens = self.spec.count_tokens(call) if call else 1
         preferred = policy.preferred(self.spec.name, device, dtype, tokens)
         chosen, rejected = None, {}
@@ -77,9 +75,7 @@ class Selector:
                 chosen = name
         return Explanation(self.spec.name, str(device), dtype_name(dtype), chosen, rejected)
 
-    def objection(
-        self, name: str, device: torch.device, dtype: torch.dtype, call: Call | None = None
-    ) -> str | None:
+    def objection(self, name: str, device: torch.device, dtype: torch.dtype, call: Call | None = None) -> str | None:
         """Why that backend cannot serve, whatever the config says."""
         backend = self.catalog.backends.get(name) or Backend(name)  # the reference has no entry
         implementation = self.catalog.implementations.get((self.spec.name, name))

@@ -40,9 +40,15 @@ def _attend(
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     attention = registry.get("attention")
     sinks = given.get("s_aux")
-    options = {"scale": given.get("scaling"), "soft_cap": given.get("softcap"), "sinks": None if sinks is None else sinks.float()}
+    options = {
+        "scale": given.get("scaling"),
+        "soft_cap": given.get("softcap"),
+        "sinks": None if sinks is None else sinks.float(),
+    }
     if attention_mask is not None:
-        return Packing.of(attention_mask, *query.shape[:2], key.shape[1]).attend(attention, query, key, value, options), None
+        return Packing.of(attention_mask, len(query), query.shape[1], key.shape[1]).attend(
+            attention, query, key, value, options
+        ), None
     # Without a mask, transformers means what scaled_dot_product_attention does: one query sees every key,
     # and several are the first tokens of their sequence, whatever room a static cache has after them.
     causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]

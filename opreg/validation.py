@@ -50,9 +50,7 @@ def need_range(name: str, indices: Tensor, low: int | None, high: int, why: str)
     least, most = (int(end) for end in torch.aminmax(indices))
     if most > high or (low is not None and least < low):
         allowed = f"at most {high}" if low is None else f"from {low} to {high}"
-        raise InvalidInputError(
-            f"{name} holds {most if most > high else least}, but must be {allowed}: {why}"
-        )
+        raise InvalidInputError(f"{name} holds {most if most > high else least}, but must be {allowed}: {why}")
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -82,9 +80,7 @@ def check_tensors(call: Call, primary: str) -> None:
 def check_writable(call: Call, written: Iterable[str]) -> None:
     for name in written:
         tensor = call.tensors[name]
-        repeats = any(
-            stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True)
-        )
+        repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
         need(not repeats or tensor.numel() == 0, name, "an expanded view", "writable: clone it first")
 
 

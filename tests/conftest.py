@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 import tempfile
+from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -32,6 +33,9 @@ def pytest_configure(config):
     empty = tempfile.TemporaryDirectory(prefix="opreg-config-")
     config.add_cleanup(empty.cleanup)
     os.environ["XDG_CONFIG_HOME"] = empty.name
+
+    if NEEDS["xla"][1]:
+        import_module("torch_xla")  # which gives torch the device
 
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))

@@ -73,4 +73,6 @@ def case_arguments(op, case=None, device="cpu", dtype=torch.float32):
 def python(*arguments, timeout=600, **environment):
     """Run a new interpreter."""
     environment = os.environ | {name: str(value) for name, value in environment.items()}
-    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=timeout)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=timeout
+    )

@@ -32,7 +32,11 @@ def text_models():
         if b"RotaryEmbedding(" in path.read_bytes():
             module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
             models += filter(_is_rotary_text_model, vars(module).values())
-    return {config_class(model).model_type: model for model in models if "text_config" not in config_class(model).sub_configs}
+    return {
+        config_class(model).model_type: model
+        for model in models
+        if "text_config" not in config_class(model).sub_configs
+    }
 
 
 def config_class(model):
@@ -95,9 +99,7 @@ def rotations(model, positions, **inputs):
     seen = []
     layer_types = getattr(model.config, "layer_types", None)
     depth = {
-        module: int(number[1])
-        for name, module in model.named_modules()
-        if (number := re.search(r"\.(\d+)\.", name))
+        module: int(number[1]) for name, module in model.named_modules() if (number := re.search(r"\.(\d+)\.", name))
     }
 
     def spy(rotate):

@@ -37,10 +37,18 @@ def _declines_attention(call: Call) -> str | None:
 
 
 def _declines_sizes(defines: dict[str, Any]) -> str | None:
-    return f"takes heads of up to {LARGEST_HEAD} lanes" if max(defines["head_size"], defines["value_size"]) > LARGEST_HEAD else None
+    return (
+        f"takes heads of up to {LARGEST_HEAD} lanes"
+        if max(defines["head_size"], defines["value_size"]) > LARGEST_HEAD
+        else None
+    )
 
 
 preamble.register("cpp", "cpu", prepare=_load_preamble, declines=_declines_preamble)
 attention.register(
-    "cpp", "cpu", features=["strided", "float8_cache", "value_size"], declines=_declines_attention, prepare=_plan_attention
+    "cpp",
+    "cpu",
+    features=["strided", "float8_cache", "value_size"],
+    declines=_declines_attention,
+    prepare=_plan_attention,
 )

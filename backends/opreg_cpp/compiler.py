@@ -12,7 +12,16 @@ from opreg.native import build
 
 SOURCES = Path(__file__).parent / "csrc"
 NATIVE = "-march=native"
-FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-fopenmp",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+)
 
 
 def command() -> list[str]:

@@ -9,10 +9,7 @@ from opreg import registry
 from opreg_flashinfer import attention, kv_cache, library, paged, rope
 
 registry.add_backend(
-    "flashinfer",
-    rank=30,
-    unavailable=library.unavailable,
-    version=lambda: metadata.version("flashinfer-python"),
+    "flashinfer", rank=30, unavailable=library.unavailable, version=lambda: metadata.version("flashinfer-python")
 )
 
 _implement = partial(
@@ -25,9 +22,7 @@ _implement = partial(
 )
 
 _implement("rope", declines=rope.declines, prepare=library.with_module("rope"))(rope.rope)
-_implement("kv_cache_write", declines=kv_cache.declines, prepare=library.with_module("page"))(
-    kv_cache.kv_cache_write
-)
+_implement("kv_cache_write", declines=kv_cache.declines, prepare=library.with_module("page"))(kv_cache.kv_cache_write)
 _implement("attention", declines=attention.declines, prepare=attention.prepare)(attention.attention)
 _implement(
     "paged_attention",

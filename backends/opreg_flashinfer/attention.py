@@ -122,12 +122,7 @@ def _packed(
         wrapper = planning.new_wrapper("Ragged", query.device, "NHD", kernel)
         sizes = query.shape[1], key.shape[1], query.shape[2]
         wrapper.plan(
-            planning.bounds_of(rows.counts),
-            k_bounds.int(),
-            *sizes,
-            causal=causal,
-            q_data_type=query.dtype,
-            **options,
+            planning.bounds_of(rows.counts), k_bounds.int(), *sizes, causal=causal, q_data_type=query.dtype, **options
         )
         used = slice(int(k_bounds[-1]))
         return wrapper.run(queries, key[used], value[used], **results)

@@ -18,9 +18,7 @@ def declines(call: Call) -> str | None:
         return f"takes at most {MOST_LANES} lanes in a token's key, not {heads * size}"
     if call.key_cache.strides != call.value_cache.strides:
         return "needs both caches to have the same strides"
-    return library.declines_layout(call, size, "key_cache", "value_cache") or library.declines_size(
-        call, "key_cache"
-    )
+    return library.declines_layout(call, size, "key_cache", "value_cache") or library.declines_size(call, "key_cache")
 
 
 def kv_cache_write(
@@ -42,6 +40,4 @@ def kv_cache_write(
     )
     bounds = torch.arange(len(tokens) + 1, dtype=torch.int32, device=key.device)
     with library.writing(key_cache, value_cache) as caches:
-        flashinfer.append_paged_kv_cache(
-            key, value, bounds[:-1], rows, caches, blocks, bounds, rows + 1, layout
-        )
+        flashinfer.append_paged_kv_cache(key, value, bounds[:-1], rows, caches, blocks, bounds, rows + 1, layout)

@@ -47,10 +47,7 @@ def declines_layout(call: Call, head_size: int, *names: str) -> str | None:
 def declines_size(call: Call, *names: str) -> str | None:
     for name in names:
         tensor = call.tensors[name]
-        if (
-            sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-            >= 2**31
-        ):
+        if sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)) >= 2**31:
             return f"has 32-bit offsets, and {name} spans more elements"
     return None
 
@@ -59,9 +56,7 @@ def aligned_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Both, or copies of both, so that equal strides stay equal."""
     if is_aligned(first) and is_aligned(second):
         return first, second
-    return first.clone(memory_format=torch.contiguous_format), second.clone(
-        memory_format=torch.contiguous_format
-    )
+    return first.clone(memory_format=torch.contiguous_format), second.clone(memory_format=torch.contiguous_format)
 
 
 @contextmanager

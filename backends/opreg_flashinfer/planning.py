@@ -41,9 +41,7 @@ def scoring(soft_cap: float | None, window: int | None, scale: float | None) -> 
 
 def new_wrapper(kind: str, device: torch.device, layout: str, kernel: str) -> Any:
     workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-    return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(
-        workspace, layout, backend=kernel
-    )
+    return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(workspace, layout, backend=kernel)
 
 
 def rises(bounds: Tensor, rows: int) -> bool:
@@ -73,9 +71,7 @@ class Rows:
             return cls(counts, None, None)
         sequence = torch.repeat_interleave(queries)
         is_computed = torch.arange(len(sequence)) >= (bounds[1:] - counts)[sequence]
-        return cls(
-            counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_spoilt[sequence]))
-        )
+        return cls(counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_spoilt[sequence])))
 
     @classmethod
     def all_spoilt(cls, query: Tensor) -> "Rows":

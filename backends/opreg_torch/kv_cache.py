@@ -65,9 +65,7 @@ def rope_kv_write(
             heads.copy_(lanes)
         rope.rotate(lanes, cos_sin, is_neox, out=heads)
     value = rope.as_heads(value, 1, value_cache.shape[-1])
-    kv_cache_write(
-        key, value, key_cache, value_cache, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale
-    )
+    kv_cache_write(key, value, key_cache, value_cache, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale)
 
 
 def as_nhd(cache: Tensor, layout: str) -> Tensor:

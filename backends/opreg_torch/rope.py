@@ -44,13 +44,11 @@ def angles(
     if sections is not None and positions.dim() > 1:
         frequency = torch.arange(rows.shape[-1], device=table.device)
         if interleaved:
-            is_height, is_width = (
-                (frequency % 3 == axis) & (frequency < 3 * sections[axis]) for axis in (1, 2)
-            )
+            is_height, is_width = ((frequency % 3 == axis) & (frequency < 3 * sections[axis]) for axis in (1, 2))
         else:
             is_height, is_width = frequency >= sections[0], frequency >= sections[0] + sections[1]
         rows, is_known = rows[2].where(is_width, rows[1].where(is_height, rows[0])), is_known.all(dim=0)
-    return rows.where(is_known[..., None, None], torch.nan)
+    return torch.where(is_known[..., None, None], rows, torch.nan)
 
 
 def as_heads(rows: Tensor, token_dims: int, head_size: int) -> Tensor:

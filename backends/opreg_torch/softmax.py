@@ -49,9 +49,7 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     return share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a), torch.logaddexp(lse_a, lse_b)
 
 
-def _tile(
-    query: Tensor, key: Tensor, value: Tensor, position: int, scoring: Scoring
-) -> tuple[Tensor, Tensor]:
+def _tile(query: Tensor, key: Tensor, value: Tensor, position: int, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """`position` is the first query's, counted from the first key. A KV head's queries share one product."""
     (queries, heads, _), (keys, kv_heads, _) = query.shape, key.shape
     grouped = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)

@@ -6,9 +6,7 @@ from importlib import metadata
 from opreg import registry
 from opreg_triton import attention, kv_cache, launch, rope
 
-registry.add_backend(
-    "triton", rank=20, unavailable=launch.unavailable, version=lambda: metadata.version("triton")
-)
+registry.add_backend("triton", rank=20, unavailable=launch.unavailable, version=lambda: metadata.version("triton"))
 
 _implement = partial(
     registry.implement,

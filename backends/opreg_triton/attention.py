@@ -12,6 +12,7 @@ from opreg_triton import launch, tiling
 from opreg_triton.launch import Target, ceil_div, power_of_two
 from opreg_triton.views import Heads, Vector, cache_scale, vector
 
+# Split keys make whole waves of programs: one, or more once a part would exceed KEYS_PER_PART.
 PROGRAMS_PER_PROCESSOR = 2
 KEYS_PER_PART = 1024
 MOST_WAVES = 8
@@ -43,9 +44,8 @@ class Plan:
 
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
-    sizes = extent.head_size, extent.value_size
-    if not tiling.choose(1, *sizes, call.dtype.itemsize, launch.target_of(call.device).shared_bytes):
-        return f"heads of {sizes[0]} and {sizes[1]} lanes do not fit in shared memory"
+    if not tiling.choose(1, extent, call.dtype.itemsize, launch.target_of(call.device).shared_bytes):
+        return f"heads of {extent.head_size} and {extent.value_size} lanes do not fit in shared memory"
     return extent.excess() or launch.declines(call)
 
 
@@ -114,12 +114,7 @@ def paged_attention(
     }
     lengths = Batch(vector(batch.cu_seqlens_q), (), vector(batch.kv_lens), vector(batch.block_table))
     return _attend(
-        plan,
-        query,
-        lengths,
-        stored | _scoring(query, soft_cap, causal, window, scale, sinks),
-        return_lse,
-        out,
+        plan, query, lengths, stored | _scoring(query, soft_cap, causal, window, scale, sinks), return_lse, out
     )
 
 
@@ -150,15 +145,11 @@ def merge_attention(
 
 
 def _scoring(
-    query: Tensor,
-    soft_cap: float | None,
-    causal: bool,
-    window: int | None,
-    scale: float | None,
-    sinks: Tensor | None,
+    query: Tensor, soft_cap: float | None, causal: bool, window: int | None, scale: float | None, sinks: Tensor | None
 ) -> dict[str, Any]:
     return {
-        "scale": float(query.shape[-1] ** -0.5 if scale is None else scale),
+        "scale": float(query.shape[-1] ** -0.5 if scale is None else abs(scale)),
+        "NEGATED": scale is not None and scale < 0,
         "soft_cap": float(soft_cap) if soft_cap else None,
         "window": min(window or MOST_KEYS, MOST_KEYS),
         "sinks": vector(sinks),
@@ -167,18 +158,11 @@ def _scoring(
 
 
 def _attend(
-    plan: Plan,
-    query: Tensor,
-    batch: Batch,
-    arguments: dict[str, Any],
-    return_lse: bool,
-    out: Tensor | None,
+    plan: Plan, query: Tensor, batch: Batch, arguments: dict[str, Any], return_lse: bool, out: Tensor | None
 ) -> Result:
     def by_sequence(rows: Tensor) -> Heads:
         is_one_each = batch.table and not batch.q_bounds
-        return (
-            Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
-        )
+        return Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
 
     target, extent, heads = plan.target, plan.extent, query.shape[-2]
     head_size, group, longest, total_rows = (
@@ -194,8 +178,7 @@ def _attend(
         return out if lse is None else (out, lse)
 
     is_decode = longest == 1 or longest * group <= tiling.DECODE_ROWS
-    sizes = head_size, extent.value_size, query.itemsize, target.shared_bytes
-    tile = tiling.choose(longest * group if is_decode else MOST_KEYS, *sizes)
+    tile = tiling.choose(longest * group if is_decode else MOST_KEYS, extent, query.itemsize, target.shared_bytes)
     assert tile, "`declines` has ruled this out"
     tiles = ceil_div(queries * group, tile.rows)
     tiles = tiles * extent.sequences if not batch.q_bounds else tiles + extent.sequences
@@ -238,12 +221,6 @@ def _attend(
     if parts:
         at_once = max(1, 4096 // power_of_two(extent.value_size))
         target.launch(
-            "merge_parts",
-            total_rows,
-            **results,
-            parts=parts,
-            HEADS=heads,
-            SIZE=extent.value_size,
-            AT_ONCE=at_once,
+            "merge_parts", total_rows, **results, parts=parts, HEADS=heads, SIZE=extent.value_size, AT_ONCE=at_once
         )
     return out if lse is None else (out, lse)

@@ -34,7 +34,7 @@ class Target:
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device, 0, 4, 2**20)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Target(device, 0, gpu.multi_processor_count, 2**16)
     sm = 0 if INTERPRETED else 10 * gpu.major + gpu.minor

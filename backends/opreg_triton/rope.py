@@ -23,9 +23,7 @@ def rope(
     *,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    return _rotate(
-        target, Rotation(positions, cos_sin_cache, is_neox, None, False), query, key, head_size, inplace
-    )
+    return _rotate(target, Rotation(positions, cos_sin_cache, is_neox, None, False), query, key, head_size, inplace)
 
 
 def mrope(
@@ -54,7 +52,5 @@ def _rotate(
         return Part.of(rows, dims, head_size, Heads.of_tokens(result, dims, head_size))
 
     parts = {"query": part(query)} | ({} if key is None else {"key": part(key)})
-    preamble.launch(
-        target, math.prod(rotation.tokens), head_size, parts, **rotation.arguments(), INPLACE=inplace
-    )
+    preamble.launch(target, math.prod(rotation.tokens), head_size, parts, **rotation.arguments(), INPLACE=inplace)
     return parts["query"].destination.data, None if key is None else parts["key"].destination.data

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from opreg.ops.attention import Extent
 from opreg_triton.launch import power_of_two
 
 DECODE_ROWS = 16  # the smallest tile that `tl.dot` takes
@@ -26,21 +27,27 @@ def value_lanes(value_size: int) -> int:
     return max(16, power_of_two(value_size))
 
 
-def choose(rows: int, head_size: int, value_size: int, itemsize: int, shared_bytes: int) -> Tiling | None:
+def choose(rows: int, extent: Extent, itemsize: int, shared_bytes: int) -> Tiling | None:
     """For sequences of `rows` rows: the fastest tiling on an H100, shrunk until it fits. None if none does."""
-    k_lanes, v_lanes = sum(key_lanes(head_size)), value_lanes(value_size)
+    k_lanes, v_lanes = sum(key_lanes(extent.head_size)), value_lanes(extent.value_size)
     most_rows = 32 if itemsize == 4 else min(128, 2**15 // v_lanes)  # bounds the registers for the total
     tile = max(DECODE_ROWS, min(power_of_two(rows), most_rows))
-    keys, stages = (32, 2) if itemsize == 4 else (64, 2 if v_lanes > 128 else 3)
-    while itemsize * (tile * (k_lanes + keys) + stages * keys * (k_lanes + v_lanes)) > shared_bytes:
-        if stages > 2:
-            stages -= 1
-        elif keys > 32 or (keys > 16 and tile == DECODE_ROWS):
+    keys, buffers = (32, 2) if itemsize == 4 else (64, 2) if v_lanes > 128 else (64, 3)
+    if tile == 128 and v_lanes <= 128 and not extent.block_size:
+        keys = 128
+
+    def needed_bytes() -> int:  # small tiles pass their weights through shared memory
+        return itemsize * (tile * (k_lanes + keys * (tile < 128)) + buffers * keys * (k_lanes + v_lanes)) + 2048
+
+    while needed_bytes() > shared_bytes:
+        if keys > 64 or (buffers <= 2 and (keys > 32 or (keys > 16 and tile == DECODE_ROWS))):
             keys //= 2
+        elif buffers > 2 or (buffers > 1 and tile == DECODE_ROWS):
+            buffers -= 1
         elif tile > DECODE_ROWS:
             tile //= 2
-        elif stages > 1:
-            stages -= 1
         else:
             return None
-    return Tiling(tile, keys, 8 if tile * v_lanes > 2**14 else 4, stages)
+    # Looking up the blocks takes half of the pipeline's stages. A decode gains nothing from making that up.
+    stages = 2 * buffers - 1 if extent.block_size and tile == 128 else buffers
+    return Tiling(tile, keys, 8 if tile == 128 or tile * v_lanes > 2**14 else 4, stages)

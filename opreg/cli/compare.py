@@ -56,9 +56,15 @@ def rope(
     heads = [x.permute(*map(order.index, AXES)) for x in (first, dumps.read(after, first.shape, first.dtype))]
     tokens, lanes = heads[0].shape[2:]
     if lanes not in (spec.head_size, spec.rotary_dim):
-        raise InvalidInputError(f"the dumps have {lanes} lanes, but the model rotates {spec.rotary_dim} of {spec.head_size}")
+        raise InvalidInputError(
+            f"the dumps have {lanes} lanes, but the model rotates {spec.rotary_dim} of {spec.head_size}"
+        )
     narrow = shared.dtype_of(table_dtype) if table_dtype else None
-    tables = [dumps.read(name, (tokens, spec.rotary_dim // 2), narrow, raw_dtype=torch.float32) for name in (cos, sin) if name is not None]
+    tables = [
+        dumps.read(name, (tokens, spec.rotary_dim // 2), narrow, raw_dtype=torch.float32)
+        for name in (cos, sin)
+        if name is not None
+    ]
 
     findings = Port(spec, pairing, torch.arange(tokens) + first_position, *heads, *tables).examine()
     if plot:

@@ -30,19 +30,29 @@ def info(device: shared.Device = None, as_json: shared.Json = False) -> None:
         "versions": versions(),
         "devices": {str(each): machine.hardware(each) for each in machine.devices()},
         "cache": str(machine.cache_folder()),
-        "config": {key: {"value": policy[key], "from": policy.origin(key)} for key in Config.model_fields if key != "rules"},
+        "config": {
+            key: {"value": policy[key], "from": policy.origin(key)} for key in Config.model_fields if key != "rules"
+        },
         "rules": [
-            rule.model_dump(exclude_defaults=True) | {"from": source.name} for source in policy.sources for rule in source.config.rules
+            rule.model_dump(exclude_defaults=True) | {"from": source.name}
+            for source in policy.sources
+            for rule in source.config.rules
         ],
         "device": str(place),
-        "operators": {spec.name: {name: _support(spec, name, place, policy) for name in backends} for spec in shared.specs_of(None)},
+        "operators": {
+            spec.name: {name: _support(spec, name, place, policy) for name in backends}
+            for spec in shared.specs_of(None)
+        },
     }
     if as_json:
         return shared.print_json(facts)
     shared.print_table(["built on", "version"], facts["versions"].items())
     shared.print_table(["device", "hardware"], facts["devices"].items())
     settings = [[key, _in_words(setting["value"]), setting["from"]] for key, setting in facts["config"].items()]
-    settings += [["rule", ", ".join(f"{k} {_in_words(v)}" for k, v in rule.items() if k != "from"), rule["from"]] for rule in facts["rules"]]
+    settings += [
+        ["rule", ", ".join(f"{k} {_in_words(v)}" for k, v in rule.items() if k != "from"), rule["from"]]
+        for rule in facts["rules"]
+    ]
     shared.print_table(["key", "value", "from"], [*settings, ["build cache", facts["cache"], ""]])
 
     notes: dict[str, int] = {}
@@ -77,7 +87,9 @@ def explain(
         if not calls and spec.workload:
             raise InvalidInputError(f"this model never calls {spec.name}; --sections tells mrope from rope")
         with registry.use(**({"graph_safe": True} if graph else {})):
-            whys += [registry.get(spec.name).explain(**call) for call in calls or [spec.cases[0].make(Inputs(place, each))]]
+            whys += [
+                registry.get(spec.name).explain(**call) for call in calls or [spec.cases[0].make(Inputs(place, each))]
+            ]
     if as_json:
         shared.print_json([asdict(why) for why in whys])
     else:

@@ -87,7 +87,7 @@ def model(
     }
     given = {name: value for name, value in given.items() if value} | ({"is_neox": False} if gptj else {})
     base = _from_config(model_config) if model_config else Model([Workload()], "bfloat16")
-    sizes = [{"head_size": size, "rotary_dim": size} for size in head_size or ()] or [{}]
+    sizes: list[dict[str, Any]] = [{"head_size": size, "rotary_dim": size} for size in head_size or ()] or [{}]
     return replace(base, layers=[replace(layer, **size | given) for layer in base.layers for size in sizes])
 
 

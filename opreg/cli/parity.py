@@ -26,7 +26,9 @@ def parity(
     results = [(cell, cell.run()) for cell in shared.progress(matrix, "checking")]
     failures = [(cell, outcome) for cell, outcome in results if outcome.status == "failed"]
     if as_json:
-        shared.print_json([dict(zip(ROW, cell.row, strict=True), case=cell.column, **vars(outcome)) for cell, outcome in results])
+        shared.print_json(
+            [dict(zip(ROW, cell.row, strict=True), case=cell.column, **vars(outcome)) for cell, outcome in results]
+        )
         raise typer.Exit(bool(failures))
 
     lines = []
@@ -36,7 +38,9 @@ def parity(
         errors = [outcome.error for outcome in outcomes if outcome.status == "passed"]
         worst = "" if not errors else f"{max(errors):.1e}" if max(errors) else "same bits"
         reasons = dict.fromkeys(outcome.reason for outcome in outcomes if outcome.status == "declined")
-        lines.append([*title, ", ".join(f"{count} {status}" for status, count in statuses.items()), worst, "\n".join(reasons)])
+        lines.append(
+            [*title, ", ".join(f"{count} {status}" for status, count in statuses.items()), worst, "\n".join(reasons)]
+        )
     shared.print_table([*ROW, *["case"] * cases, "result", "worst error", "why it declines"], lines)
     for cell, outcome in failures:
         print(f"FAILED {cell}: {outcome.reason}")

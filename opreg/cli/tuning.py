@@ -20,7 +20,9 @@ from opreg.policy import profile_path
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 
-Tokens = Annotated[str, typer.Option(help="Token counts, with commas between. Up to 256 are decodes; more, one prompt.")]
+Tokens = Annotated[
+    str, typer.Option(help="Token counts, with commas between. Up to 256 are decodes; more, one prompt.")
+]
 
 
 @shared.taking(shared.setup)
@@ -37,7 +39,9 @@ def warmup(
     steps = _steps(model, shared.device_of(device), dtype, op, tokens)
     reports = machine.side_by_side(lambda step: registry.warmup((step.spec.name, call) for call in step.calls()), steps)
     ready = dict.fromkeys(
-        (why.op, why.device, why.dtype, str(why.backend)) for report in shared.progress(reports, "building", len(steps)) for why in report
+        (why.op, why.device, why.dtype, str(why.backend))
+        for report in shared.progress(reports, "building", len(steps))
+        for why in report
     )
     header = ("op", "device", "dtype", "backend")
     if as_json:
@@ -98,7 +102,9 @@ def bench(
     """Check and time the installed backends on a model's calls. Exits with 1 if one is wrong."""
     for name in shared.lowered(backend):
         registry._catalog.check_backend(name)
-    contests = _contests(_steps(model, shared.device_of(device), dtype, op, tokens), shared.lowered(backend), eager=True)
+    contests = _contests(
+        _steps(model, shared.device_of(device), dtype, op, tokens), shared.lowered(backend), eager=True
+    )
     faults = [fact for fact in _facts(contests) if fact["status"] == "failed"]
     if as_json:
         shared.print_json(_facts(contests))
@@ -108,7 +114,9 @@ def bench(
     raise typer.Exit(bool(faults))
 
 
-def _steps(model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str) -> list[Step]:
+def _steps(
+    model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
+) -> list[Step]:
     return [
         Step(spec, device, dtype, model.at(count))
         for spec in shared.specs_of(ops)
@@ -125,7 +133,10 @@ def _facts(contests: Sequence[Contest]) -> list[dict[str, Any]]:
     return [
         {"op": contest.op, "dtype": dtype_name(contest.dtype), "tokens": contest.tokens, "backend": name}
         | asdict(entry.outcome)
-        | {"microseconds": entry.timing and entry.timing.median, "eager_microseconds": entry.eager and entry.eager.median}
+        | {
+            "microseconds": entry.timing and entry.timing.median,
+            "eager_microseconds": entry.eager and entry.eager.median,
+        }
         for contest in contests
         for name, entry in contest.entries.items()
     ]
@@ -135,11 +146,16 @@ def _print_times(contests: Sequence[Contest], unit: str) -> None:
     def cell(entry: Entry | None) -> str:
         if entry is None or entry.timing is None:
             return "" if entry is None else entry.outcome.status.replace("failed", "WRONG")
-        return f"{entry.timing.median:.1f}" + (f" ({entry.eager.median:.1f})" if entry.eager and entry.timing.captured else "")
+        return f"{entry.timing.median:.1f}" + (
+            f" ({entry.eager.median:.1f})" if entry.eager and entry.timing.captured else ""
+        )
 
     backends = [name for name in registry._catalog.order() if any(name in contest.entries for contest in contests)]
     print(unit)
     shared.print_table(
         ["op", "dtype", "tokens", *backends],
-        ([each.op, dtype_name(each.dtype), str(each.tokens), *(cell(each.entries.get(name)) for name in backends)] for each in contests),
+        (
+            [each.op, dtype_name(each.dtype), str(each.tokens), *(cell(each.entries.get(name)) for name in backends)]
+            for each in contests
+        ),
     )

@@ -16,7 +16,9 @@ MOST_ELEMENTS = 2**27  # the comparison holds about ten float32 copies
 SAFETENSORS = ".safetensors"
 
 
-def read(source: str, shape: Sequence[int] | None, dtype: torch.dtype | None, raw_dtype: torch.dtype | None = None) -> Tensor:
+def read(
+    source: str, shape: Sequence[int] | None, dtype: torch.dtype | None, raw_dtype: torch.dtype | None = None
+) -> Tensor:
     """`source` is a path; FILE.safetensors:NAME picks one of several tensors.
 
     Only a raw dump needs a shape, and `dtype` or else `raw_dtype`. The other kinds must agree with the first two.
@@ -29,7 +31,9 @@ def read(source: str, shape: Sequence[int] | None, dtype: torch.dtype | None, ra
         if path.suffix.lower() == SAFETENSORS:
             tensor = _from_safetensors(path, name)
         else:
-            tensor = _from_npy(path, dtype) if path.suffix.lower() == ".npy" else _from_raw(path, shape, dtype or raw_dtype)
+            tensor = (
+                _from_npy(path, dtype) if path.suffix.lower() == ".npy" else _from_raw(path, shape, dtype or raw_dtype)
+            )
         if tensor.dtype not in ([dtype] if dtype else FLOATS):
             needed = dtype_name(dtype) if dtype else "float32, float16 or bfloat16"
             raise ValueError(f"it holds {dtype_name(tensor.dtype)}, but {needed} is expected")
@@ -53,7 +57,7 @@ def _from_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype | None
 
 
 def _from_npy(path: Path, dtype: torch.dtype | None) -> Tensor:
-    array = numpy.lib.format.open_memmap(path, mode="r")
+    array = numpy.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
     _check_size(array.shape)
     if dtype == torch.bfloat16 and array.itemsize == 2 and array.dtype.kind in "uiV":  # numpy has no such type
         return _native(array.view("<i2") if array.dtype.kind == "V" else array).view(dtype)

@@ -28,7 +28,9 @@ class Recipe:
         def rounded(name: str, values: Tensor) -> Tensor:
             return values.to(self.narrow_dtype).float() if name in self.narrowed else values
 
-        turns = rounded("positions", (positions + self.shift).float())[:, None] * rounded("frequencies", self.frequencies)
+        turns = rounded("positions", (positions + self.shift).float())[:, None] * rounded(
+            "frequencies", self.frequencies
+        )
         return rounded("angles", turns)
 
     def table(self, positions: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,13 +45,18 @@ class Recipe:
     def lanes(self) -> tuple[tuple[slice, slice], tuple[slice, slice]]:
         """Where the first and the second members of the pairs are read, and where they are written."""
         pairs = len(self.frequencies)
-        halves, adjacent = (slice(0, pairs), slice(pairs, 2 * pairs)), (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        halves, adjacent = (
+            (slice(0, pairs), slice(pairs, 2 * pairs)),
+            (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)),
+        )
         return halves if self.pairing == "neox" else adjacent, adjacent if self.pairing == "gptj" else halves
 
 
 def mistakes(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[tuple[str, Recipe]]:
     """The usual mistakes in words, each with its recipe; single ones first."""
-    pairings = [(f"the lanes are paired as {name}, not as {right.pairing}", name) for name in PAIRINGS if name != right.pairing]
+    pairings = [
+        (f"the lanes are paired as {name}, not as {right.pairing}", name) for name in PAIRINGS if name != right.pairing
+    ]
     yield from ((words, replace(right, pairing=name)) for words, name in pairings)
     for words, recipe in (others := list(_wrong_tables(right, spec, likely_shift))):
         yield words, recipe
@@ -61,10 +68,19 @@ def _wrong_tables(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[
     plain = Unscaled(max_position_embeddings=1).frequencies(spec.base, spec.rotary_dim, 1)
     if right.multiplier != 1:
         yield f"the multiplier {right.multiplier:.4f} is left out", replace(right, multiplier=1)
-        yield f"the multiplier {right.multiplier:.4f} is applied twice", replace(right, multiplier=right.multiplier**2)
+        yield (
+            f"the multiplier {right.multiplier:.4f} is applied twice",
+            replace(right, multiplier=right.multiplier**2),
+        )
     if isinstance(spec.scaling, Yarn) and (usual := spec.scaling.magnitude()) != right.multiplier:
-        yield f"YaRN's usual multiplier {usual:.4f} is applied, but this model's is {right.multiplier:.4f}", replace(right, multiplier=usual)
-        yield f"YaRN's usual multiplier {usual:.4f} is applied twice, but this model's is {right.multiplier:.4f}", replace(right, multiplier=usual**2)
+        yield (
+            f"YaRN's usual multiplier {usual:.4f} is applied, but this model's is {right.multiplier:.4f}",
+            replace(right, multiplier=usual),
+        )
+        yield (
+            f"YaRN's usual multiplier {usual:.4f} is applied twice, but this model's is {right.multiplier:.4f}",
+            replace(right, multiplier=usual**2),
+        )
     if not torch.equal(plain, right.frequencies):
         yield "the scaling is left out", replace(right, frequencies=plain, multiplier=1)
         yield "the frequencies are not scaled", replace(right, frequencies=plain)

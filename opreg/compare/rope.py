@@ -58,7 +58,9 @@ class Port:
         if self.cos is not None and self.sin is not None:
             given = self.cos.float(), self.sin.float()
             findings.append(self._judge("cos and sin tables", right, self._of_tables))
-            findings.append(self._judge("rotation by the given tables", right, lambda recipe: self._of_rotation(recipe, *given)))
+            findings.append(
+                self._judge("rotation by the given tables", right, lambda recipe: self._of_rotation(recipe, *given))
+            )
         return findings
 
     def _judge(self, subject: str, right: Recipe, deviation: Callable[[Recipe], Deviation]) -> Finding:

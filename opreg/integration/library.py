@@ -19,7 +19,9 @@ _LIBRARY = torch.library.Library("opreg", "FRAGMENT")
 
 
 class LibraryOp:
-    def __init__(self, spec: OpSpec, fetch: Callable[..., Callable[..., Any]], others: Mapping[str, "LibraryOp"]) -> None:
+    def __init__(
+        self, spec: OpSpec, fetch: Callable[..., Callable[..., Any]], others: Mapping[str, "LibraryOp"]
+    ) -> None:
         """`fetch(backend=...)` returns the operator."""
         self._spec, self._fetch, self._others = spec, fetch, others
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
@@ -33,7 +35,9 @@ class LibraryOp:
         self.op = _define(spec.name, parameters, len(spec.results), self._forward, self._fake)
         if spec.gradient:
             parameters = f"Tensor[] gradients, {parameters}"
-            self._backward_op = _define(f"{spec.name}_backward", parameters, len(spec.gradient.of), self._backward, self._fake_backward)
+            self._backward_op = _define(
+                f"{spec.name}_backward", parameters, len(spec.gradient.of), self._backward, self._fake_backward
+            )
             torch.library.register_autograd(self.op, self._differentiate, setup_context=self._keep, lib=_LIBRARY)
             torch.library.register_autograd(self._backward_op, self._refuse_second_order, lib=_LIBRARY)
 
@@ -111,7 +115,7 @@ class LibraryOp:
 
     def _backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:
         assert self._spec.gradient
-        arguments, by_name = self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True))
+        arguments, by_name = (self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True)))
         with torch.no_grad():
             found = self._spec.gradient.compute(self._fetch(backend=backend), arguments, by_name)
         return self._padded(tuple(found), len(self._differentiable), arguments)

@@ -15,7 +15,7 @@ _known: WeakIdKeyDictionary = WeakIdKeyDictionary()  # a model's layers share th
 
 @dataclass(frozen=True)
 class Packing:
-    """The queries and keys that take part, as (sequence, token) indices [2, N] or, if they are one run for all, as a slice."""
+    """The queries and keys that take part: (sequence, token) indices [2, N], or a slice that all sequences share."""
 
     queries: Tensor | slice
     keys: Tensor | slice
@@ -44,7 +44,9 @@ class Packing:
         rank = is_key.cumsum(dim=1)
         position = rank[:, own.clamp(0, sees.shape[2] - 1)]
         window = int((position - rank.gather(1, first))[is_query].max()) + 1
-        expected = is_key[:, None] & (rank[:, None] <= position[..., None]) & (rank[:, None] > position[..., None] - window)
+        expected = (
+            is_key[:, None] & (rank[:, None] <= position[..., None]) & (rank[:, None] > position[..., None] - window)
+        )
         if ((expected != sees).any(dim=2) & is_query).any() or (~is_query & (own >= sees.shape[2])).any():
             raise InvalidInputError(
                 "opreg's attention has no arbitrary mask, and this one is more than padding, causality and a "
@@ -60,9 +62,13 @@ class Packing:
         lengths = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), bounds, strict=True))
         return cls(is_query.nonzero().T, is_key.nonzero().T, options | lengths)
 
-    def attend(self, attention: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    def attend(
+        self, attention: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+    ) -> Tensor:
         """query, key, value: [B, T, H, D]. A padding query's result is 0."""
-        rows, keys = ((slice(None), part) if isinstance(part, slice) else tuple(part) for part in (self.queries, self.keys))
+        rows, keys = (
+            (slice(None), part) if isinstance(part, slice) else tuple(part) for part in (self.queries, self.keys)
+        )
         result: Tensor = attention(query[rows], key[keys], value[keys], **options, **self.options)
         if result.shape[:-1] == query.shape[:-1]:
             return result
@@ -73,7 +79,9 @@ class Packing:
 
 def _as_boolean(mask: Tensor) -> Tensor:
     if mask.dim() != 4 or mask.shape[1] != 1:
-        raise InvalidInputError(f"opreg's attention needs one mask for all heads, [B, 1, T, keys], not {list(mask.shape)}")
+        raise InvalidInputError(
+            f"opreg's attention needs one mask for all heads, [B, 1, T, keys], not {list(mask.shape)}"
+        )
     if not mask.is_floating_point():
         return mask.bool()
     if ((mask != 0) & (mask > -1e4)).any():

@@ -31,7 +31,9 @@ def call(operator: Callable[..., Any], spec: OpSpec, arguments: Arguments) -> An
 
     def placements(name: str, tensor: Tensor) -> tuple[Any, ...]:
         has_heads = name in head_dims and tensor.dim() > 0
-        return tuple(Shard(head_dims[name] % tensor.dim()) if splits and has_heads else Replicate() for splits in is_split)
+        return tuple(
+            Shard(head_dims[name] % tensor.dim()) if splits and has_heads else Replicate() for splits in is_split
+        )
 
     for name, tensor in named_tensors(arguments):
         heads = tensor.shape[head_dims[name]] if name in head_dims and tensor.dim() > 0 else 1
@@ -41,7 +43,9 @@ def call(operator: Callable[..., Any], spec: OpSpec, arguments: Arguments) -> An
         if isinstance(tensor, DTensor) and tensor.device_mesh != mesh:
             raise InvalidInputError(f"{spec.name}: {name} is on another device mesh than {spec.primary}")
         if came != needed:
-            raise InvalidInputError(f"{spec.name}: {name} is placed as {came}, but must be {needed}: only heads are sharded")
+            raise InvalidInputError(
+                f"{spec.name}: {name} is placed as {came}, but must be {needed}: only heads are sharded"
+            )
         if (heads > 1 or name == spec.primary) and heads % ranks:
             raise InvalidInputError(f"{spec.name}: the heads of {name} do not divide evenly among {ranks} ranks")
 
@@ -49,7 +53,10 @@ def call(operator: Callable[..., Any], spec: OpSpec, arguments: Arguments) -> An
         if not isinstance(tensor, DTensor):
             return tensor
         # Each rank finds only its own heads' share of a replicated tensor's gradient.
-        shares = [Partial() if splits and own.is_replicate() else own for splits, own in zip(is_split, tensor.placements, strict=True)]
+        shares = [
+            Partial() if splits and own.is_replicate() else own
+            for splits, own in zip(is_split, tensor.placements, strict=True)
+        ]
         return tensor.to_local(grad_placements=shares)
 
     def whole(name: str, result: Tensor | None) -> Any:

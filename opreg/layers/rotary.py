@@ -89,13 +89,7 @@ class RotaryEmbedding(nn.Module):
         return layer
 
     def forward(
-        self,
-        positions: Tensor,
-        query: Tensor,
-        key: Key,
-        offsets: Tensor | None = None,
-        *,
-        inplace: bool = False,
+        self, positions: Tensor, query: Tensor, key: Key, offsets: Tensor | None = None, *, inplace: bool = False
     ) -> tuple[Tensor, Key]:
         """Rotate `query` and `key` by the angles at `positions + offsets`, on the registry's backend.
 
@@ -144,12 +138,12 @@ class RotaryEmbedding(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to`, `.cuda` and `.to_empty` to their device, keeping the table's dtype and values."""
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._move(fn(self.cos_sin_cache.new_empty(0)).device)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._move(self.cos_sin_cache.device)  # a copy shares the table too
 
     def extra_repr(self) -> str:

@@ -90,8 +90,7 @@ class Llama3(Unscaled):
     def _band_is_in_order(self) -> Self:
         if self.high_freq_factor < self.low_freq_factor:
             raise ValueError(
-                f"high_freq_factor ({self.high_freq_factor}) must be at least "
-                f"low_freq_factor ({self.low_freq_factor})"
+                f"high_freq_factor ({self.high_freq_factor}) must be at least low_freq_factor ({self.low_freq_factor})"
             )
         return self
 
@@ -182,9 +181,7 @@ class LongRope(_Tempered):
     def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
         for key, factors in (("short_factor", self.short_factor), ("long_factor", self.long_factor)):
             if len(factors) != rotary_dim // 2:
-                raise ValueError(
-                    f"{key} has {len(factors)} entries; rotary_dim {rotary_dim} needs {rotary_dim // 2}"
-                )
+                raise ValueError(f"{key} has {len(factors)} entries; rotary_dim {rotary_dim} needs {rotary_dim // 2}")
         factors = self.long_factor if max_position > self.original_length else self.short_factor
         return 1 / (torch.tensor(factors, dtype=torch.float32) * _periods(base, rotary_dim))
 

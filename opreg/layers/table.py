@@ -66,8 +66,7 @@ class RopeSpec(BaseModel):
     def _parts_agree(self) -> Self:
         if self.rotary_dim % 2 or self.rotary_dim > self.head_size:
             raise ValueError(
-                f"rotary_dim is {self.rotary_dim}, but it must be even and at most "
-                f"head_size ({self.head_size})"
+                f"rotary_dim is {self.rotary_dim}, but it must be even and at most head_size ({self.head_size})"
             )
         if self.mrope_section and sum(self.mrope_section) != self.rotary_dim // 2:
             raise ValueError(
@@ -94,9 +93,7 @@ class RopeSpec(BaseModel):
             raise ConfigError(f"table_length is {table_length!r}, but a positive integer is needed")
         rows = table_length or max(self.max_position, self.scaling.reach)
         if rows * self.rotary_dim > MAX_ENTRIES:
-            cause = (
-                "table_length" if table_length else "max_position" if rows == self.max_position else "factor"
-            )
+            cause = "table_length" if table_length else "max_position" if rows == self.max_position else "factor"
             raise ConfigError(
                 f"{cause} asks for a table of {rows:,.0f} positions; the limit at rotary_dim "
                 f"{self.rotary_dim} is {MAX_ENTRIES // self.rotary_dim:,}. Pass a smaller table_length"
@@ -129,9 +126,7 @@ def shared_table(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.de
     table = _tables.get(key)
     if table is None:
         with torch.inference_mode(False):  # a later layer may need it for a backward pass
-            table = torch.empty(
-                rows, spec.rotary_dim, dtype=dtype, device=device if device.type == "meta" else "cpu"
-            )
+            table = torch.empty(rows, spec.rotary_dim, dtype=dtype, device=device if device.type == "meta" else "cpu")
             if not table.is_meta:
                 step = ENTRIES_AT_ONCE // spec.rotary_dim
                 for start in range(0, rows, step):

@@ -17,8 +17,26 @@ constexpr bool kPaged = OPREG_PAGED, kCapped = OPREG_CAPPED, kQuantised = sizeof
 constexpr float kLog2E = 1.4426950408889634f;
 
 struct Attention {
-  enum Argument { kQuery, kKey, kValue, kOut, kLse, kQBounds, kKBounds, kKvLens, kTable, kHeadsFirst,
-                  kScale, kSoftCap, kCausal, kWindow, kSinks, kKeyScale, kValueScale, kOthers };
+  enum Argument {
+    kQuery,
+    kKey,
+    kValue,
+    kOut,
+    kLse,
+    kQBounds,
+    kKBounds,
+    kKvLens,
+    kTable,
+    kHeadsFirst,
+    kScale,
+    kSoftCap,
+    kCausal,
+    kWindow,
+    kSinks,
+    kKeyScale,
+    kValueScale,
+    kOthers
+  };
 
   Heads<Element> query, out;  // by (sequence, token) or, with q_bounds, by (0, token)
   Heads<Stored> key, value;   // by (block, row); if not paged, like the query

@@ -88,13 +88,7 @@ def paged_attention(
 
 
 def _run(
-    plan: Plan,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    rest: Sequence[Any],
-    return_lse: bool,
-    out: Tensor | None,
+    plan: Plan, query: Tensor, key: Tensor, value: Tensor, rest: Sequence[Any], return_lse: bool, out: Tensor | None
 ) -> Result:
     rows = query.shape[:-1]
     result = out if out is not None and is_aligned(out) else query.new_empty(*rows, value.shape[-1])

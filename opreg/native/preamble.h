@@ -31,7 +31,7 @@ enum Role { kQuery, kKey, kValue };
 // The query, the key or the value: where it comes from, what is done to it, and where it goes.
 struct Part {
   Heads<Element> from;
-  Heads<Element> to;     // unless it goes to a cache
+  Heads<Element> to;  // unless it goes to a cache
   Heads<Stored> cache;
   Weights<Element> norm;
   Scale scale;
@@ -48,8 +48,23 @@ struct Preamble {
   float eps;
 
   static Preamble of(const Arguments& arguments) {
-    enum { kPositions, kTable, kQueryIn, kKeyIn, kQueryOut, kKeyOut, kValueIn, kValueOut, kSlots,
-           kHeadsFirst, kKeyScale, kValueScale, kQueryNorm, kKeyNorm, kEps };
+    enum {
+      kPositions,
+      kTable,
+      kQueryIn,
+      kKeyIn,
+      kQueryOut,
+      kKeyOut,
+      kValueIn,
+      kValueOut,
+      kSlots,
+      kHeadsFirst,
+      kKeyScale,
+      kValueScale,
+      kQueryNorm,
+      kKeyNorm,
+      kEps
+    };
     const Tensor positions = arguments.tensor(kPositions), table = arguments.tensor(kTable);
     const int token_dims = positions ? positions.rank() - (kAxes > 1) : 1;
     const auto heads = [&](int i) {

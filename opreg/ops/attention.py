@@ -93,9 +93,7 @@ def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
     ends = bounds.tolist()
     for index, end in enumerate(ends):
         if not ((ends[index - 1] <= end <= rows) if index else end == 0):
-            raise InvalidInputError(
-                f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}"
-            )
+            raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
 
 
 def tolerance(call: Call, output: str) -> Tolerance:

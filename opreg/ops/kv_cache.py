@@ -56,9 +56,7 @@ def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int
 def validate_slots(call: Call, tokens: int) -> None:
     slots = call.slot_mapping
     need_dtype("slot_mapping", slots, *INDICES)
-    need(
-        slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, f"of shape [{tokens}] or shorter"
-    )
+    need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, f"of shape [{tokens}] or shorter")
 
 
 def check_slots(slot_mapping: Tensor, key_cache: Tensor, layout: str, **_: Any) -> None:
@@ -97,7 +95,14 @@ def write_apart(run: Run, arguments: Arguments) -> None:
     """Each cache is written by a call that takes it for both."""
     for name, scale in (("key", arguments["k_scale"]), ("value", arguments["v_scale"])):
         rows, cache = arguments[name], arguments[f"{name}_cache"]
-        both = {"key": rows, "value": rows, "key_cache": cache, "value_cache": cache, "k_scale": scale, "v_scale": scale}
+        both = {
+            "key": rows,
+            "value": rows,
+            "key_cache": cache,
+            "value_cache": cache,
+            "k_scale": scale,
+            "v_scale": scale,
+        }
         run("kv_cache_write", {**arguments, **both})
 
 

@@ -89,6 +89,4 @@ ROPE = OpSpec(
     head_dims=_head_dims,
 )
 
-MROPE = replace(
-    ROPE, name="mrope", reference=opreg_reference.mrope, cases=cases.MROPE, workload=cases.mrope_workload
-)
+MROPE = replace(ROPE, name="mrope", reference=opreg_reference.mrope, cases=cases.MROPE, workload=cases.mrope_workload)

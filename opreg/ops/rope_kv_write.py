@@ -51,10 +51,19 @@ def _write_apart(run: Run, arguments: Arguments) -> None:
     """Through caches of the call's own, with a block for each token."""
     key, tokens = arguments["key"], arguments["key"].shape[0]
     heads = CacheShape.of(arguments["key_cache"], arguments["layout"]).heads
-    own = {name: key.new_empty(tokens + 1, 1, heads, arguments[name].shape[-1]) for name in ("key_cache", "value_cache")}
-    plainly = {"slot_mapping": torch.arange(tokens, device=key.device), "layout": "NHD", "k_scale": None, "v_scale": None}
+    own = {
+        name: key.new_empty(tokens + 1, 1, heads, arguments[name].shape[-1]) for name in ("key_cache", "value_cache")
+    }
+    plainly = {
+        "slot_mapping": torch.arange(tokens, device=key.device),
+        "layout": "NHD",
+        "k_scale": None,
+        "v_scale": None,
+    }
     run("rope_kv_write", {**arguments, **own, **plainly})
-    kv_cache.write_apart(run, {**arguments, "key": own["key_cache"][:tokens, 0], "value": own["value_cache"][:tokens, 0]})
+    kv_cache.write_apart(
+        run, {**arguments, "key": own["key_cache"][:tokens, 0], "value": own["value_cache"][:tokens, 0]}
+    )
 
 
 ROPE_KV_WRITE = OpSpec(

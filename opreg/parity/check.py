@@ -25,9 +25,7 @@ def bounded(implementation: Implementation, arguments: Arguments) -> float:
     return against_reference(implementation, arguments, lambda copies: run(**copies))
 
 
-def against_reference(
-    implementation: Implementation, arguments: Arguments, run: Callable[[Arguments], Any]
-) -> float:
+def against_reference(implementation: Implementation, arguments: Arguments, run: Callable[[Arguments], Any]) -> float:
     """Return the largest error of `run`, or raise ParityError if it is too large or in the wrong place."""
     spec = implementation.spec
     call = spec.describe(arguments)
@@ -94,9 +92,7 @@ def _pair_outputs(
             if (x.data_ptr(), x.stride()) != (theirs[source].data_ptr(), theirs[source].stride()):
                 raise ParityError(f"it returns a new tensor, but must return {source} itself")
         elif x.untyped_storage().data_ptr() in inputs:
-            raise ParityError(
-                f"its result {name} shares memory with {inputs[x.untyped_storage().data_ptr()]}"
-            )
+            raise ParityError(f"its result {name} shares memory with {inputs[x.untyped_storage().data_ptr()]}")
         elif not x.is_contiguous():
             raise ParityError(f"its result {name} is not contiguous")
         else:

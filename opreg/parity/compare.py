@@ -23,9 +23,7 @@ def largest_error(name: str, actual: Tensor, expected: Tensor, tolerance: Tolera
     if torch.equal(bits(actual), bits(expected)):
         return 0.0
     shape = expected.shape
-    actual, expected = (
-        torch.atleast_1d(x).reshape(-1, shape[-1] if shape else 1) for x in (actual, expected)
-    )
+    actual, expected = (torch.atleast_1d(x).reshape(-1, shape[-1] if shape else 1) for x in (actual, expected))
     step = max(1, ELEMENTS_AT_ONCE // expected.shape[1])
     parts = list(zip(actual.split(step), expected.split(step), strict=True))
     floor = _root_mean_square([wanted for _, wanted in parts])
@@ -36,9 +34,7 @@ def largest_error(name: str, actual: Tensor, expected: Tensor, tolerance: Tolera
         excess, at = (error - allowed).flatten().max(dim=0)
         if excess > worst_excess:
             worst_excess = excess.item()
-            index = [
-                int(i) for i in torch.unravel_index(at + number * step * expected.shape[1], shape or (1,))
-            ]
+            index = [int(i) for i in torch.unravel_index(at + number * step * expected.shape[1], shape or (1,))]
             came, due, bound = (x.double().flatten()[at].item() for x in (got, wanted, allowed))
             limit = f"at most {bound:.3g} apart" if tolerance else "the same bits"
             complaint = f"{name}{index} is {came:.9g}, but the reference has {due:.9g} (allowed: {limit})"

@@ -31,9 +31,7 @@ class Outcome:
     @classmethod
     def declined(cls, reason: str, backend: str) -> "Outcome":
         """To decline is no fault, but a backend that did not import or build has failed."""
-        return cls(
-            "failed" if reason == registry._catalog.backends[backend].failure else "declined", 0.0, reason
-        )
+        return cls("failed" if reason == registry._catalog.backends[backend].failure else "declined", 0.0, reason)
 
     @classmethod
     def of(cls, error: Exception, backend: str) -> "Outcome":
@@ -55,12 +53,7 @@ class Cell:
 
     @property
     def row(self) -> tuple[str, str, str, str]:
-        return (
-            self.implementation.spec.name,
-            self.implementation.backend,
-            str(self.device),
-            dtype_name(self.dtype),
-        )
+        return (self.implementation.spec.name, self.implementation.backend, str(self.device), dtype_name(self.dtype))
 
     @property
     def column(self) -> str:

@@ -39,9 +39,7 @@ def reserve(path: Path) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def save(
-    path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collection[tuple[str, str]]
-) -> Path | None:
+def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collection[tuple[str, str]]) -> Path | None:
     """Write the profile, all or nothing. Return where a copy of the file that it replaces now lies.
 
     `tuned` holds the (operator, dtype) pairs that were measured. An earlier profile of the same hardware

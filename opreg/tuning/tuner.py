@@ -108,8 +108,6 @@ def _rules(group: Sequence[Contest], wrong: Collection[str]) -> list[Rule]:
     for prefer, following, high in zip(preferences, [*preferences[1:], None], [*borders, None], strict=True):
         if prefer != following and (high is None or high >= low):
             if prefer:
-                rules.append(
-                    Rule.model_construct(op=op, dtype=dtype, min_tokens=low, max_tokens=high, prefer=prefer)
-                )
+                rules.append(Rule.model_construct(op=op, dtype=dtype, min_tokens=low, max_tokens=high, prefer=prefer))
             low = (high or 0) + 1
     return rules

@@ -21,7 +21,10 @@ CALLS = [
 @pytest.mark.skipif(not nvcc.find(), reason="needs nvcc")
 @pytest.mark.parametrize(
     ("op", "case", "architecture"),
-    [*((*call, architecture) for call in CALLS for architecture in ("80", "90a")), ("paged_attention", "head size 256", "90a")],
+    [
+        *((*call, architecture) for call in CALLS for architecture in ("80", "90a")),
+        ("paged_attention", "head size 256", "90a"),
+    ],
 )
 def test_the_sources_compile(op, case, architecture):
     call = registry._catalog.spec(op).describe(case_arguments(op, case, dtype=torch.bfloat16))
@@ -54,5 +57,7 @@ def test_a_call_in_place_allocates_nothing(op, case):
 @pytest.mark.parametrize("soft_cap", [1.0, 20.0, 30.0, 50.0, 1e4])
 @pytest.mark.parametrize("std", [1.0, 4.0, 7.0, 30.0])
 def test_the_caps_polynomial_gives_way_to_tanh_without_a_seam(soft_cap, std):
-    arguments = dense.call(Inputs("cuda", torch.float16), 300, 1500, std=std, soft_cap=soft_cap, causal=True, return_lse=True)
+    arguments = dense.call(
+        Inputs("cuda", torch.float16), 300, 1500, std=std, soft_cap=soft_cap, causal=True, return_lse=True
+    )
     assert registry.get("attention").check(**arguments, backend="cuda") < 0.02

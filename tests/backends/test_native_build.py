@@ -13,9 +13,18 @@ from opreg import registry
 from opreg.native import build
 from support import case_arguments
 
-SOURCE = '#include <stdexcept>\n#include "binding.h"\n#include "word.h"\nvoid opreg::run(const Arguments&) { throw std::runtime_error(WORD); }\n'
+SOURCE = """
+#include <stdexcept>
+#include "binding.h"
+#include "word.h"
+void opreg::run(const Arguments&) { throw std::runtime_error(WORD); }
+"""
 COMMAND = ["c++", "-std=c++17", "-shared", "-fPIC"]
-LOAD = "import sys, pathlib; from opreg.native.build import *; load(Toolchain(sys.argv[2:], ''), pathlib.Path(sys.argv[1]), {}, False)"
+LOAD = """
+import pathlib, sys
+from opreg.native import build
+build.load(build.Toolchain(sys.argv[2:], ""), pathlib.Path(sys.argv[1]), {}, False)
+"""
 
 
 @pytest.fixture
@@ -43,7 +52,10 @@ def test_a_module_is_built_once_and_again_when_a_header_or_the_compiler_changes(
 
 
 def test_two_processes_build_once(source):
-    processes = [subprocess.Popen([sys.executable, "-c", LOAD, source, *COMMAND], stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    processes = [
+        subprocess.Popen([sys.executable, "-c", LOAD, source, *COMMAND], stderr=subprocess.PIPE, text=True)
+        for _ in range(2)
+    ]
     assert sum(process.communicate()[1].count("building") for process in processes) == 1
     assert [process.returncode for process in processes] == [0, 0]
 

@@ -32,7 +32,9 @@ def test_every_16_bit_value_is_quantised_by_a_true_division(backend, device, dty
     caches = torch.zeros(2, 512, 1, len(scales), 128, dtype=cache_dtype, device=device)
     with only(backend):
         given = rows.to(device)
-        registry.get("kv_cache_write")(given, given, *caches, torch.arange(512, device=device), k_scale=scales.to(device))
+        registry.get("kv_cache_write")(
+            given, given, *caches, torch.arange(512, device=device), k_scale=scales.to(device)
+        )
     limit = torch.finfo(cache_dtype).max
     expected = (rows.float() / scales[:, None]).clamp(-limit, limit).to(cache_dtype)
     actual = caches[0, :, 0].cpu()
@@ -42,7 +44,9 @@ def test_every_16_bit_value_is_quantised_by_a_true_division(backend, device, dty
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
-@pytest.mark.parametrize(("op", "case"), [("rope_kv_write", "e4m3"), ("attention", "packed"), ("paged_attention", "changing mix")])
+@pytest.mark.parametrize(
+    ("op", "case"), [("rope_kv_write", "e4m3"), ("attention", "packed"), ("paged_attention", "changing mix")]
+)
 def test_our_gpu_kernels_never_synchronise(op, case, backend):
     arguments = case_arguments(op, case, "cuda", torch.float16)
     torch.cuda.set_sync_debug_mode("error")
@@ -66,11 +70,17 @@ def test_flashinfer_plans_once_for_each_batch_and_set_of_options():
 @pytest.mark.parametrize("op", ["rope", "paged_attention"])
 def test_a_kernel_runs_where_its_tensors_are(op, backend):
     with torch.cuda.device(0):
-        assert registry.get(op).check(**case_arguments(op, device="cuda:1", dtype=torch.float16), backend=backend) < 0.01
+        assert (
+            registry.get(op).check(**case_arguments(op, device="cuda:1", dtype=torch.float16), backend=backend) < 0.01
+        )
 
 
 def test_cpp_gives_the_same_bits_on_any_number_of_threads():
-    arguments, attend, threads = case_arguments("attention", "decode"), registry.get("attention", backend="cpp"), torch.get_num_threads()
+    arguments, attend, threads = (
+        case_arguments("attention", "decode"),
+        registry.get("attention", backend="cpp"),
+        torch.get_num_threads(),
+    )
     try:
         results = [(torch.set_num_threads(count), attend(**arguments))[1] for count in (1, 3)]
     finally:

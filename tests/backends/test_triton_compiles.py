@@ -28,6 +28,7 @@ CALLS = [
     ("attention", "packed"),
     ("paged_attention", "decode, cap and scale"),
     ("paged_attention", "latent attention"),
+    ("paged_attention", "head size 256"),
     ("merge_attention", "plain"),
 ]
 

@@ -39,7 +39,9 @@ def planted(tmp_path):
 
 @pytest.fixture
 def gemma(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((DATA / "model_configs.json").read_text())["Gemma-2-9B"]))
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((DATA / "model_configs.json").read_text())["Gemma-2-9B"])
+    )
     return ["--model-config", tmp_path / "config.json"]
 
 
@@ -84,7 +86,9 @@ def test_a_profile_tuned_on_a_gpu_is_obeyed(opreg_command):
     assert f"{first} comes first, by a rule in" in python("-m", "opreg", "explain", *options).stdout
 
 
-@pytest.mark.parametrize(("challenger", "wins"), [(Timing(8, 0.1), True), (Timing(9.7, 0), False), (Timing(8, 3), False)])
+@pytest.mark.parametrize(
+    ("challenger", "wins"), [(Timing(8, 0.1), True), (Timing(9.7, 0), False), (Timing(8, 3), False)]
+)
 def test_a_difference_within_noise_keeps_the_order(challenger, wins):
     assert beats(challenger, Timing(10, 0.1)) == wins
 

@@ -25,7 +25,13 @@ def file(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [TEXT, TEXT.replace("\n", "\r\n"), "\ufeff" + TEXT, TEXT.upper(), TEXT.replace("float16", "fp16").replace("max_", "max-")],
+    [
+        TEXT,
+        TEXT.replace("\n", "\r\n"),
+        "\ufeff" + TEXT,
+        TEXT.upper(),
+        TEXT.replace("float16", "fp16").replace("max_", "max-"),
+    ],
     ids=["clean", "CRLF", "BOM", "upper case", "other spellings"],
 )
 def test_a_rule_matches_by_operator_dtype_and_tokens(content, file):
@@ -34,9 +40,14 @@ def test_a_rule_matches_by_operator_dtype_and_tokens(content, file):
 
 
 def test_the_nearer_source_wins(file, monkeypatch):
-    tuned = f'[made_on]\ndevice = "cpu"\nhardware = "{machine.hardware(torch.device("cpu"))}"\n[[rules]]\nprefer = ["torch"]'
+    hardware = machine.hardware(torch.device("cpu"))
+    tuned = f'[made_on]\ndevice = "cpu"\nhardware = "{hardware}"\n[[rules]]\nprefer = ["torch"]'
     order = [chosen()]
-    for name, value in {"PROFILE": file(tuned, "tuned.toml"), "CONFIG": file('prefer = ["cpp"]'), "PREFER": "Torch, cpp"}.items():
+    for name, value in {
+        "PROFILE": file(tuned, "tuned.toml"),
+        "CONFIG": file('prefer = ["cpp"]'),
+        "PREFER": "Torch, cpp",
+    }.items():
         monkeypatch.setenv(f"OPREG_{name}", str(value))
         registry.configure()
         order.append(chosen())
@@ -78,7 +89,12 @@ def test_a_misspelt_variable_or_override_is_an_error(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "key", "value"),
-    [("default", "prefer", ()), ("debug", "verify", True), ("flashinfer", "prefer", ("flashinfer",)), ("no-compiler", "disable", ("cuda", "flashinfer", "cpp"))],
+    [
+        ("default", "prefer", ()),
+        ("debug", "verify", True),
+        ("flashinfer", "prefer", ("flashinfer",)),
+        ("no-compiler", "disable", ("cuda", "flashinfer", "cpp")),
+    ],
 )
 def test_a_ready_config_is_found_by_name_and_serves_a_call(name, key, value):
     registry.configure(name)
@@ -96,7 +112,10 @@ def test_nothing_is_read_from_the_working_directory(file, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('[made_on]\ndevice = "cpu"\nhardware = "Z80"\n[[rules]]\nprefer = ["torch"]', "tuned on Z80"), ("[made_o", "not valid TOML")],
+    [
+        ('[made_on]\ndevice = "cpu"\nhardware = "Z80"\n[[rules]]\nprefer = ["torch"]', "tuned on Z80"),
+        ("[made_o", "not valid TOML"),
+    ],
 )
 def test_a_foreign_or_damaged_profile_is_reported_once_and_not_used(content, cause, file, caplog):
     with registry.use(profile=file(content)):
@@ -109,7 +128,13 @@ def test_files_of_format_1_open_whole(monkeypatch):
     monkeypatch.setattr(machine, "hardware", lambda device: "AMD EPYC")
     registry.configure(DATA / "format-1" / "config.toml")
     policy = registry._policy()
-    assert [policy[key] for key in ("disable", "strict", "verify", "check_indices", "graph_safe")] == [("flashinfer",), False, True, True, True]
+    assert [policy[key] for key in ("disable", "strict", "verify", "check_indices", "graph_safe")] == [
+        ("flashinfer",),
+        False,
+        True,
+        True,
+        True,
+    ]
     assert list(policy.preferred("paged_attention", torch.device("cuda"), torch.bfloat16, 2)) == ["cuda", "triton"]
     assert [chosen(torch.bfloat16), chosen(torch.bfloat16, "batch of sequences")] == ["torch", "cpp"]
 

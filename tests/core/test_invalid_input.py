@@ -12,7 +12,9 @@ from support import case_arguments, only, targets
 
 
 def batch_with(**changes):
-    return lambda batch: dataclasses.replace(batch, **{name: change(getattr(batch, name)) for name, change in changes.items()})
+    return lambda batch: dataclasses.replace(
+        batch, **{name: change(getattr(batch, name)) for name, change in changes.items()}
+    )
 
 
 # operator, case, the argument, what becomes of it, and the complaint

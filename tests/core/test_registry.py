@@ -31,7 +31,8 @@ def served(*qkv, **options):
 
 def test_importing_opreg_and_finding_its_backends_loads_nothing_heavy():
     script = "import sys, torch, opreg; opreg.registry.get('rope', device='cpu')"
-    script += "; print({'triton', 'flashinfer', 'transformers', 'tvm_ffi'} & set(sys.modules), torch.cuda.is_initialized())"
+    script += "; print({'triton', 'flashinfer', 'transformers', 'tvm_ffi'} & set(sys.modules))"
+    script += "; print(torch.cuda.is_initialized())"
     assert python("-c", script).stdout.split() == ["set()", "False"]
 
 
@@ -166,7 +167,10 @@ def test_tasks_keep_their_own_overrides():
 def test_verify_catches_a_wrong_backend_on_every_call_and_names_the_element():
     add("mine")
     for _ in range(2):
-        with registry.use(verify=True), pytest.raises(ParityError, match=r"(?s)'mine'.*out\[0, 0, 0\] is 7.*\[6, 1, 4\]"):
+        with (
+            registry.use(verify=True),
+            pytest.raises(ParityError, match=r"(?s)'mine'.*out\[0, 0, 0\] is 7.*\[6, 1, 4\]"),
+        ):
             served()
 
 

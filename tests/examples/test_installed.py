@@ -12,16 +12,23 @@ from support import ROOT, python
 def install(source, tmp_path):
     """Returns the environment in which a new process finds it first."""
     copy = shutil.copytree(source, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    run = python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", copy)
+    run = python(
+        "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", copy
+    )
     assert run.returncode == 0, run.stderr
-    return {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")]), "PYTHONSAFEPATH": 1}
+    return {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), os.environ.get("PYTHONPATH", "")]),
+        "PYTHONSAFEPATH": 1,
+    }
 
 
 def test_the_wheel_holds_every_source_and_config(tmp_path):
     environment = install(ROOT, tmp_path)
     for folder, package in [("opreg", "opreg"), ("configs", "opreg_configs"), ("backends", ""), ("reference", "")]:
         files = [path for path in (ROOT / folder).rglob("*.*") if path.suffix != ".pyc"]
-        assert not [path for path in files if not (tmp_path / "site" / package / path.relative_to(ROOT / folder)).exists()]
+        assert not [
+            path for path in files if not (tmp_path / "site" / package / path.relative_to(ROOT / folder)).exists()
+        ]
     facts = json.loads(python("-m", "opreg", "info", "--config", "debug", "--json", **environment).stdout)
     assert facts["config"]["verify"]["from"].startswith(str(tmp_path / "site"))
 
@@ -42,8 +49,22 @@ def test_a_plugins_backend_and_operator_show_in_info_parity_and_tune(with_plugin
     assert operators["rms_norm"]["aten"]["gap"] is operators["attention"]["aten"]["gap"] is None
     cells = command(with_plugin, "parity", "--backend", "aten")
     assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "rms_norm"}
-    tuned = command(with_plugin, "tune", "--op", "rms_norm,attention", "--tokens", 8, "--context", 8, "--output", tmp_path / "p.toml")
-    assert {each["op"] for each in tuned["measurements"] if each["backend"] == "aten" and each["microseconds"]} == {"attention", "rms_norm"}
+    tuned = command(
+        with_plugin,
+        "tune",
+        "--op",
+        "rms_norm,attention",
+        "--tokens",
+        8,
+        "--context",
+        8,
+        "--output",
+        tmp_path / "p.toml",
+    )
+    assert {each["op"] for each in tuned["measurements"] if each["backend"] == "aten" and each["microseconds"]} == {
+        "attention",
+        "rms_norm",
+    }
 
 
 def test_a_kernel_author_gets_the_matrix_with_one_helper_and_compile_for_nothing(with_plugin, tmp_path):
@@ -52,9 +73,13 @@ def test_a_kernel_author_gets_the_matrix_with_one_helper_and_compile_for_nothing
         "test_parity = parity_test('aten', ops=['rms_norm'], devices=['cpu'])\n"
         "def test_compiles():\n"
         "    op, x = registry.get('rms_norm'), torch.randn(3, 8)\n"
-        "    assert torch.equal(torch.compile(lambda: op(x, x[0]), fullgraph=True, backend='aot_eager')(), op(x, x[0]))\n"
+        "    compiled = torch.compile(lambda: op(x, x[0]), fullgraph=True, backend='aot_eager')\n"
+        "    assert torch.equal(compiled(), op(x, x[0]))\n"
     )
-    assert "10 passed" in python("-m", "pytest", "-q", "--rootdir", tmp_path, tmp_path / "test_mine.py", **with_plugin).stdout
+    assert (
+        "10 passed"
+        in python("-m", "pytest", "-q", "--rootdir", tmp_path, tmp_path / "test_mine.py", **with_plugin).stdout
+    )
 
 
 def test_a_plugin_that_fails_to_import_is_reported_and_harms_nothing(tmp_path):
@@ -62,6 +87,14 @@ def test_a_plugin_that_fails_to_import_is_reported_and_harms_nothing(tmp_path):
     (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[opreg.backends]\nbroken = opreg_broken\n")
     (tmp_path / "opreg_broken.py").write_text("import a_missing_library\n")
-    run = python("-m", "opreg", "explain", "rope", "--device", "cpu", PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
+    run = python(
+        "-m",
+        "opreg",
+        "explain",
+        "rope",
+        "--device",
+        "cpu",
+        PYTHONPATH=os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]),
+    )
     assert (run.returncode, run.stderr.count("a_missing_library")) == (0, 1)
     assert "served by cpp" in run.stdout

@@ -14,7 +14,17 @@ CALLS = [
     *(("mrope", case) for case in ("plain", "interleaved GPT-J", "three text tokens")),
     *(
         ("attention", case)
-        for case in ("plain", "decode", "causal", "cap", "window", "sinks", "batch of sequences", "packed", "narrower values")
+        for case in (
+            "plain",
+            "decode",
+            "causal",
+            "cap",
+            "window",
+            "sinks",
+            "batch of sequences",
+            "packed",
+            "narrower values",
+        )
     ),
 ]
 
@@ -36,7 +46,11 @@ def test_gradients_equal_the_references(op, case, device, monkeypatch):
 
 
 def test_rows_without_keys_have_no_gradient(device):
-    found = gradients_of(registry.get("attention"), case_arguments("attention", "more queries than keys", device) | {"return_lse": False}, ["query", "key"])
+    found = gradients_of(
+        registry.get("attention"),
+        case_arguments("attention", "more queries than keys", device) | {"return_lse": False},
+        ["query", "key"],
+    )
     assert all(gradient.isfinite().all() for gradient in found)
     assert not found[0][:3].any()
 
@@ -57,7 +71,13 @@ def test_gradients_flow_through_a_rotation_in_place(compiled, device):
 
 @pytest.mark.parametrize(
     ("op", "name"),
-    [("rope", "cos_sin_cache"), ("kv_cache_write", "key"), ("rope_kv_write", "value"), ("paged_attention", "query"), ("merge_attention", "lse_a")],
+    [
+        ("rope", "cos_sin_cache"),
+        ("kv_cache_write", "key"),
+        ("rope_kv_write", "value"),
+        ("paged_attention", "query"),
+        ("merge_attention", "lse_a"),
+    ],
 )
 def test_an_input_whose_gradient_does_not_exist_is_refused(op, name):
     arguments = case_arguments(op, SPECS[op].cases[0].name, "cpu")
@@ -75,7 +95,10 @@ def test_a_second_derivative_is_refused():
         gradient.sum().backward()
 
 
-@pytest.mark.parametrize(("op", "case", "written"), [("rope", "in place", "key"), ("kv_cache_write", "plain", "value_cache"), ("attention", "views and out", "out")])
+@pytest.mark.parametrize(
+    ("op", "case", "written"),
+    [("rope", "in place", "key"), ("kv_cache_write", "plain", "value_cache"), ("attention", "views and out", "out")],
+)
 def test_autograd_notices_a_write(op, case, written, device):
     arguments, weight = case_arguments(op, case, device), torch.ones((), device=device, requires_grad=True)
     for _ in range(2):  # the first call, and a remembered one

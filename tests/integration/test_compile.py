@@ -61,7 +61,9 @@ def split(qkv):
 
 def step(fused, layer, positions, slots, table, lengths, query, key, value, key_cache, value_cache):
     if fused:
-        registry.get("rope_kv_write")(positions, query, key, value, 64, layer.cos_sin_cache, key_cache, value_cache, slots)
+        registry.get("rope_kv_write")(
+            positions, query, key, value, 64, layer.cos_sin_cache, key_cache, value_cache, slots
+        )
     else:
         layer(positions, query, key, inplace=True)
         registry.get("kv_cache_write")(key, value, key_cache, value_cache, slots)
@@ -80,7 +82,10 @@ def test_a_layer_on_views_compiles_once_and_copies_no_cache(fused, views, device
     compiled = compiler(whole) if views == "made inside" else partial(whole, inner=compiler(step))
     compiled = torch.inference_mode(views == "made in inference mode")(compiled)
     for tokens in (5, 9, 33):
-        positions, table = torch.randint(16, (tokens,), device=device), torch.randperm(1000, device=device)[:tokens, None].clone()
+        positions, table = (
+            torch.randint(16, (tokens,), device=device),
+            torch.randperm(1000, device=device)[:tokens, None].clone(),
+        )
         indices = positions, table[:, 0] * 16 + positions, table, positions + 1
         qkv = torch.randn(tokens, 512, device=device).half()
         with torch.inference_mode(views == "made in inference mode"):
@@ -113,7 +118,10 @@ def test_layers_compile_whole(device):
     positions, slots = torch.randint(32, (3, 7), device=device), torch.arange(7, device=device)
     query, key = torch.randn(2, 7, 2, 64, device=device)
     caches = torch.zeros(2, 2, 3, 2, 16, 64, device=device).unbind()
-    results = [run(positions, query, key, cache, slots) for run, cache in zip((torch.compile(model, fullgraph=True, dynamic=True), model), caches, strict=True)]
+    results = [
+        run(positions, query, key, cache, slots)
+        for run, cache in zip((torch.compile(model, fullgraph=True, dynamic=True), model), caches, strict=True)
+    ]
     torch.testing.assert_close((results[0], caches[0]), (results[1], caches[1]), rtol=0, atol=0)
 
 
@@ -123,7 +131,9 @@ def test_checks_and_selection_happen_when_the_compiled_call_runs(scratch_registr
         return torch.full_like(query, 7), None
 
     rope, table, query = registry.get("rope"), torch.rand(4, 8), torch.randn(2, 8)
-    compiled = torch.compile(lambda positions: rope(positions, query, None, 8, table)[0], fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda positions: rope(positions, query, None, 8, table)[0], fullgraph=True, backend="aot_eager"
+    )
     with registry.use(prefer=["torch"]):
         assert (compiled(torch.tensor([0, 1])) != 7).all()
     with registry.use(prefer=["marked"]):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 
 import pytest
@@ -44,8 +43,12 @@ def check_on_this_rank():
 
     for op, spec in registry._catalog.specs.items():
         plain = case_arguments(op)
-        dims = {name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None}
-        sharded = plain | {name: distribute_tensor(plain[name].clone(), mesh, [Shard(dim)]) for name, dim in dims.items()}
+        dims = {
+            name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None
+        }
+        sharded = plain | {
+            name: distribute_tensor(plain[name].clone(), mesh, [Shard(dim)]) for name, dim in dims.items()
+        }
         actual, expected = registry.get(op)(**sharded), registry.get(op)(**plain)
         torch.testing.assert_close(tuple(map(whole, actual)) if isinstance(actual, tuple) else whole(actual), expected)
         after = [dict(named_tensors(arguments)) for arguments in (map_tensors(whole, sharded), plain)]

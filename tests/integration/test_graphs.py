@@ -54,7 +54,9 @@ def test_a_backend_that_is_not_safe_in_a_graph_is_passed_over_during_capture():
 @pytest.mark.parametrize("q_lens", [None, (1, 3000, 1, 2)], ids=["decode", "mixed"])
 def test_two_streams_at_once_give_the_same_bits_on_every_run(backend, q_lens):
     attend = registry.get("paged_attention", backend=backend)
-    calls = [paged.call(Inputs("cuda", torch.bfloat16, seed), (9000, 3000, 77, 20000), q_lens, (8, 2)) for seed in (0, 1)]
+    calls = [
+        paged.call(Inputs("cuda", torch.bfloat16, seed), (9000, 3000, 77, 20000), q_lens, (8, 2)) for seed in (0, 1)
+    ]
     expected = [attend(**arguments) for arguments in calls]
     streams, results = [torch.cuda.Stream() for _ in calls], []
     torch.cuda.synchronize()

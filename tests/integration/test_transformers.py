@@ -56,7 +56,9 @@ def batch(padding, device="cpu"):
 def test_logits_equal_eagers(model_type, padding, device):
     inputs = batch(padding, device)
     with torch.no_grad():
-        expected, actual = (model(**inputs).logits[inputs["attention_mask"].bool()] for model in pair(model_type, device))
+        expected, actual = (
+            model(**inputs).logits[inputs["attention_mask"].bool()] for model in pair(model_type, device)
+        )
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -64,14 +66,24 @@ def test_logits_equal_eagers(model_type, padding, device):
 @pytest.mark.parametrize("padding", [None, "left"])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_greedy_tokens_equal_eagers(model_type, padding, cache, device):
-    options = batch(padding, device) | {"max_new_tokens": 9, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    options = batch(padding, device) | {
+        "max_new_tokens": 9,
+        "do_sample": False,
+        "cache_implementation": cache,
+        "disable_compile": True,
+    }
     expected, actual = (model.generate(**options) for model in pair(model_type, device))
     assert torch.equal(actual, expected)
 
 
 def test_an_image_passes_through_both_towers():
     tokens = torch.tensor([[5, 98, 99, 99, 99, 99, 7, 8]])
-    inputs = {"input_ids": tokens, "mm_token_type_ids": (tokens == 99).int(), "pixel_values": torch.randn(16, 24), "image_grid_thw": torch.tensor([[1, 4, 4]])}
+    inputs = {
+        "input_ids": tokens,
+        "mm_token_type_ids": (tokens == 99).int(),
+        "pixel_values": torch.randn(16, 24),
+        "image_grid_thw": torch.tensor([[1, 4, 4]]),
+    }
     with torch.no_grad():
         expected, actual = (model(**inputs).logits for model in pair("qwen2_vl"))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)

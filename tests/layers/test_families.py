@@ -95,7 +95,9 @@ def test_any_other_family_is_refused_or_warned_of(model_type):
 
 
 def test_every_listed_family_is_swept():
-    assert {name for table in ("pairing", "refused") for names in _tables()[table].values() for name in names.split()} <= set(MODELS)
+    assert {
+        name for table in ("pairing", "refused") for names in _tables()[table].values() for name in names.split()
+    } <= set(MODELS)
 
 
 @pytest.mark.parametrize("model_type", KNOWN)
@@ -137,7 +139,11 @@ def test_a_real_models_config_equals_transformers(name):
 def test_rules_that_follow_the_length_equal_transformers_at_the_longest(name):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    dynamic = {"model_type": "llama", "max_position_embeddings": 4096, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+    dynamic = {
+        "model_type": "llama",
+        "max_position_embeddings": 4096,
+        "rope_scaling": {"type": "dynamic", "factor": 4.0},
+    }
     config = transformers.AutoConfig.for_model(**copy.deepcopy(REAL_CONFIGS.get(name, dynamic)))
     frequencies, multiplier = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu", seq_len=16384)
     angles = torch.arange(TABLE_LENGTH)[:, None] * frequencies

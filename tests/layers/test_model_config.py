@@ -7,7 +7,13 @@ import torch
 
 from opreg import ConfigError, RotaryEmbedding
 
-LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 64, "rope_theta": 5e5}
+LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 128,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 64,
+    "rope_theta": 5e5,
+}
 SCALED = LLAMA | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}
 TEXT = json.dumps(SCALED, indent=2)
 
@@ -26,7 +32,9 @@ TEXT = json.dumps(SCALED, indent=2)
 )
 def test_a_file_as_users_save_it_gives_the_same_table(content, tmp_path):
     (tmp_path / "config.json").write_bytes(content)
-    assert torch.equal(RotaryEmbedding.from_config(tmp_path).cos_sin_cache, RotaryEmbedding.from_config(SCALED).cos_sin_cache)
+    assert torch.equal(
+        RotaryEmbedding.from_config(tmp_path).cos_sin_cache, RotaryEmbedding.from_config(SCALED).cos_sin_cache
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +64,11 @@ def test_a_bad_key_is_named(keys, cause):
         RotaryEmbedding.from_config(LLAMA | keys)
 
 
-@pytest.mark.parametrize(("content", "cause"), [(None, "No such file"), (TEXT[:-3], "not valid JSON"), ("[]", "table of keys"), (" " * 2**25, "at most")], ids=["missing", "cut", "list", "huge"])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(None, "No such file"), (TEXT[:-3], "not valid JSON"), ("[]", "table of keys"), (" " * 2**25, "at most")],
+    ids=["missing", "cut", "list", "huge"],
+)
 def test_a_bad_file_is_named(content, cause, tmp_path):
     if content:
         (tmp_path / "model.json").write_text(content)

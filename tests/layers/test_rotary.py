@@ -10,7 +10,9 @@ from opreg import ConfigError, InvalidInputError, MRotaryEmbedding, RotaryEmbedd
 
 
 def scaled(max_position=64, base=10000, table_length=None, **rule):
-    return get_rope(64, rotary_dim=64, max_position=max_position, base=base, rope_scaling=rule, table_length=table_length)
+    return get_rope(
+        64, rotary_dim=64, max_position=max_position, base=base, rope_scaling=rule, table_length=table_length
+    )
 
 
 def frequencies(layer):
@@ -40,7 +42,9 @@ def test_yarns_multiplier(rule, multiplier):
 def test_yarn_without_truncation_ramps_between_fractions():
     yarn = scaled(4096, 150000, 2, type="yarn", factor=32, truncate=False)
     slowed = (1 - frequencies(yarn) / frequencies(scaled(base=150000))) / (1 - 1 / 32)
-    torch.testing.assert_close(slowed, ((torch.arange(32.0).double() - 8.0928) / (17.3980 - 8.0928)).clamp(0, 1), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        slowed, ((torch.arange(32.0).double() - 8.0928) / (17.3980 - 8.0928)).clamp(0, 1), rtol=0, atol=1e-4
+    )
 
 
 def test_a_scaled_table_reaches_its_stretch_and_its_length_changes_no_angle():

@@ -10,10 +10,13 @@ from opreg.call import map_tensors
 from opreg.ops.cases import attention, kv_cache, paged_attention, rope
 from support import targets
 
-quickly = settings(max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+quickly = settings(
+    max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
 groups = st.sampled_from([(1, 1), (4, 2), (7, 1), (36, 3)])
 scoring = st.fixed_dictionaries(
-    {"causal": st.just(True), "window": st.none() | st.integers(1, 150)} | {"soft_cap": st.floats(0.5, 60), "return_lse": st.just(True), "sinks": st.booleans()}
+    {"causal": st.just(True), "window": st.none() | st.integers(1, 150)}
+    | {"soft_cap": st.floats(0.5, 60), "return_lse": st.just(True), "sinks": st.booleans()}
 ) | st.fixed_dictionaries({"causal": st.just(False), "soft_cap": st.just(30.0), "scale": st.floats(0.01, 0.5)})
 
 
@@ -31,7 +34,13 @@ def check(op, backend, inputs, arguments, padding):
 
 @pytest.mark.parametrize(("backend", "device"), targets("rope"))
 @quickly
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=2), groups, st.booleans(), st.booleans(), st.sampled_from([0, 1, 8]))
+@given(
+    st.lists(st.integers(0, 9), min_size=1, max_size=2),
+    groups,
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([0, 1, 8]),
+)
 def test_rope(backend, device, tokens, heads, flat, inplace, padding):
     inputs = Inputs(device, torch.float16)
     check("rope", backend, inputs, rope.call(inputs, tokens, heads, 128, 64, flat=flat, inplace=inplace), padding)
@@ -39,7 +48,13 @@ def test_rope(backend, device, tokens, heads, flat, inplace, padding):
 
 @pytest.mark.parametrize(("backend", "device"), targets("kv_cache_write"))
 @quickly
-@given(st.integers(0, 20), st.integers(1, 5), st.sampled_from([4, 7, 16]), st.sampled_from(["NHD", "HND"]), st.sampled_from([0, 1, 8]))
+@given(
+    st.integers(0, 20),
+    st.integers(1, 5),
+    st.sampled_from([4, 7, 16]),
+    st.sampled_from(["NHD", "HND"]),
+    st.sampled_from([0, 1, 8]),
+)
 def test_kv_cache_write(backend, device, tokens, heads, block_size, layout, padding):
     inputs = Inputs(device, torch.float16)
     arguments = kv_cache.call(inputs, tokens, heads, block_size=block_size, layout=layout)
@@ -47,7 +62,9 @@ def test_kv_cache_write(backend, device, tokens, heads, block_size, layout, padd
     check("kv_cache_write", backend, inputs, arguments, padding)
 
 
-@pytest.mark.parametrize(("backend", "device"), [each for each in targets("attention") if each.values[0] != "flashinfer"])
+@pytest.mark.parametrize(
+    ("backend", "device"), [each for each in targets("attention") if each.values[0] != "flashinfer"]
+)
 @quickly
 @given(st.integers(1, 4) | st.integers(0, 200), st.integers(0, 400), groups, scoring, st.sampled_from([0, 8]))
 def test_attention(backend, device, queries, keys, heads, options, padding):
@@ -55,9 +72,16 @@ def test_attention(backend, device, queries, keys, heads, options, padding):
     check("attention", backend, inputs, attention.call(inputs, queries, keys, heads, **options), padding)
 
 
-@pytest.mark.parametrize(("backend", "device"), [each for each in targets("paged_attention") if each.values[0] != "flashinfer"])
+@pytest.mark.parametrize(
+    ("backend", "device"), [each for each in targets("paged_attention") if each.values[0] != "flashinfer"]
+)
 @quickly
-@given(st.lists(st.tuples(st.integers(0, 700), st.integers(0, 2) | st.integers(0, 150)), min_size=1, max_size=6), groups, scoring, st.integers(0, 3))
+@given(
+    st.lists(st.tuples(st.integers(0, 700), st.integers(0, 2) | st.integers(0, 150)), min_size=1, max_size=6),
+    groups,
+    scoring,
+    st.integers(0, 3),
+)
 def test_paged_attention(backend, device, lengths, heads, options, spare_rows):
     inputs = Inputs(device, torch.float16)
     arguments = paged_attention.call(inputs, *zip(*lengths, strict=True), heads, padding=spare_rows, **options)

@@ -26,11 +26,15 @@ def test_a_position_off_the_table_spoils_only_the_rotated_lanes():
 @pytest.mark.parametrize(("interleaved", "axes"), [(False, [0, 0, 0, 1, 1, 2]), (True, [0, 1, 2, 0, 1, 0])])
 def test_mrope_gives_each_frequency_its_axis(interleaved, axes):
     table = torch.cat([torch.arange(3.0)[:, None].expand(3, 6), torch.zeros(3, 6)], dim=1)  # cos is the position
-    query, _ = reference.mrope(torch.arange(3)[:, None], torch.ones(1, 12), None, 12, table, sections=(3, 2, 1), interleaved=interleaved)
+    query, _ = reference.mrope(
+        torch.arange(3)[:, None], torch.ones(1, 12), None, 12, table, sections=(3, 2, 1), interleaved=interleaved
+    )
     assert query.tolist() == [axes * 2]
 
 
-@pytest.mark.parametrize(("layout", "shape", "row"), [("NHD", (4, 16, 8, 2), (1, 1)), ("HND", (4, 8, 16, 2), (1, slice(None), 1))])
+@pytest.mark.parametrize(
+    ("layout", "shape", "row"), [("NHD", (4, 16, 8, 2), (1, 1)), ("HND", (4, 8, 16, 2), (1, slice(None), 1))]
+)
 def test_slot_17_is_row_1_of_block_1_and_padding_is_skipped(layout, shape, row):
     rows, (keys, values), expected = torch.rand(3, 8, 2), torch.zeros(2, *shape), torch.zeros(shape)
     reference.kv_cache_write(rows, -rows, keys, values, torch.tensor([17, -1]), layout=layout)
@@ -43,7 +47,10 @@ def test_slot_17_is_row_1_of_block_1_and_padding_is_skipped(layout, shape, row):
 def test_float8_divides_by_the_scale_and_saturates(dtype, limit):
     rows, (keys, values) = torch.tensor([[[1e6, -1e6, 3.0]]]), torch.zeros(2, 1, 1, 1, 3, dtype=dtype)
     reference.kv_cache_write(rows, rows, keys, values, torch.tensor([0]), k_scale=0.5, v_scale=2.0)
-    assert (keys.float().flatten().tolist(), values.float().flatten().tolist()) == ([limit, -limit, 6], [limit, -limit, 1.5])
+    assert (keys.float().flatten().tolist(), values.float().flatten().tolist()) == (
+        [limit, -limit, 6],
+        [limit, -limit, 1.5],
+    )
 
 
 def test_the_preamble_normalises_before_it_turns():
@@ -72,7 +79,9 @@ def column(*values):
     ids=["cap", "cap before mask", "window", "causal alignment", "no key", "scale", "sink"],
 )
 def test_attention(queries, scores, values, options, out, lse):
-    actual = reference.attention(torch.ones(queries, 1, 1), column(*scores), column(*values), return_lse=True, **options)
+    actual = reference.attention(
+        torch.ones(queries, 1, 1), column(*scores), column(*values), return_lse=True, **options
+    )
     torch.testing.assert_close(actual, (column(*out), column(*lse)[..., 0]))
 
 

@@ -20,9 +20,7 @@ class Shape(NamedTuple):
     heads: int
 
     def layer(self, device, kind=RotaryEmbedding):
-        return kind(self.head_size, self.rotary_dim, self.max_position, self.base, True, self.dtype).to(
-            device
-        )
+        return kind(self.head_size, self.rotary_dim, self.max_position, self.base, True, self.dtype).to(device)
 
     def inputs(self, device, with_offsets):
         positions = torch.arange(self.length, device=device).repeat(self.batch)
@@ -31,10 +29,7 @@ class Shape(NamedTuple):
         return positions, query, key, offsets
 
 
-SHAPES = [
-    Shape(128, 64, 4096, 10000, torch.float32, 4, 32, 8),
-    Shape(64, 32, 2048, 8000, torch.bfloat16, 2, 16, 4),
-]
+SHAPES = [Shape(128, 64, 4096, 10000, torch.float32, 4, 32, 8), Shape(64, 32, 2048, 8000, torch.bfloat16, 2, 16, 4)]
 pytestmark = [
     pytest.mark.parametrize(("shape", "backend", "device"), grid("rope", SHAPES)),
     pytest.mark.parametrize("with_offsets", [False, True], ids=["no offsets", "offsets"]),
@@ -68,9 +63,7 @@ def test_a_kernel_authors_subclass_equals_a_plain_layer(shape, backend, device, 
             self.cos_sin_cache = self.cos_sin_cache.to(query.device, dtype=query.dtype)
             positions = positions if offsets is None else positions + offsets
             kernel = registry.get("rope", backend=backend)
-            kernel(
-                positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style, inplace=True
-            )
+            kernel(positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style, inplace=True)
             return query, key
 
     positions, query, key, offsets = shape.inputs(device, with_offsets)

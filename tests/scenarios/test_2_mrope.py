@@ -39,15 +39,9 @@ def too_slow_for_a_cpu(case):
 @cache
 def layer_for(max_position, scaling, device):
     yarn = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": max_position}
-    rules = {
-        "unscaled": {"type": "mrope"},
-        "yarn": yarn,
-        "interleaved yarn": yarn | {"mrope_interleaved": True},
-    }
+    rules = {"unscaled": {"type": "mrope"}, "yarn": yarn, "interleaved yarn": yarn | {"mrope_interleaved": True}}
     rope_scaling = rules[scaling] | {"mrope_section": [16, 24, 24]}
-    layer = get_rope(
-        HEAD_SIZE, rotary_dim=HEAD_SIZE, max_position=max_position, base=1e6, rope_scaling=rope_scaling
-    )
+    layer = get_rope(HEAD_SIZE, rotary_dim=HEAD_SIZE, max_position=max_position, base=1e6, rope_scaling=rope_scaling)
     return layer.to(device)
 
 
@@ -62,9 +56,7 @@ def problem(case, device):
     return layer, (positions, query, key), layer.forward_native(positions, query, key)
 
 
-@pytest.mark.parametrize(
-    ("case", "backend", "device"), grid("mrope", CASES, too_slow_for_a_cpu=too_slow_for_a_cpu)
-)
+@pytest.mark.parametrize(("case", "backend", "device"), grid("mrope", CASES, too_slow_for_a_cpu=too_slow_for_a_cpu))
 def test_mrope_equals_the_native_path(case, backend, device):
     layer, inputs, expected = problem(case, device)
     with only(backend):

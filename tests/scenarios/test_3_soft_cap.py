@@ -78,9 +78,7 @@ def test_kernels_built_side_by_side_need_no_building_in_the_run(backend, device,
             assert_matches(case, registry.get("attention")(**arguments), expected)
 
 
-@pytest.mark.parametrize(
-    ("case", "backend", "device"), grid("attention", CASES, too_slow_for_a_cpu=too_slow_for_a_cpu)
-)
+@pytest.mark.parametrize(("case", "backend", "device"), grid("attention", CASES, too_slow_for_a_cpu=too_slow_for_a_cpu))
 def test_capped_attention_equals_the_formula(case, backend, device):
     arguments, expected = problem(case, device)
     with only(backend):

@@ -8,8 +8,22 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-YARN = {"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 1, "original_max_position_embeddings": 4096}
-CONFIG = {"model_type": "deepseek_v3", "qk_rope_head_dim": 64, "max_position_embeddings": 163840, "rope_theta": 10000, "rope_scaling": YARN}
+YARN = {
+    "type": "yarn",
+    "factor": 40,
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "mscale": 1,
+    "mscale_all_dim": 1,
+    "original_max_position_embeddings": 4096,
+}
+CONFIG = {
+    "model_type": "deepseek_v3",
+    "qk_rope_head_dim": 64,
+    "max_position_embeddings": 163840,
+    "rope_theta": 10000,
+    "rope_scaling": YARN,
+}
 USUAL_MULTIPLIER = 0.1 * math.log(40) + 1
 
 

@@ -79,7 +79,8 @@ static std::vector<Token> tokens_of(const Attention& a) {
   std::vector<Token> tokens;
   for (int i = 0; i < a.sequences + (a.q_bounds.inners > 0); ++i) {
     const bool is_real = i < a.sequences, is_packed = a.q_bounds.inners > 0;
-    const int q_start = is_packed ? a.q_bounds[i] : 0, queries = (is_packed && is_real ? a.q_bounds[i + 1] : a.queries) - q_start;
+    const int q_start = is_packed ? a.q_bounds[i] : 0,
+              queries = (is_packed && is_real ? a.q_bounds[i + 1] : a.queries) - q_start;
     const int k_start = a.k_bounds.data ? a.k_bounds[i] : 0;
     const int keys = !is_real ? 0 : kPaged ? a.kv_lens[i] : is_packed ? a.k_bounds[i + 1] - k_start : a.keys;
     for (int j = 0, position = keys - queries; j < queries; ++j, ++position) {
@@ -92,7 +93,8 @@ static std::vector<Token> tokens_of(const Attention& a) {
 
 static void attend(const Attention& a, const Token& token, const Span& span, Query* queries, Row* rows) {
   for (int head = 0; head < a.query.count; ++head) {
-    widen<kHeadSize>(a.query.at(token.outer, token.inner, head), a.query.lane_stride, reinterpret_cast<float*>(queries[head].lanes));
+    widen<kHeadSize>(a.query.at(token.outer, token.inner, head), a.query.lane_stride,
+                     reinterpret_cast<float*>(queries[head].lanes));
   }
   Floats keys[kWidth][kKeyRegisters] = {}, values[kWidth][kValueRegisters] = {}, lane;
   for (int i = 0; i < kWidth; ++i) lane[i] = i;
@@ -117,10 +119,13 @@ static void attend(const Attention& a, const Token& token, const Span& span, Que
       for (int i = 0; i < kWidth; ++i) {
         const Place &place = places[turn][i], &next = places[turn ^ is_last][i];
         widen<kHeadSize>(place.key + kv_head * a.key.head_stride, a.key.lane_stride, reinterpret_cast<float*>(keys[i]));
-        widen<kValueSize>(place.value + kv_head * a.value.head_stride, a.value.lane_stride, reinterpret_cast<float*>(values[i]));
+        widen<kValueSize>(place.value + kv_head * a.value.head_stride, a.value.lane_stride,
+                          reinterpret_cast<float*>(values[i]));
         const int next_head = is_last ? 0 : kv_head + 1;
-        for (int at = 0; at < kHeadSize; at += 64 / sizeof(Stored)) __builtin_prefetch(next.key + next_head * a.key.head_stride + at, 0, 2);
-        for (int at = 0; at < kValueSize; at += 64 / sizeof(Stored)) __builtin_prefetch(next.value + next_head * a.value.head_stride + at, 0, 2);
+        for (int at = 0; at < kHeadSize; at += 64 / sizeof(Stored))
+          __builtin_prefetch(next.key + next_head * a.key.head_stride + at, 0, 2);
+        for (int at = 0; at < kValueSize; at += 64 / sizeof(Stored))
+          __builtin_prefetch(next.value + next_head * a.value.head_stride + at, 0, 2);
       }
       for (int head = kv_head * a.group; head < (kv_head + 1) * a.group; ++head) {
         Floats scores = queries[head].score(keys) * (a.scale * a.k_scale[kv_head]);
@@ -140,7 +145,9 @@ static void finish(const Attention& a, const Token& token, int head, Row& row) {
   const float mass = sum_of(row.masses);
   for (Floats& lanes : row.total) lanes *= mass == 0 ? 0 : a.v_scale[head / a.group] / mass;
   narrow<kValueSize>(reinterpret_cast<float*>(row.total), a.out.at(token.outer, token.inner, head), a.out.lane_stride);
-  if (a.lse) a.lse[(int64_t{token.outer} * a.queries + token.inner) * a.query.count + head] = (row.peak + std::log2(mass)) / kLog2E;
+  if (a.lse)
+    a.lse[(int64_t{token.outer} * a.queries + token.inner) * a.query.count + head] =
+        (row.peak + std::log2(mass)) / kLog2E;
 }
 
 static void run(const Arguments& arguments) {
@@ -153,8 +160,10 @@ static void run(const Arguments& arguments) {
   std::vector<Span> spans;
   for (Token& token : tokens) {
     token.first_span = spans.size();
-    for (int64_t first = token.first_key; first < token.stop_key || first == token.first_key; first += length, ++token.spans) {
-      spans.push_back({static_cast<int>(&token - tokens.data()), static_cast<int>(first), static_cast<int>(std::min<int64_t>(first + length, token.stop_key))});
+    for (int64_t first = token.first_key; first < token.stop_key || first == token.first_key;
+         first += length, ++token.spans) {
+      spans.push_back({static_cast<int>(&token - tokens.data()), static_cast<int>(first),
+                       static_cast<int>(std::min<int64_t>(first + length, token.stop_key))});
     }
   }
 

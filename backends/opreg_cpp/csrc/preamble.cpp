@@ -16,7 +16,8 @@ struct Angles {
     if (kPairs == 0) return;
     const Angle* rows[kAxes];
     for (int axis = 0; axis < kAxes; ++axis) {
-      rows[axis] = p.table + p.positions.read(p.positions.offset(outer, inner) + axis * p.axis_stride) * p.table_row_stride;
+      rows[axis] =
+          p.table + p.positions.read(p.positions.offset(outer, inner) + axis * p.axis_stride) * p.table_row_stride;
     }
     for (int i = 0; i < kPairs; ++i) {
       const Angle* own = rows[axis_of(i)] + i * p.table_lane_stride;

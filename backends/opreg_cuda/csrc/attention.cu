@@ -10,10 +10,6 @@
 #include "attention/decode.cuh"
 #endif
 
-#ifndef OPREG_PER_SM
-#define OPREG_PER_SM kDecodeBlocksPerSm
-#endif
-
 namespace opreg {
 
 static void run(const Arguments& arguments) {
@@ -24,13 +20,14 @@ static void run(const Arguments& arguments) {
   call.workspace = arguments.tensor(kWorkspace).data<char>();
   const Device device(arguments.tensor(Attention::kQuery));
   const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
-  const int blocks = sms * (OPREG_PREFILL ? 1 : OPREG_PER_SM);
+  const int blocks = sms * (OPREG_PREFILL ? 1 : kDecodeBlocksPerSm);
   if (arguments.tensor(kWorkspace).size(0) < kWorkspaceHeader + blocks * sizeof(Mailbox)) {
     throw std::logic_error("the workspace is too small");
   }
   const DecodeGrid grid(call, sms, blocks);
 #if OPREG_PREFILL
-  device.launch(prefill, blocks, kPrefillThreads, sizeof(PrefillShared), call, grid, TensorMaps(call), CapPolynomial(call));
+  device.launch(prefill, blocks, kPrefillThreads, sizeof(PrefillShared), call, grid, TensorMaps(call),
+                CapPolynomial(call));
 #else
   device.launch(decode<kDecodeWarps>, grid.ranges * grid.columns, 32 * kDecodeWarps, 0, call, grid);
 #endif

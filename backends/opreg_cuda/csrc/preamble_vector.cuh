@@ -105,7 +105,9 @@ struct Norm {
   float weights[2][kLanes];
 
   __device__ void load(const Weights<Element>& norm, const int (&first_lane)[2]) {
-    const auto take = [&](auto* data) { unpack(data + first_lane[0], weights[0]), unpack(data + first_lane[1], weights[1]); };
+    const auto take = [&](auto* data) {
+      unpack(data + first_lane[0], weights[0]), unpack(data + first_lane[1], weights[1]);
+    };
     norm.is_float ? take(static_cast<const float*>(norm.data)) : take(static_cast<const Element*>(norm.data));
   }
 

@@ -16,9 +16,7 @@ from opreg_triton.kernels.schedule import describe, locate
 LOWEST = tl.constexpr(-3e38)  # the peak of a row that has seen no key
 
 
-@triton.jit(
-    do_not_specialize=["sequences", "queries", "keys", "blocks", "table_stride", "spare_slots", "window"]
-)
+@triton.jit(do_not_specialize=["sequences", "queries", "keys", "blocks", "table_stride", "spare_slots", "window"])
 def attention(
     query: tl.tuple,
     key: tl.tuple,
@@ -48,6 +46,7 @@ def attention(
     VALUE_LANES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     CAUSAL: tl.constexpr,
+    NEGATED: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SM: tl.constexpr,
@@ -61,9 +60,7 @@ def attention(
         slot, kv_head = tl.program_id(0) % slots, tl.program_id(0) // slots
     await_inputs(SM)
     sizes = (sequences, queries, keys)
-    sequence, tile, part, parts, is_sound = locate(
-        batch, sizes, slot, spare_slots, window, GROUP, ROWS, SPLIT
-    )
+    sequence, tile, part, parts, is_sound = locate(batch, sizes, slot, spare_slots, window, GROUP, ROWS, SPLIT)
     q_start, q_len, k_start, k_len, _, fits = describe(batch, sizes, sequence)
     q_start, q_len = tl.where(is_sound, q_start, 0), tl.where(is_sound, q_len, queries)
     if (tile < 0) | (tile * ROWS >= q_len * GROUP):
@@ -83,24 +80,30 @@ def attention(
     if CAUSAL:
         start, stop = tl.maximum(first - window + 1, 0), tl.maximum(last + 1, 0)
         common_start, common_stop = tl.maximum(last - window + 1, 0), first + 1
+    lowest = start
+    if KEYS % BLOCK_SIZE == 0:  # steps take whole blocks, so a key's row in its block is the same in each
+        start = start // BLOCK_SIZE * BLOCK_SIZE
     if SPLIT:
         share = tl.cdiv(tl.cdiv(stop - start, parts), KEYS) * KEYS
         start = tl.minimum(start + part * share, stop)
         stop = tl.minimum(start + share, stop)
     is_spoilt = ~(is_sound & fits)
-    table = ()
-    if len(batch.table) > 0:
-        table = (batch.table[0] + sequence.to(tl.int64) * table_stride, batch.table[1])
+    table = batch.table
+    if len(table) > 0:
+        table = (table[0] + sequence.to(tl.int64) * table_stride, table[1])
         # A bad block spoils its whole sequence, so the outer parts also look beyond their tile's keys.
         low = tl.where(part == 0, tl.maximum(lead - window + 1, 0), start)
         high = tl.where(is_spoilt, 0, tl.where(part == parts - 1, k_len, stop))
         is_spoilt |= _has_bad_block(table, low // BLOCK_SIZE, tl.cdiv(high, BLOCK_SIZE), blocks)
     stop = tl.where(is_spoilt, start, stop)
 
+    if NEGATED:
+        q, more_q = -q, -more_q
+    # The first factor is positive, so that it can be applied after the maximum, in one step with the subtraction.
     scale = scale * scale_of(k_scale, kv_head, kv_head >= 0)
-    scoring = (scale * LOG2_E,) if soft_cap is None else (scale / soft_cap, soft_cap * LOG2_E)
+    scoring = (tl.maximum(scale * LOG2_E, 1e-30),) if soft_cap is None else (soft_cap * LOG2_E, scale / soft_cap)
     home = (sequence if len(batch.k_bounds) == 0 else 0, k_start, table, kv_head)
-    sight = (lead + token, window, stop)
+    sight = (lead + token, window, lowest, stop)
     state = (
         tl.zeros([ROWS, VALUE_LANES], tl.float32),
         tl.full([ROWS], LOWEST, tl.float32),
@@ -112,9 +115,7 @@ def attention(
         plain_from = tl.minimum(tl.cdiv(tl.maximum(common_start - start, 0), KEYS), steps)
         plain_steps = tl.maximum((tl.minimum(common_stop, stop) - start) // KEYS - plain_from, 0)
         for step in range(plain_from, plain_from + plain_steps):
-            state = _step(
-                state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, CAUSAL, SM
-            )
+            state = _step(state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, CAUSAL, SM)
     for step in range(steps - plain_steps):
         at = start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
         state = _step(state, q, more_q, key, value, home, at, scoring, sight, SHAPE, CAUSAL, SM)
@@ -164,19 +165,21 @@ def _step(
     total, peak, mass = state
     outer, k_start, table, kv_head = home
     at = start + tl.arange(0, SHAPE[4])
-    exists = tl.full([SHAPE[4]], 1, tl.int1) if len(sight) == 0 else at < sight[2]
+    exists = tl.full([SHAPE[4]], 1, tl.int1) if len(sight) == 0 else (at >= sight[2]) & (at < sight[3])
     inner = k_start + at
     if len(table) > 0:
-        outer, inner = tl.load(table[0] + at // SHAPE[3] * table[1], exists, other=0), at % SHAPE[3]
+        entry, inner = at // SHAPE[3], at % SHAPE[3]
+        if SHAPE[4] % SHAPE[3] == 0:
+            entry, inner = (start // SHAPE[3] + tl.arange(0, SHAPE[4]) // SHAPE[3], tl.arange(0, SHAPE[4]) % SHAPE[3])
+        outer = tl.load(table[0] + entry * table[1], exists, other=0)
     rows = head_at(key, outer, inner, kv_head)
     k = _load_lanes(rows, key, exists, 0, q.shape[1], SHAPE[0])
     scores = tl.dot(q, tl.trans(_widened(k, q.dtype)), input_precision="ieee")
     if SHAPE[1] > 0:
         more_k = _load_lanes(rows, key, exists, q.shape[1], SHAPE[1], SHAPE[0])
         scores = tl.dot(more_q, tl.trans(_widened(more_k, q.dtype)), scores, input_precision="ieee")
-    scores *= scoring[0]
     if len(scoring) > 1:
-        scores = _tanh(scores, SM > 0 and q.dtype != tl.float32) * scoring[1]
+        scores = _tanh(scores * scoring[1], SM > 0 and q.dtype != tl.float32)
     if len(sight) > 0:
         is_seen = exists[None, :]
         if CAUSAL:
@@ -184,8 +187,8 @@ def _step(
             is_seen = is_seen & (behind >= 0) & (behind < sight[1])
         scores = tl.where(is_seen, scores, -INFINITY)
 
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scoring[0])
+    weights, kept = tl.exp2(scores * scoring[0] - new_peak[:, None]), tl.exp2(peak - new_peak)
     v = _load_lanes(head_at(value, outer, inner, kv_head), value, exists, 0, total.shape[1], SHAPE[2])
     total = tl.dot(weights.to(q.dtype), _widened(v, q.dtype), total * kept[:, None], input_precision="ieee")
     return total, new_peak, mass * kept + tl.sum(weights, 1)
@@ -193,12 +196,7 @@ def _step(
 
 @triton.jit
 def _load_lanes(
-    rows: tl.tensor,
-    heads: tl.tuple,
-    exists: tl.tensor,
-    FIRST: tl.constexpr,
-    COUNT: tl.constexpr,
-    SIZE: tl.constexpr,
+    rows: tl.tensor, heads: tl.tuple, exists: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr
 ) -> Any:
     lanes = FIRST + tl.arange(0, COUNT)
     mask = exists[:, None] if FIRST + COUNT <= SIZE else exists[:, None] & (lanes < SIZE)[None, :]

@@ -36,8 +36,4 @@ def element(vector: tl.tuple, index: tl.tensor, mask: tl.tensor) -> Any:
 
 @triton.jit
 def scale_of(scale: tl.tuple, head: tl.tensor, mask: tl.tensor) -> Any:
-    if len(scale) > 1:
-        result = element(scale, head, mask)
-    else:
-        result = tl.full(head.shape, 1, tl.float32) * scale[0]
-    return result
+    return element(scale, head, mask) if len(scale) > 1 else tl.full(head.shape, 1, tl.float32) * scale[0]

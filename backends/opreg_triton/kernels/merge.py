@@ -1,6 +1,5 @@
 """Joining results of attention over disjoint keys. A part without keys may hold anything."""
 
-
 import triton
 import triton.language as tl
 
@@ -24,11 +23,7 @@ def merge_parts(
     lanes = tl.arange(0, triton.next_power_of_2(SIZE))
     await_inputs(SM)
     first, count = tl.load(parts.directory + 2 * index), tl.load(parts.directory + 2 * index + 1)
-    total, peak, mass = (
-        tl.zeros(lanes.shape, tl.float32),
-        tl.full([], -3e38, tl.float32),
-        tl.zeros([], tl.float32),
-    )
+    total, peak, mass = (tl.zeros(lanes.shape, tl.float32), tl.full([], -3e38, tl.float32), tl.zeros([], tl.float32))
     for start in range(0, count, AT_ONCE):
         part = start + tl.arange(0, AT_ONCE)
         rows = first + part.to(tl.int64) * (KV_HEADS * parts.rows)

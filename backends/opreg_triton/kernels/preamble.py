@@ -128,9 +128,7 @@ def _move(
             x = _load(part, rows, exists, pair, pair < PAIRS)
             y = _load(part, rows, exists, PAIRS + pair, pair < PAIRS)
         else:
-            x, y = tl.split(
-                tl.reshape(_load(part, rows, exists, lane, lane < 2 * PAIRS), (head.shape[0], WIDE, 2))
-            )
+            x, y = tl.split(tl.reshape(_load(part, rows, exists, lane, lane < 2 * PAIRS), (head.shape[0], WIDE, 2)))
         cos = tl.load(angles[0][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
         sin = tl.load(angles[1][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
         squares += tl.sum(x * x + y * y, 1)
@@ -159,9 +157,7 @@ def _move(
 
 
 @triton.jit
-def _load(
-    part: tl.tuple, rows: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor
-) -> Any:
+def _load(part: tl.tuple, rows: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor) -> Any:
     mask = row_exists[:, None] & lane_exists[None, :]
     return tl.load(lanes_at(rows, part.source, lanes), mask, other=0).to(tl.float32)
 

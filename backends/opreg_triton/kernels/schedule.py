@@ -47,12 +47,7 @@ def _span(bounds: tl.tuple, sequence: tl.tensor, sequences: tl.tensor, rows: tl.
 
 @triton.jit
 def _work(
-    batch: tl.tuple,
-    sizes: tl.tuple,
-    sequence: tl.tensor,
-    window: tl.tensor,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
+    batch: tl.tuple, sizes: tl.tuple, sequence: tl.tensor, window: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> Any:
     """Tiles, the most keys that one of them sees, and whether the bounds are sound."""
     _, q_len, _, k_len, is_sound, _ = describe(batch, sizes, sequence)
@@ -77,9 +72,7 @@ def locate(
 ) -> Any:
     """The slot's sequence, tile and part, the tile's parts, and whether the whole batch's bounds are sound."""
     sequences, chunk, is_sound = sizes[0], FEWEST_KEYS, slot >= 0
-    if len(batch.q_bounds) == 0 and (
-        len(batch.kv_lens) == 0 or not SPLIT
-    ):  # all sequences have the same slots
+    if len(batch.q_bounds) == 0 and (len(batch.kv_lens) == 0 or not SPLIT):  # all sequences have the same slots
         tiles, keys, _ = _work(batch, sizes, slot * 0, window, GROUP, ROWS)
         if SPLIT:
             chunk = _chunk(keys.to(tl.int64) * tiles * sequences, spare_slots)
@@ -89,16 +82,12 @@ def locate(
         if SPLIT:
             total = tl.zeros([AT_ONCE], tl.int64)
             for start in range(0, sequences, AT_ONCE):
-                some_tiles, some_keys, _sound = _work(
-                    batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS
-                )
+                some_tiles, some_keys, _sound = _work(batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS)
                 total += some_keys.to(tl.int64) * some_tiles
             chunk = _chunk(tl.sum(total), spare_slots)
         sequence, first, passed = slot * 0, slot * 0, slot * 0
         for start in range(0, sequences + 1, AT_ONCE):
-            some_tiles, some_keys, rises = _work(
-                batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS
-            )
+            some_tiles, some_keys, rises = _work(batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS)
             counts = some_tiles * _parts(some_keys, chunk, SPLIT)
             is_before = passed + tl.cumsum(counts) <= slot
             sequence += tl.sum(is_before.to(tl.int32))

@@ -32,15 +32,8 @@ def destination(
     """Empty caches, and a slot in them for each token."""
     middle = (block_size, heads) if layout == "NHD" else (heads, block_size)
     key_cache, value_cache = (inputs.empty(blocks, *middle, size, dtype=cache_dtype) for size in sizes)
-    mapping = (
-        inputs.distinct(blocks * block_size, tokens, index) if slots is None else inputs.indices(slots, index)
-    )
-    return {
-        "key_cache": key_cache,
-        "value_cache": value_cache,
-        "slot_mapping": mapping,
-        "layout": layout,
-    } | options
+    mapping = inputs.distinct(blocks * block_size, tokens, index) if slots is None else inputs.indices(slots, index)
+    return {"key_cache": key_cache, "value_cache": value_cache, "slot_mapping": mapping, "layout": layout} | options
 
 
 def call(
@@ -66,7 +59,7 @@ def _tensor_scales(inputs: Inputs, **keywords: Any) -> Arguments:
     return call(inputs, **keywords) | head_scales(inputs, 4)
 
 
-def _float8_edges(inputs: Inputs, cache_dtype: torch.dtype, **scales: float) -> Arguments:
+def _float8_edges(inputs: Inputs, cache_dtype: torch.dtype, **scales: Any) -> Arguments:
     """Every float8 value, the ties halfway between them, and values beyond the finite range."""
     codes = torch.arange(256, dtype=torch.uint8).view(cache_dtype).float()
     beyond = torch.tensor([1e5, -1e5, 6e4, -6e4, 465.0, 1e-7, torch.inf, -torch.inf]).repeat(32)
@@ -102,11 +95,7 @@ KV_CACHE_WRITE = (
     Case("zero tokens", partial(call, tokens=0)),
     Case("bad slots", partial(call, tokens=4, slots=[5, 80, 2**32 + 1, 6]), bad_indices=True),
     Case("70000 tokens", partial(call, tokens=70000, heads=1, sizes=(64, 64), blocks=4400), large=True),
-    Case(
-        "3000 tokens, e4m3",
-        partial(call, tokens=3000, blocks=200, cache_dtype=E4M3, k_scale=0.011),
-        large=True,
-    ),
+    Case("3000 tokens, e4m3", partial(call, tokens=3000, blocks=200, cache_dtype=E4M3, k_scale=0.011), large=True),
     Case("past 32-bit offsets", _past_32_bit_offsets, dtypes=[torch.float16], large=True),
 )
 

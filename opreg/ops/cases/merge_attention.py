@@ -13,10 +13,7 @@ from opreg.workload import Workload
 
 def call(inputs: Inputs, shape: Sequence[int] = (5, 4, 128), spread_of_lse: float = 2.0) -> Arguments:
     outs = {name: inputs.normal(*shape) for name in ("out_a", "out_b")}
-    lses = {
-        name: inputs.normal(*shape[:-1], std=spread_of_lse, dtype=torch.float32)
-        for name in ("lse_a", "lse_b")
-    }
+    lses = {name: inputs.normal(*shape[:-1], std=spread_of_lse, dtype=torch.float32) for name in ("lse_a", "lse_b")}
     return outs | lses
 
 

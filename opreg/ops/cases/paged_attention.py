@@ -41,9 +41,7 @@ def call(
     table, is_seen = _place(inputs, first_seen, kv_lens, block_size)
 
     def cache(size: int) -> Tensor:
-        rows = inputs.normal(*is_seen.shape, heads[1], size).masked_fill_(
-            ~is_seen[..., None, None], torch.nan
-        )
+        rows = inputs.normal(*is_seen.shape, heads[1], size).masked_fill_(~is_seen[..., None, None], torch.nan)
         return inputs.tensor(rows.transpose(1, 2) if options.get("layout") == "HND" else rows, cache_dtype)
 
     bounds = None if q_lens is None else inputs.indices([0, *accumulate(q_lens)], index)
@@ -58,9 +56,7 @@ def call(
     }
 
 
-def _place(
-    inputs: Inputs, first_seen: Sequence[int], kv_lens: Sequence[int], block_size: int
-) -> tuple[Tensor, Tensor]:
+def _place(inputs: Inputs, first_seen: Sequence[int], kv_lens: Sequence[int], block_size: int) -> tuple[Tensor, Tensor]:
     """A table of shuffled blocks, and for each row of the cache whether a query sees it."""
     first, length = (inputs.indices(ends)[:, None, None] for ends in (first_seen, kv_lens))
     width = max(kv_lens, default=0) // block_size + 1
@@ -121,9 +117,7 @@ def _past_32_bit_offsets(inputs: Inputs) -> Arguments:
     for name, start in (("key_cache", 0), ("value_cache", 32)):
         small, arguments[name] = arguments[name], cache[start:][: 2**17 + 32]
         arguments[name][2**17 :][: len(small)] = small
-    return arguments | {
-        "batch": replace(arguments["batch"], block_table=arguments["batch"].block_table + 2**17)
-    }
+    return arguments | {"batch": replace(arguments["batch"], block_table=arguments["batch"].block_table + 2**17)}
 
 
 _mixed = partial(call, kv_lens=(70, 33, 45, 19), q_lens=(1, 33, 20, 1))

@@ -40,9 +40,7 @@ def call(
         "query": query.flatten(-2) if flat and query is not None else query,
         "key": key.flatten(-2) if flat and key is not None else key,
         "head_size": head_size,
-        "cos_sin_cache": table(
-            inputs, ROWS, rotary_dim or head_size, inputs.dtype if narrow_table else torch.float32
-        ),
+        "cos_sin_cache": table(inputs, ROWS, rotary_dim or head_size, inputs.dtype if narrow_table else torch.float32),
         **options,
     }
 
@@ -71,9 +69,7 @@ def _text_alone(inputs: Inputs) -> Arguments:
 
 
 def _positions_of_a_wider_buffer(inputs: Inputs) -> Arguments:
-    return call(inputs, sections=SECTIONS, is_neox=False) | {
-        "positions": inputs.integers(ROWS, 3, 20)[:, 4:11]
-    }
+    return call(inputs, sections=SECTIONS, is_neox=False) | {"positions": inputs.integers(ROWS, 3, 20)[:, 4:11]}
 
 
 def _special_values(inputs: Inputs, **keywords: Any) -> Arguments:

@@ -61,9 +61,7 @@ ROPE_KV_WRITE = (
     Case("MRoPE", partial(call, sections=rope.SECTIONS)),
     Case("norms", _normed, replay=True),
     Case("norms, interleaved MRoPE", partial(_normed, sections=(24, 20, 20), interleaved=True, eps=0.1)),
-    Case(
-        "float32 norms, partial", partial(_normed, sizes=(256, 256), rotary_dim=64, norm_dtype=torch.float32)
-    ),
+    Case("float32 norms, partial", partial(_normed, sizes=(256, 256), rotary_dim=64, norm_dtype=torch.float32)),
     Case("key norm alone", partial(call, sizes=(96, 96), norms=["k_norm"], is_neox=False)),
     Case("e4m3", partial(call, cache_dtype=E4M3, k_scale=0.3, v_scale=2.0)),
     Case("e4m3 with norms", partial(_normed, cache_dtype=E4M3, k_scale=0.3)),

@@ -7,14 +7,6 @@
 #include "../numbers.cuh"
 #include "attention.h"
 
-#ifdef OPREG_STAMP
-#define STAMP(i) if (threadIdx.x == 0) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); reinterpret_cast<uint64_t*>(call.workspace + 4500000)[blockIdx.x * 16 + i] = t; }
-#else
-#define STAMP(i)
-#endif
-#ifndef OPREG_STEP
-#define OPREG_STEP 64
-#endif
 namespace opreg {
 
 constexpr int kPiece = 16;  // keys that lie together in every cache, and are located together
@@ -68,7 +60,13 @@ struct Sequence {
   // Sequence i, in a warp whose thread i holds it. Thread 31 holds one past the end.
   __device__ Sequence from_thread(int i) const {
     const auto fetch = [&](int own) { return __shfl_sync(~0u, own, min(i, 31)); };
-    return {i, fetch(q_start), fetch(queries), fetch(k_start), fetch(keys), fetch(has_sound_bounds) != 0, fetch(is_spoilt) != 0};
+    return {i,
+            fetch(q_start),
+            fetch(queries),
+            fetch(k_start),
+            fetch(keys),
+            fetch(has_sound_bounds) != 0,
+            fetch(is_spoilt) != 0};
   }
 };
 

@@ -55,10 +55,10 @@ class Piece {
 
   __device__ void prefetch_to_l2(const Call& call) const {
     const int lane = threadIdx.x % 32;
-    constexpr int kLanes = OPREG_STEP / sizeof(Stored);  // that one prefetch brings
-    const Stored *key = row(call.key, lane / 2) + lane % 2 * kLanes, *value = row(call.value, lane / 2) + lane % 2 * kLanes;
+    constexpr int kLanes = 128 / sizeof(Stored);  // of a cache line; prefetches closer together gain nothing
+    const Stored *key = row(call.key, lane / 2), *value = row(call.value, lane / 2);
 #pragma unroll
-    for (int at = 0; at < kHeadSize; at += 2 * kLanes) prefetch(key + at), prefetch(value + at);
+    for (int at = lane % 2 * kLanes; at < kHeadSize; at += 2 * kLanes) prefetch(key + at), prefetch(value + at);
   }
 
  private:

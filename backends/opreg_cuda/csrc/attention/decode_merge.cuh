@@ -121,12 +121,12 @@ struct Merger {
       sent.await(), sent.lower();
     }
     synchronise<kThreads>(kBarrier);
-    STAMP(7);
     const Tile tile = notes.unfinished.tile;
     for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads, quad = i % kQuads;
       const auto read = [&](const Mailbox& box, int which) {
-        return Partial{__ldcg(&box.shares[which].peak_and_mass[row]), __ldcg(&box.shares[which].totals.quads[row][quad])};
+        return Partial{__ldcg(&box.shares[which].peak_and_mass[row]),
+                       __ldcg(&box.shares[which].totals.quads[row][quad])};
       };
       const Mailbox* box = &mailbox(call, worker);
       Partial sum = read(*box, 1);
@@ -153,7 +153,8 @@ struct Merger {
       for (int i = 0; i < kHeadSize / 16; ++i) {
         const int odd = i % 2, half = i / 2 % 2, j = i / 4, row = 8 * e + 2 * t + odd;
         const auto &a = softmax.totals[e][j][2 * half], &b = softmax.totals[e][j][2 * half + 1];
-        if (row < rows) scratch.totals[warp].quads[row][16 * j + 2 * g + half] = {a[odd], a[2 + odd], b[odd], b[2 + odd]};
+        if (row < rows)
+          scratch.totals[warp].quads[row][16 * j + 2 * g + half] = {a[odd], a[2 + odd], b[odd], b[2 + odd]};
       }
     }
   }

@@ -9,7 +9,7 @@
 namespace opreg {
 
 constexpr int kRows = OPREG_ROWS;  // (token, query head) pairs in a decode tile
-constexpr int kManyRanges = 33;  // joining more costs more than a second block on each SM gains
+constexpr int kManyRanges = 33;    // joining more costs more than a second block on each SM gains
 constexpr int kFewestUnits = 4;    // of a range
 
 struct DecodeGrid {
@@ -21,7 +21,8 @@ struct DecodeGrid {
       : columns_per_head(ceil_div(call.group, kRows)),
         heads_per_tile(std::min(call.group, kRows)),
         tokens_per_tile(kRows / heads_per_tile.value) {
-    columns = call.key.count * columns_per_head.value, ranges = std::clamp(blocks / columns, 1, std::max(kManyRanges, sms / columns));
+    columns = call.key.count * columns_per_head.value,
+    ranges = std::clamp(blocks / columns, 1, std::max(kManyRanges, sms / columns));
   }
 };
 
@@ -30,7 +31,9 @@ struct Tile {
   Sequence sequence;
   int kv_head, first_token, first_head, rows;
 
-  __device__ int token(const DecodeGrid& grid, int row) const { return first_token + grid.heads_per_tile.quotient(row); }
+  __device__ int token(const DecodeGrid& grid, int row) const {
+    return first_token + grid.heads_per_tile.quotient(row);
+  }
   __device__ int head(const DecodeGrid& grid, int row) const { return first_head + grid.heads_per_tile.remainder(row); }
 };
 

@@ -18,7 +18,8 @@ struct Queries {
 
 __device__ inline void multiply_add(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
                                     uint32_t b1) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." OPREG_PTX_TYPES ".f32 "
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." OPREG_PTX_TYPES
+               ".f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
@@ -78,7 +79,8 @@ struct WarpSoftmax {
           const auto across = [&](int row, uint32_t halves) {
             return __byte_perm(pair_of(values.octets[row][j], w), pair_of(values.octets[row + 1][j], w), halves);
           };
-          multiply_add(totals[e][j][w], across(0, 0x5410), across(0, 0x7632), across(2, 0x5410), across(2, 0x7632), near, far);
+          multiply_add(totals[e][j][w], across(0, 0x5410), across(0, 0x7632), across(2, 0x5410), across(2, 0x7632),
+                       near, far);
         }
       }
     }
@@ -87,7 +89,8 @@ struct WarpSoftmax {
   __device__ void raise_peak(int e, float new_peak) {
     const float kept = exp2_fast(peak[e] - new_peak);
     peak[e] = new_peak, mass[e] *= kept;
-    const float even = __shfl_sync(~0u, kept, threadIdx.x % 4 * 8), odd = __shfl_sync(~0u, kept, threadIdx.x % 4 * 8 + 4);
+    const float even = __shfl_sync(~0u, kept, threadIdx.x % 4 * 8),
+                odd = __shfl_sync(~0u, kept, threadIdx.x % 4 * 8 + 4);
 #pragma unroll
     for (auto& lanes : totals[e]) {
 #pragma unroll

@@ -20,22 +20,27 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
   __device__ void arrive_announcing(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
   }
   // Rounds count from 0. Round -1 is complete from the start.
   __device__ void await(uint32_t round) {
     asm volatile(
         "{ .reg .pred done;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(shared_address(this)), "r"(round % 2) : "memory");
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(round % 2)
+        : "memory");
   }
 };
 
 // Copies a box of `map`. What lies outside the tensor arrives as zeros.
-__device__ inline void copy_box(void* to, const CUtensorMap& map, int lane, int row, int head, int block, Barrier& done) {
+__device__ inline void copy_box(void* to, const CUtensorMap& map, int lane, int row, int head, int block,
+                                Barrier& done) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-      ::"r"(shared_address(to)), "l"(&map), "r"(lane), "r"(row), "r"(head), "r"(block), "r"(shared_address(&done))
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(lane), "r"(row), "r"(head), "r"(block), "r"(shared_address(&done))
       : "memory");
 }
 
@@ -44,7 +49,9 @@ __device__ inline void copy_16_bytes(void* to, const void* from) {
 }
 
 // Waits for this thread's `copy_16_bytes`, and shows them to the tensor cores.
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // kCount rows of a head in shared memory, in panels 64 lanes wide. In each row of a panel, the 16 bytes at
 // place i lie at place i ^ (row % 8), as both the copy engine and the tensor cores expect.

@@ -10,13 +10,6 @@
 #include "prefill_loads.cuh"
 #include "prefill_softmax.cuh"
 
-#ifndef OPREG_TURNS
-#define OPREG_TURNS 1
-#endif
-#ifndef OPREG_AHEAD
-#define OPREG_AHEAD 1
-#endif
-
 namespace opreg {
 
 constexpr int kPrefillThreads = 128 + 32 * kComputingWarps;
@@ -106,11 +99,9 @@ class Prefiller {
     return thread / 32 * 16 + thread % 32 / 4;
   }
 
-  __device__ void await_turn() const {
-    synchronise<OPREG_TURNS ? 256 : 128>(kFirstTurnBarrier + group_);
-  }
+  __device__ void await_turn() const { synchronise<256>(kFirstTurnBarrier + group_); }
   __device__ void pass_turn() const {
-    if (OPREG_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(kFirstTurnBarrier + 1 - group_) : "memory");
+    asm volatile("bar.arrive %0, 256;" ::"r"(kFirstTurnBarrier + 1 - group_) : "memory");
   }
 
   // A warp loads its own 16 rows, which only its own part of a product reads.
@@ -134,7 +125,8 @@ class Prefiller {
     commit_products();
   }
 
-  __device__ void start_totals(float (&totals)[kHeadSize / 2], const uint32_t* weights, uint32_t step, bool adds) const {
+  __device__ void start_totals(float (&totals)[kHeadSize / 2], const uint32_t* weights, uint32_t step,
+                               bool adds) const {
     const uint64_t values = shared_.values[step % kStages].descriptor();
     shared_.value_ring.await_filled(step);
     begin_products();
@@ -179,7 +171,7 @@ class Prefiller {
 
 __device__ inline void compute(const Call& call, const DecodeGrid& grid, const CapPolynomial& polynomial,
                                PrefillShared& shared, int group) {
-  const Decoder<kComputingWarps, OPREG_AHEAD> decoder{{call, grid, shared.decode_scratch, shared.decode_notes, 128}};
+  const Decoder<kComputingWarps, true> decoder{{call, grid, shared.decode_scratch, shared.decode_notes, 128}};
   Prefiller prefiller(call, polynomial, shared, group);
   for (uint32_t n = 0, kind; (kind = shared.jobs.await_kind(n)) != Job::kEnd;) {
     if (kind == Job::kPrefill) {

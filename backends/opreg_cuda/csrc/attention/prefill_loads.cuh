@@ -25,7 +25,8 @@ struct TensorMaps {
     const auto wide = [](int64_t n) { return static_cast<cuuint64_t>(n); };
     const auto bytes = [&](int64_t size, int64_t stride) { return wide(size > 1 ? stride * sizeof(Stored) : 16); };
     const cuuint64_t sizes[] = {kHeadSize, wide(cache.inners), wide(cache.count), wide(cache.outers)};
-    const cuuint64_t strides[] = {bytes(cache.inners, cache.inner_stride), bytes(cache.count, cache.head_stride), bytes(cache.outers, cache.outer_stride)};
+    const cuuint64_t strides[] = {bytes(cache.inners, cache.inner_stride), bytes(cache.count, cache.head_stride),
+                                  bytes(cache.outers, cache.outer_stride)};
     const cuuint32_t box[] = {64, rows, 1, 1}, every[] = {1, 1, 1, 1};
     CUtensorMap result;
     const CUresult status = encode(&result, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, cache.data, sizes, strides, box, every,
@@ -50,7 +51,8 @@ using StepPanels = Panels<kStepKeys>;
 
 // One warp, of which thread i loads piece i of each step.
 template <bool kValues>
-__device__ void load_steps(const Call& call, const TensorMaps& maps, Jobs& jobs, Ring& ring, StepPanels (&buffers)[kStages]) {
+__device__ void load_steps(const Call& call, const TensorMaps& maps, Jobs& jobs, Ring& ring,
+                           StepPanels (&buffers)[kStages]) {
   constexpr int kNowhere = -1, kStepsOfNotice = 3;
   const int piece = threadIdx.x % 32;
   uint32_t step = 0;

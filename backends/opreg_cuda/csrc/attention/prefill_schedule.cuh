@@ -78,7 +78,9 @@ class Scheduler {
     total = is_sound ? __reduce_add_sync(~0u, total) : 0;
     decodes = (__any_sync(~0u, decodes) || !is_sound) && blockIdx.x < grid.ranges * grid.columns;
     const int blocks = gridDim.x, range = blockIdx.x / grid.columns;
-    const int jobs_before_decode = range * ((total + blocks / 2) / blocks + 1) / grid.ranges;
+    // With few jobs to a block, the time after the last is a turn too, or too many would decode at once.
+    const int jobs_each = (total + blocks / 2) / blocks, turns = jobs_each + (jobs_each < 3);
+    const int jobs_before_decode = range * turns / grid.ranges;
     tickets.is_reset.await();
 
     for (;;) {
@@ -119,7 +121,8 @@ class Scheduler {
     }
     if (kPaged) s.is_spoilt |= has_bad_block(s);
 
-    const Sight first = call_.sight(s, job.locate(call_, 0).x), last = call_.sight(s, job.locate(call_, kJobRows - 1).x);
+    const Sight first = call_.sight(s, job.locate(call_, 0).x),
+                last = call_.sight(s, job.locate(call_, kJobRows - 1).x);
     job.start = first.first / kPiece * kPiece, job.stop = s.is_spoilt ? 0 : last.last + 1;
     job.steps = {max(ceil_div(job.stop - job.start, kStepKeys), 1), ceil_div(last.first - job.start, kStepKeys),
                  (first.last + 1 - job.start) / kStepKeys};

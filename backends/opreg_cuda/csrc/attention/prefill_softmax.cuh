@@ -4,19 +4,12 @@
 
 #include "prefill_schedule.cuh"
 
-#ifndef OPREG_SLACK
-#define OPREG_SLACK 8
-#endif
-#ifndef OPREG_POLY
-#define OPREG_POLY 1
-#endif
-
 namespace opreg {
 
 using Scores = float[kStepKeys / 2];
 
 // A row's peak is raised only when a score passes it by this many bits, so the totals are seldom rescaled.
-constexpr float kSlack = OPREG_SLACK;
+constexpr float kSlack = 8;
 
 // tanh and exp share one slow unit. Up to kReach, tanh(x) is within 2.1e-6 of x + kCubic x^3 + kQuintic x^5.
 // Below -kReach the polynomial keeps falling, and does no harm where those weights are negligible anyway.
@@ -29,7 +22,7 @@ struct CapPolynomial {
     const float square = call.scale * call.scale;
     linear = call.cap * call.scale, cubic = linear * square * kCubic, quintic = linear * square * square * kQuintic;
     largest_score = kReach / call.scale;
-    lowest_peak = std::isnormal(quintic) && OPREG_POLY ? kNegligibleBits - call.cap * std::tanh(kReach) : INFINITY;
+    lowest_peak = std::isnormal(quintic) ? kNegligibleBits - call.cap * std::tanh(kReach) : INFINITY;
   }
 };
 
