@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -84,7 +84,7 @@ class Bundle:
         return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
     @cached_property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[Any, ...]:
         return type(self), *map(kind_of, self.members().values())
 
 

@@ -100,7 +100,7 @@ def paged_attention(
         if (sequences := _slices(bounds, len(query))) is None:
             out[:] = lse[:] = torch.nan
         else:
-            for sequence in zip(sequences, batch.block_table, batch.kv_lens.tolist(), strict=True):
+            for sequence in zip(sequences, batch.block_table.long(), batch.kv_lens.tolist(), strict=True):
                 fill(*sequence)
     return (out, lse) if return_lse else out
 

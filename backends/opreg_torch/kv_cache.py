@@ -30,7 +30,8 @@ def kv_cache_write(
         rows, cache = rows.index_select(0, tokens), as_nhd(cache, layout)
         if cache.dtype in FLOAT8:
             limit = torch.finfo(cache.dtype).max
-            rows = (rows.float() / per_head(scale, rows.device)).clamp_(-limit, limit).to(cache.dtype)
+            rows = rows.float() / per_head(scale, rows.device)
+            rows = rows.where(rows.isnan(), rows.clamp(-limit, limit)).to(cache.dtype)  # XLA's clamp drops NaN
             rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
         cache.index_put_(where, rows.where(any_valid, cache[0, 0]))
 
