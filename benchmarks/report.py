@@ -48,5 +48,5 @@ def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
 
 def _figure(value: float | None) -> str:
     return (
-        "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
+        "" if value is None else f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 1 else f"{value:.2f}"
     )

@@ -81,7 +81,7 @@ def _preamble(
         if not writes:
             return arguments | {"inplace": True}
         key_cache, value_cache = _caches(model.kv_heads, size, stored or model.dtype, layout)
-        slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE, device="cuda")[:tokens].clone()
+        slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE - 1, device="cuda")[:tokens] + 1  # SGLang skips slot 0
         arguments |= {"value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
         arguments |= {name: torch.full((1,), 0.3, device="cuda") for name in ("k_scale", "v_scale") if stored}
         return arguments | {"layout": layout} | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}

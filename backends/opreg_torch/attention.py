@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg_torch.kv_cache import Scale, as_nhd, per_head
+from opreg_reference.kv_cache import as_nhd, gather
+from opreg_torch.kv_cache import Scale, per_head
 from opreg_torch.softmax import Scoring, attend, merge
 
 Result = Tensor | tuple[Tensor, Tensor]
@@ -82,16 +83,16 @@ def paged_attention(
     key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
     num_blocks, block_size = key_cache.shape[:2]
 
-    def gather(table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    def fetch(table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
         tokens = torch.arange(start, stop, device=query.device)
         where = table[tokens // block_size], tokens % block_size
-        return _dequantised(key_cache[where], k_scale), _dequantised(value_cache[where], v_scale)
+        return _dequantised(gather(key_cache, *where), k_scale), _dequantised(gather(value_cache, *where), v_scale)
 
     def fill(rows: slice, table: Tensor, length: int) -> None:
         first = scoring.first_seen(length - (rows.stop - rows.start))
         used = table[first // block_size : -(-length // block_size)]
         if 0 <= length <= len(table) * block_size and ((used >= 0) & (used < num_blocks)).all():
-            attend(query[rows], length, partial(gather, table), scoring, out[rows], lse[rows])
+            attend(query[rows], length, partial(fetch, table), scoring, out[rows], lse[rows])
         else:
             out[rows] = lse[rows] = torch.nan
 

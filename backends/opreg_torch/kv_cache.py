@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opreg.dtypes import FLOAT8
 from opreg.ops.kv_cache import CacheShape, harmless_writes
+from opreg_reference.kv_cache import as_nhd
 from opreg_torch import rope
 
 Scale = float | Tensor | None
@@ -67,10 +68,6 @@ def rope_kv_write(
         rope.rotate(lanes, cos_sin, is_neox, out=heads)
     value = rope.as_heads(value, 1, value_cache.shape[-1])
     kv_cache_write(key, value, key_cache, value_cache, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale)
-
-
-def as_nhd(cache: Tensor, layout: str) -> Tensor:
-    return cache if layout == "NHD" else cache.transpose(1, 2)
 
 
 def per_head(scale: Scale, device: torch.device) -> Tensor:

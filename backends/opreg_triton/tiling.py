@@ -33,7 +33,7 @@ def choose(rows: int, extent: Extent, itemsize: int, shared_bytes: int) -> Tilin
     most_rows = 32 if itemsize == 4 else min(128, 2**15 // v_lanes)  # bounds the registers for the total
     tile = max(DECODE_ROWS, min(power_of_two(rows), most_rows))
     keys, buffers = (32, 2) if itemsize == 4 else (64, 2) if v_lanes > 128 else (64, 3)
-    if tile == 128 and v_lanes <= 128 and not extent.block_size:
+    if tile == 128 and v_lanes <= 128:
         keys = 128
 
     def needed_bytes() -> int:  # small tiles pass their weights through shared memory

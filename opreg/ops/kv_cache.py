@@ -12,6 +12,7 @@ from opreg.dtypes import FLOAT8, INDICES
 from opreg.ops.cases import kv_cache as cases
 from opreg.spec import Arguments, OpSpec, Run, Tolerance
 from opreg.validation import need, need_dtype, need_range, need_shape
+from opreg_reference.kv_cache import gather
 
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -87,7 +88,7 @@ def touched_blocks(arguments: Arguments) -> Arguments:
     touched = torch.cat([slots.new_zeros(1), slots.where(is_written, 0) // block_size])
     kept, renumbered = touched.unique(return_inverse=True)
     moved = (renumbered[1:] * block_size + slots % block_size).where(is_written, slots)
-    caches = {name: arguments[name][kept] for name in ("key_cache", "value_cache")}
+    caches = {name: gather(arguments[name], kept) for name in ("key_cache", "value_cache")}
     return {**arguments, **caches, "slot_mapping": moved.to(slots.dtype)}
 
 

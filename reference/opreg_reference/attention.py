@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from opreg_reference.kv_cache import as_nhd, per_head
+from opreg_reference.kv_cache import as_nhd, gather, per_head
 
 SCORES_AT_ONCE = 2**24  # bounds the reference's memory, so that it can check a server's real calls
 
@@ -103,8 +103,8 @@ def paged_attention(
         if ((blocks < 0) | (blocks >= num_blocks)).any():
             result.spoil(rows)
             continue
-        k = key_cache[blocks, offsets].float() * per_head(k_scale, query.device)
-        v = value_cache[blocks, offsets].float() * per_head(v_scale, query.device)
+        k = gather(key_cache, blocks, offsets).float() * per_head(k_scale, query.device)
+        v = gather(value_cache, blocks, offsets).float() * per_head(v_scale, query.device)
         result.put(rows, *_attend(query[rows], k, v, soft_cap, causal, window, scale, sinks))
     result.put(slice(bounds[-1], None), 0, -torch.inf)
     return result.deliver(query, return_lse, out)

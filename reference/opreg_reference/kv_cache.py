@@ -39,6 +39,11 @@ def as_nhd(cache: Tensor, layout: str) -> Tensor:
     return cache if layout == "NHD" else cache.transpose(1, 2)
 
 
+def gather(cache: Tensor, *indices: Tensor) -> Tensor:
+    """`cache[indices]`, which torch 2.9 lacks for float8 on the CPU."""
+    return cache.view(torch.uint8)[indices].view(cache.dtype) if cache.itemsize == 1 else cache[indices]
+
+
 def per_head(scale: float | Tensor | None, device: torch.device) -> Tensor:
     """A cache's scale as float32 [H, 1] or [1, 1]."""
     return torch.as_tensor(1.0 if scale is None else scale, dtype=torch.float32, device=device).reshape(-1, 1)

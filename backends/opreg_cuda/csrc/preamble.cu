@@ -30,7 +30,7 @@ static void launch_vectors(const Device& device, const Preamble& p, bool is_shor
   }
   grid.groups_per_token = Divisor(groups), grid.inners = Divisor(p.inners), grid.block_size = Divisor(p.block_size);
   grid.threads = p.tokens * groups * kThreadsPerHead, grid.is_early = is_short;
-  const int block = is_short ? 64 : 128;
+  const int block = !is_short ? 128 : kCached ? 64 : 32;  // small blocks spread a short launch over more SMs
   device.launch(vector_preamble<kHeads>, ceil_div(grid.threads, block), block, 0, p, grid);
 }
 
@@ -46,7 +46,7 @@ static void run(const Arguments& arguments) {
       const int64_t threads_per_sm = count_heads(p) * kThreadsPerHead / sms;
       const bool is_short = threads_per_sm <= 1024;
       if (kCached && (is_short || !(kRotaryDim || kQuantised))) return launch_vectors<1>(device, p, is_short);
-      if (threads_per_sm <= 2048 || kRotaryDim == 0) return launch_vectors<2>(device, p, is_short);
+      if (threads_per_sm <= 8192 || kRotaryDim == 0) return launch_vectors<2>(device, p, is_short);
       return launch_vectors<4>(device, p, is_short);
     }
   }

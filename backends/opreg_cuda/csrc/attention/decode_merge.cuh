@@ -9,10 +9,24 @@ namespace opreg {
 
 constexpr int kQuads = kHeadSize / 4;
 
+struct Totals {
+  float4 quads[kRows][kQuads];
+};
+
+// A tile's result over one range's keys.
+struct Share {
+  Totals totals;
+  float2 peak_and_mass[kRows];
+};
+
 // Four lanes of a row, summed over some of its keys.
 struct Partial {
   float2 peak_and_mass = {kLowest, 0};
   float4 total = {};
+
+  __device__ static Partial read(const Share& share, int row, int quad) {
+    return {__ldcg(&share.peak_and_mass[row]), __ldcg(&share.totals.quads[row][quad])};
+  }
 
   template <int N>
   __device__ void add(const Partial (&parts)[N]) {
@@ -42,16 +56,9 @@ struct Partial {
   }
 };
 
-struct Totals {
-  float4 quads[kRows][kQuads];
-};
-
 // A block's part of the workspace: its share of a tile that a later range ends, and of one that it ends.
 struct Mailbox {
-  struct {
-    Totals totals;
-    float2 peak_and_mass[kRows];
-  } shares[2];
+  Share shares[2];
   Signal sent;
 };
 constexpr int kWorkspaceHeader = 256;  // bytes that the prefill kernel keeps
@@ -111,7 +118,6 @@ struct Merger {
   }
 
   __device__ void join_ranges(int worker) const {
-    constexpr int kAtOnce = 16;  // loads in flight
     const unsigned thread = own_thread();
     synchronise<kThreads>(kBarrier);
     const int earlier = notes.unfinished.earlier_ranges;
@@ -124,21 +130,21 @@ struct Merger {
     const Tile tile = notes.unfinished.tile;
     for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads, quad = i % kQuads;
-      const auto read = [&](const Mailbox& box, int which) {
-        return Partial{__ldcg(&box.shares[which].peak_and_mass[row]),
-                       __ldcg(&box.shares[which].totals.quads[row][quad])};
-      };
       const Mailbox* box = &mailbox(call, worker);
-      Partial sum = read(*box, 1);
-      for (int left = earlier; left > 0; left -= kAtOnce) {
-        Partial parts[kAtOnce];
+      Partial sum = Partial::read(box->shares[1], row, quad);
+      int left = earlier;
+      const auto add = [&](auto& parts) {  // all their loads are in flight at once
 #pragma unroll
-        for (int j = 0; j < kAtOnce; ++j) {
+        for (Partial& part : parts) {
           box -= grid.columns;
-          if (j < left) parts[j] = read(*box, 0);
+          part = left-- > 0 ? Partial::read(box->shares[0], row, quad) : Partial{};
         }
         sum.add(parts);
-      }
+      };
+      Partial many[16], some[8], few[3];
+      while (left > 8) add(many);
+      if (left > 3) add(some);
+      if (left > 0) add(few);
       sum.store(call, grid, tile, row, quad);
     }
   }

@@ -10,7 +10,8 @@ namespace opreg {
 
 constexpr int kRows = OPREG_ROWS;  // (token, query head) pairs in a decode tile
 constexpr int kManyRanges = 33;    // joining more costs more than a second block on each SM gains
-constexpr int kFewestUnits = 4;    // of a range
+constexpr int kTileUnits = 6;      // what starting and ending a tile costs, in pieces; fitted on skewed batches
+constexpr int kFewestUnits = 1 + kTileUnits;  // of a range
 
 struct DecodeGrid {
   int ranges, columns;
@@ -73,15 +74,18 @@ class Segments {
     if (stop_ <= range_ * size_) return false;
     Sequence s = sequence(call, cursor_.sequence, look);
     while (cursor_.start == stop_) s = sequence(call, --cursor_.sequence, look), cursor_.start -= units(call, grid, s);
-    const int span = pieces(call, s) + 1, tile = (stop_ - 1 - cursor_.start) / span;
+    const int span = pieces(call, s) + kTileUnits, tile = (stop_ - 1 - cursor_.start) / span;
     const int tile_start = cursor_.start + tile * span, start = max(range_ * size_, tile_start);
     const int kv_head = grid.columns_per_head.quotient(column_);
     const int skipped = grid.columns_per_head.remainder(column_) * kRows, token = tile * grid.tokens_per_tile.value;
     const int tokens = min(s.queries - token, static_cast<int>(grid.tokens_per_tile.value));
-    const int origin = call.sight(s, 0).first / kPiece;
+    const auto piece_at = [&](int unit) {  // a tile's own cost is spread over its pieces
+      const int count = span - kTileUnits, before = __fdividef(count, span) * (unit - tile_start);
+      return call.sight(s, 0).first / kPiece + (unit == tile_start + span ? count : min(before, count));
+    };
     segment = {{s, kv_head, token, kv_head * call.group + skipped, tokens * min(call.group - skipped, kRows)},
-               origin + max(start - tile_start - 1, 0),
-               origin + stop_ - tile_start - 1,
+               piece_at(start),
+               piece_at(stop_),
                start == tile_start ? 0 : range_ - tile_start / size_,
                stop_ == tile_start + span};
     stop_ = start;
@@ -99,10 +103,9 @@ class Segments {
     return ceil_div(s.keys, kPiece) - call.sight(s, 0).first / kPiece;
   }
 
-  // A tile has a unit for each piece, and one for its result.
   __device__ static int units(const Call& call, const DecodeGrid& grid, const Sequence& s) {
     const int tiles = grid.tokens_per_tile.quotient(s.queries + grid.tokens_per_tile.value - 1);
-    return call.is_short(s) ? tiles * (pieces(call, s) + 1) : 0;
+    return call.is_short(s) ? tiles * (pieces(call, s) + kTileUnits) : 0;
   }
 
   int range_ = 0, column_ = 0, size_ = 0, stop_ = 0;
