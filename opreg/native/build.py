@@ -65,7 +65,7 @@ def _compile(command: list[str], library: Path) -> None:
 
 
 def _contents(folder: Path) -> list[bytes]:
-    files = sorted(path for parent in (folder, HEADERS) for path in parent.rglob("*"))
+    files = [path for parent in (folder, HEADERS) for path in sorted(parent.rglob("*"))]
     return [path.read_bytes() for path in files if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
 
 
