@@ -13,7 +13,10 @@ signature `(x: Tensor, *, eps: float = 0.1)` it is:
             _route = _memory.latest.get(_options)
         except _Exception:
             _options = _route = None
-        if _route is None or (_result := _route.run(x, eps=eps)) is _NotImplemented:
+        try:
+            _result = _NotImplemented if _route is None else _route.run(x, eps=eps)
+        ...
+        if _result is _NotImplemented:
             try:
                 _key = (_options, x.shape, x.stride(), x.dtype, x.device,)
                 _route = _memory.routes.get(_key)
@@ -70,7 +73,12 @@ def __call__(_op, {parameters}):
         _route = _memory.latest.get(_options)
     except _Exception:
         _options = _route = None
-    if _route is None or (_result := _route.run({forwarded})) is _NotImplemented:
+    try:
+        _result = _NotImplemented if _route is None else _route.run({forwarded})
+    except _Exception:  # a tensor may be too odd even to be compared, as one on `meta` is
+        _op._spec.describe({by_name})
+        raise
+    if _result is _NotImplemented:
         try:
             _key = _options and (_options, {tensors})
             _route = _memory.routes.get(_key)

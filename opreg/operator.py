@@ -102,7 +102,7 @@ class Operator:
         run = bare
         if policy["verify"] and not call.capturing and call.device.type != "meta":
             run = self._after(_until_passed(lambda arguments: check.bounded(implementation, arguments)), run)
-        if _checks_indices(policy, call):
+        if self._spec.check_indices and _checks_indices(policy, call):
             run = self._after(self._check_indices, run)
         return run, run is bare and implementation.rechecks
 

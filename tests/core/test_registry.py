@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opreg_reference as reference
-from opreg import ConfigError, NoBackendError, ParityError, UnknownOpError, registry
+from opreg import ConfigError, InvalidInputError, NoBackendError, ParityError, UnknownOpError, registry
 from support import case_arguments, python
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -114,6 +114,17 @@ def test_an_error_from_a_running_kernel_is_not_retried_elsewhere():
     for _ in range(2):
         with pytest.raises(ZeroDivisionError):
             served()
+
+
+def test_bad_input_is_named_even_if_a_kernel_that_rechecks_trips_over_it():
+    @registry.implement("merge_attention", backend="mine", rechecks=True)
+    def merge(out_a, lse_a, out_b, lse_b):
+        return out_a + out_b.cpu(), lse_a
+
+    arguments = case_arguments("merge_attention")
+    registry.get("merge_attention")(**arguments)
+    with pytest.raises(InvalidInputError, match="out_b is on meta"):
+        registry.get("merge_attention")(**arguments | {"out_b": arguments["out_b"].to("meta")})
 
 
 def test_overrides_nest_and_reach_an_operator_fetched_earlier():
