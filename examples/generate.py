@@ -18,7 +18,7 @@ import torch
 import transformers
 import typer
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import rms_norm, silu
 from torch.nn.utils.rnn import pad_sequence
 
 from opreg import OpregError, PagedBatch, RotaryEmbedding, registry
@@ -30,6 +30,14 @@ rope_kv_write = registry.get("rope_kv_write")
 paged_attention = registry.get("paged_attention")
 
 Cache = tuple[Tensor, Tensor]  # one layer's keys and values, each [blocks, BLOCK_SIZE, kv_heads, head_size]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For a decode's few rows on a CPU, MKL is up to three times faster with the weights on the left."""
+    if x.is_cuda or len(x) > 16:
+        return nn.functional.linear(x, weight, bias)
+    product = (weight @ x.T).T.contiguous()
+    return product if bias is None else product + bias
 
 
 def fused(*parts: nn.Linear) -> Callable[[Tensor], Tensor]:

@@ -11,6 +11,7 @@ import torch
 from opreg import callpath, validation
 from opreg.backend import Implementation
 from opreg.call import Call, named_tensors
+from opreg.errors import InvalidInputError
 from opreg.integration import sharding
 from opreg.parity import check
 from opreg.policy import Policy
@@ -132,9 +133,11 @@ class Operator:
         )
 
     def _check_indices(self, arguments: Arguments) -> None:
-        if self._spec.check_indices:
-            with validation.naming(self._spec.name):
+        try:  # not `validation.naming`, which costs a microsecond of every call on the CPU
+            if self._spec.check_indices:
                 self._spec.check_indices(**arguments)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{self._spec.name}: {error}") from None
 
 
 def _is_capturing(device: torch.device) -> bool:

@@ -14,6 +14,8 @@ from opreg.call import Bundle, Call, TensorInfo, named_tensors
 from opreg.dtypes import FLOATS, dtype_name
 from opreg.errors import InvalidInputError
 
+FEW = 64  # indices that Python compares sooner than torch starts a reduction
+
 
 @contextmanager
 def naming(op: str) -> Iterator[None]:
@@ -47,7 +49,8 @@ def need_range(name: str, indices: Tensor, low: int | None, high: int, why: str)
     """Every index lies in `low..high`, ends included. This reads the tensor's values."""
     if indices.numel() == 0:
         return
-    least, most = (int(end) for end in torch.aminmax(indices))
+    values = indices.flatten().tolist() if indices.numel() <= FEW else [int(end) for end in torch.aminmax(indices)]
+    least, most = min(values), max(values)
     if most > high or (low is not None and least < low):
         allowed = f"at most {high}" if low is None else f"from {low} to {high}"
         raise InvalidInputError(f"{name} holds {most if most > high else least}, but must be {allowed}: {why}")

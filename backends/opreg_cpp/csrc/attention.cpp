@@ -74,6 +74,11 @@ struct Query {
   }
 };
 
+template <int N>
+inline void prefetch(const Stored* lanes) {
+  for (int at = 0; at < N; at += 64 / sizeof(Stored)) __builtin_prefetch(lanes + at, 0, 2);
+}
+
 // Rows past the last sequence are tokens without keys.
 static std::vector<Token> tokens_of(const Attention& a) {
   std::vector<Token> tokens;
@@ -114,22 +119,28 @@ static void attend(const Attention& a, const Token& token, const Span& span, Que
 
   for (int first = span.first_key, turn = 0; first < span.stop_key; first += kWidth, turn ^= 1) {
     locate(first + kWidth, places[turn ^ 1]);
+    // The next step's rows are asked for in the order of memory, a few before each product.
+    int asked = 0, asked_key = 0, asked_head = 0;
+    const auto ask = [&](int products) {
+      for (; 2 * a.group * asked < products * kWidth; ++asked) {
+        const Place& next = places[turn ^ 1][asked_key];
+        prefetch<kHeadSize>(next.key + asked_head * a.key.head_stride);
+        prefetch<kValueSize>(next.value + asked_head * a.value.head_stride);
+        if (++asked_head == a.key.count) asked_head = 0, ++asked_key;
+      }
+    };
     for (int kv_head = 0; kv_head < a.key.count; ++kv_head) {
-      const bool is_last = kv_head + 1 == a.key.count;
       for (int i = 0; i < kWidth; ++i) {
-        const Place &place = places[turn][i], &next = places[turn ^ is_last][i];
+        const Place& place = places[turn][i];
         widen<kHeadSize>(place.key + kv_head * a.key.head_stride, a.key.lane_stride, reinterpret_cast<float*>(keys[i]));
         widen<kValueSize>(place.value + kv_head * a.value.head_stride, a.value.lane_stride,
                           reinterpret_cast<float*>(values[i]));
-        const int next_head = is_last ? 0 : kv_head + 1;
-        for (int at = 0; at < kHeadSize; at += 64 / sizeof(Stored))
-          __builtin_prefetch(next.key + next_head * a.key.head_stride + at, 0, 2);
-        for (int at = 0; at < kValueSize; at += 64 / sizeof(Stored))
-          __builtin_prefetch(next.value + next_head * a.value.head_stride + at, 0, 2);
       }
       for (int head = kv_head * a.group; head < (kv_head + 1) * a.group; ++head) {
+        ask(2 * head + 1);
         Floats scores = queries[head].score(keys) * (a.scale * a.k_scale[kv_head]);
         if (kCapped) scores = a.cap * tanh_of(scores);
+        ask(2 * head + 2);
         rows[head].take(lane < static_cast<float>(span.stop_key - first) ? scores : all(-INFINITY), values);
       }
     }

@@ -70,13 +70,19 @@ inline void widen(const T* from, int64_t stride, float* __restrict to) {
   }
 }
 
+// Member by member, since GCC does not vectorise the copy of a struct.
+template <class T>
+inline void assign(T& to, float value) {
+  to.bits = T(value).bits;
+}
+inline void assign(float& to, float value) { to = value; }
+
 template <int N, class T>
 inline void narrow(const float* __restrict from, T* to, int64_t stride) {
   if (stride == 1) {
-#pragma omp simd
-    for (int i = 0; i < N; ++i) to[i] = static_cast<T>(from[i]);
+    for (int i = 0; i < N; ++i) assign(to[i], from[i]);
   } else {
-    for (int i = 0; i < N; ++i) to[i * stride] = static_cast<T>(from[i]);
+    for (int i = 0; i < N; ++i) assign(to[i * stride], from[i]);
   }
 }
 
