@@ -15,6 +15,7 @@ NATIVE = "-march=native"
 FLAGS = (
     "-std=c++17",
     "-O3",
+    "-funroll-loops",
     "-shared",
     "-fPIC",
     "-fvisibility=hidden",
