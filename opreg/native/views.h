@@ -71,9 +71,6 @@ struct Indices {
   OPREG_INLINE int64_t read(int64_t offset) const {
     return is_wide ? static_cast<const int64_t*>(data)[offset] : static_cast<const int32_t*>(data)[offset];
   }
-  OPREG_INLINE const void* address(int64_t inner) const {
-    return static_cast<const int32_t*>(data) + (inner * inner_stride << is_wide);
-  }
   OPREG_INLINE int64_t operator[](int64_t inner) const { return read(inner * inner_stride); }
 };
 

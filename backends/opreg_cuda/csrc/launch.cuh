@@ -62,6 +62,14 @@ __device__ inline void await_inputs() {
   if constexpr (kOverlaps) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Has an address in global memory worked out here, where the compiler would put that off until its use.
+template <class T>
+__device__ T* settled(T* address) {
+  size_t global = __cvta_generic_to_global(address);
+  asm volatile("" : "+l"(global));
+  return static_cast<T*>(__cvta_global_to_generic(global));
+}
+
 // L2 is coherent, so this is safe before `await_inputs`.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

@@ -40,7 +40,7 @@ __device__ inline void general_head(const Preamble& p, int role, int64_t token, 
   };
 
   if (thread < pairs) {
-    const TableRows rows = TableRows::of(p, outer, inner);
+    const TableRows rows = TableRows::read<false>(p, Index::address(p.positions, p.positions.offset(outer, inner)));
     for (int pair = thread; pair < pairs; pair += 32) {
       const auto angle = [&](int lane) {
         return rows.exist(p) ? static_cast<float>(rows.row_of(p, pair)[lane * p.table_lane_stride]) : NAN;

@@ -1,159 +1,27 @@
-// The preamble in 16-byte accesses. A thread owns two vectors of a head, one from each half of its rotated
-// lanes, and the same two of the next kHeads - 1 heads, which share its angles. Lanes that pass through are
-// halved and shared out likewise, among further threads.
+// The preamble in vector accesses. A thread owns the same lanes of kHeads heads, which share its angles.
 //
-// A short launch is a chain of dependent loads: position, then angles. While the kernel before is still
-// running, its threads therefore prefetch their data and guess the position. Once the inputs are
-// final, they load data, position and the guessed angles at once, and again only if the guess was wrong.
+// A short launch is a chain of dependent loads: position, then angles; slot, then the cache's page. While the
+// kernel before is still running, its threads therefore guess position and slot, work out every address, and
+// prefetch. Once the inputs are final they issue all loads at once, and start over only if a guess was wrong.
 #pragma once
 
-#include <algorithm>
-
-#include "launch.cuh"
-#include "rotation.cuh"
+#include "preamble_lanes.cuh"
 
 namespace opreg {
-
-constexpr int kLanes = 16 / sizeof(Element);  // lanes in a vector
-constexpr int kRun = kLanes / 2;              // frequencies that a thread reads together
-constexpr int kRotating = kPairs / kLanes;    // threads of a head that rotate
-
-// A rotation in place, and nothing else, leaves the other lanes alone.
-constexpr int kMoved = kInplace && !kCached ? kRotaryDim : std::max(kHeadSize, kValueSize);
-constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
-constexpr int kBusy = std::max(1, kMoved / (2 * kLanes));
-constexpr int kThreadsPerHead = kNorm ? next_power_of_two(kBusy) : kBusy;  // a norm is summed by shuffles
-
-constexpr bool kSizesHaveVectors = kRotaryDim % (2 * kLanes) == 0 && kValueSize % (2 * kLanes) == 0 &&
-                                   (kMoved == kRotaryDim && !kCached || kHeadSize % (2 * kLanes) == 0) &&
-                                   (!kNorm || kThreadsPerHead <= 32);
-constexpr bool kRunsShareARow = kAxes == 1 || (!kInterleaved && kHeight % kRun == 0 && kWidth % kRun == 0);
-
-using Lanes = Vector<Element, kLanes>;
 
 // How threads map to work. A group is kHeads heads of one part of one token.
 struct Grid {
   Divisor groups_per_token, inners, block_size;
   uint32_t first_group[3];
   uint32_t threads;
-  bool is_early;  // whether the launch is short enough to gain from starting early
 };
 
-template <class T, int N>
-__device__ void unpack(const T* from, float (&lanes)[N]) {
-  const auto vector = Vector<T, N>::load(from);
-#pragma unroll
-  for (int i = 0; i < N; ++i) lanes[i] = vector[i];
-}
-
-// The angles of a thread's pairs, in two runs of frequencies.
-struct Angles {
-  float cos[2][kRun], sin[2][kRun];
-
-  __device__ static int frequency(int thread, int run) {
-    return kNeox ? (2 * thread + run) * kRun : thread * kRun + run * kPairs / 2;
-  }
-
-  __device__ static void prefetch_from(const Preamble& p, const TableRows& rows, int thread) {
-    if (!rows.exist(p)) return;
-#pragma unroll
-    for (int run = 0; run < (kNeox && kAxes == 1 ? 1 : 2); ++run) {
-#pragma unroll
-      for (int i = 0; i < (kRunsShareARow ? 1 : 2); ++i) {
-        const int at = frequency(thread, run) + i;
-        prefetch(rows.row_of(p, at) + at), prefetch(rows.row_of(p, at) + kPairs + at);
-      }
-    }
-  }
-
-  __device__ void load(const Preamble& p, const TableRows& rows, int thread) {
-    const bool exist = rows.exist(p);
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      const int first = frequency(thread, run);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) cos[run][i] = sin[run][i] = NAN;
-      if (!exist) continue;
-      if constexpr (kRunsShareARow) {
-        const Angle* from = rows.row_of(p, first) + first;
-        unpack(from, cos[run]), unpack(from + kPairs, sin[run]);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          const Angle* from = rows.row_of(p, first + i) + first + i;
-          cos[run][i] = from[0], sin[run][i] = from[kPairs];
-        }
-      }
-    }
-  }
-
-  __device__ void turn(float (&lanes)[2][kLanes]) const {
-#pragma unroll
-    for (int run = 0; run < 2; ++run) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        float& x = kNeox ? lanes[0][run * kRun + i] : lanes[run][2 * i];
-        float& y = kNeox ? lanes[1][run * kRun + i] : lanes[run][2 * i + 1];
-        rotate(x, y, cos[run][i], sin[run][i]);
-      }
-    }
-  }
-};
-
-// A thread's norm weights.
-struct Norm {
-  float weights[2][kLanes];
-
-  __device__ void load(const Weights<Element>& norm, const int (&first_lane)[2]) {
-    const auto take = [&](auto* data) {
-      unpack(data + first_lane[0], weights[0]), unpack(data + first_lane[1], weights[1]);
-    };
-    norm.is_float ? take(static_cast<const float*>(norm.data)) : take(static_cast<const Element*>(norm.data));
-  }
-
-  // All threads of the head call this together; those without lanes bring zeros.
-  __device__ void apply(float (&lanes)[2][kLanes], float eps) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) squares += lanes[0][i] * lanes[0][i] + lanes[1][i] * lanes[1][i];
-    const unsigned head = ~0u >> (32 - kThreadsPerHead) % 32 << (threadIdx.x % 32 & -kThreadsPerHead);
-    const float factor = inverse_rms(sum_over<kThreadsPerHead>(squares, head), eps);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      for (int v = 0; v < 2; ++v) lanes[v][i] = lanes[v][i] * factor * weights[v][i];
-    }
-  }
-};
-
-// x / scale to the last bit, for less than half of a division's instructions: a product with the reciprocal,
-// corrected by its exact remainder. That needs a scale far from the ends of float32's range.
-__device__ inline void divide(const Lanes& lanes, float scale, float (&quotients)[kLanes]) {
-  constexpr float kBeyondFloat8 = 1 << 20;  // keeps the remainder of an infinity from being NaN
-  const float reciprocal = __frcp_rn(scale);
-  if (scale > 0x1p-40f && scale < 0x1p40f) {
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float rough = fminf(fmaxf(lanes[i] * reciprocal, -kBeyondFloat8), kBeyondFloat8);
-      quotients[i] = __fmaf_rn(__fmaf_rn(rough, scale, -lanes[i]), -reciprocal, rough);
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) quotients[i] = __fdiv_rn(lanes[i], scale);
-  }
-}
-
-__device__ inline void store_in_cache(const Lanes& lanes, Stored* to, float scale) {
-  if constexpr (kQuantised) {
-    float quotients[kLanes];
-    divide(lanes, scale, quotients);
-    Vector<Stored, kLanes>::rounded(quotients).store(to);
-  } else {
-    lanes.store(reinterpret_cast<Element*>(to));
-  }
-}
-
-template <int kHeads>
-__global__ void __launch_bounds__(128) vector_preamble(const __grid_constant__ Preamble p, const Grid grid) {
+template <int kLanes, int kHeads, bool kGuesses>
+__global__ void __launch_bounds__(128)
+    vector_preamble(const __grid_constant__ Preamble p, const __grid_constant__ Grid grid) {
+  using Lanes = Vector<Element, kLanes>;
+  using Source = typename Angles<kLanes>::Source;
+  constexpr int kThreadsPerHead = Split<kLanes>::kThreadsPerHead, kRotating = Split<kLanes>::kRotating;
   admit_next_kernel();
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= grid.threads) return;
@@ -163,53 +31,65 @@ __global__ void __launch_bounds__(128) vector_preamble(const __grid_constant__ P
   const uint32_t outer = kCached ? 0 : grid.inners.quotient(token), inner = token - outer * grid.inners.value;
   const int role = (group >= grid.first_group[kKey]) + (kCached && group >= grid.first_group[kValue]);
   const Part& part = p.parts[role];
-  const uint32_t first_group = role == kQuery ? 0 : grid.first_group[role == kKey ? kKey : kValue];
-  const int head = (group - first_group) * kHeads, heads = min(kHeads, part.from.count - head);
+  const int head = (group - grid.first_group[role]) * kHeads, heads = min(kHeads, part.from.count - head);
 
   const bool is_cached = kCached && (kRotaryDim == 0 || role != kQuery);
   const bool is_normed = kNorm && part.norm.data;
   const bool rotates = kRotaryDim > 0 && role != kValue && (kRotating == kThreadsPerHead || thread < kRotating);
   const int rotated = role == kValue ? 0 : kRotaryDim, size = role == kValue ? kValueSize : kHeadSize;
-  const int lane = thread * kLanes + (rotates ? 0 : rotated / 2);
-  const int first_lane[2] = {lane, lane + (rotates ? kPairs : (size - rotated) / 2)};
-  const bool has_lanes = rotates || (thread * 2 * kLanes < size && (is_cached || is_normed || !kInplace));
-  const Element* from = part.from.at(outer, inner, head);
+  const int lane = thread * kLanes + (rotates ? 0 : rotated / 2), half = rotates ? kPairs : (size - rotated) / 2;
+  const bool has_lanes = rotates || (thread * kVectors * kLanes < size && (is_cached || is_normed || !kInplace));
+  const bool has_slot = is_cached && token < p.slots.inners;
+  Element* const from = settled(part.from.at(outer, inner, head) + lane);
+  const uint32_t* const position_at = settled(Index::address(p.positions, p.positions.offset(outer, inner)));
+  const uint32_t* const slot_at = settled(Index::address(p.slots, token * p.slots.inner_stride));
+  const auto place_of = [&](Index slot) {
+    const uint32_t block = grid.block_size.quotient(slot.low), row = grid.block_size.remainder(slot.low);
+    return settled(part.cache.at(block, row, head) + lane);
+  };
 
-  const bool is_early = kOverlaps && grid.is_early;
-  TableRows guess;
-  if (is_early && has_lanes) {
+  TableRows guessed_rows;
+  Index guessed_slot;
+  if constexpr (kGuesses) {
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      for (int v = 0; v < 2; ++v) {
-        if (h < heads) prefetch(from + h * part.from.head_stride + first_lane[v]);
+      for (int v = 0; v < kVectors; ++v) {
+        if (has_lanes && h < heads) prefetch(from + h * part.from.head_stride + v * half);
       }
     }
-    if (is_cached && token < p.slots.inners) prefetch(p.slots.address(token));
-    if (rotates) Angles::prefetch_from(p, guess = TableRows::of(p, outer, inner), thread);
+    if (rotates) guessed_rows = TableRows::read<true>(p, position_at);
+    if (has_slot) guessed_slot = Index::read<true>(p.slots, slot_at);
   }
+  Source source(p, guessed_rows, thread, rotates);
+  Stored* place = place_of(guessed_slot);
+  source.prefetch_all();
+  // This is for the page's address translation. The line itself is wasted, so longer launches fetch few.
+  if (guessed_slot.is_below(p.capacity) && has_lanes && (kHeads * kVectors <= 2 || index % 32 == 0)) prefetch(place);
   await_inputs();
 
   Lanes data[kHeads][2] = {};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    for (int v = 0; v < 2; ++v) {
-      if (has_lanes && h < heads) data[h][v] = Lanes::load(from + h * part.from.head_stride + first_lane[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      if (has_lanes && h < heads) data[h][v] = Lanes::load(from + h * part.from.head_stride + v * half);
     }
   }
-  const Index slot = is_cached && token < p.slots.inners ? Index::read(p.slots, token * p.slots.inner_stride) : Index{};
-  const TableRows rows = rotates ? TableRows::of(p, outer, inner) : TableRows{};
+  Angles<kLanes> angles;
+  angles.load(source);
+  __syncwarp();  // or ptxas may wait for an index before it has issued the loads above
+  const Index slot = has_slot ? Index::read<false>(p.slots, slot_at) : Index{};
+  const TableRows rows = rotates ? TableRows::read<false>(p, position_at) : TableRows{};
   float scales[kHeads] = {};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
     if (kQuantised && h < heads) scales[h] = part.scale[head + h];
   }
-  Angles angles;
-  if (rotates && is_early) angles.load(p, guess, thread);
-  Norm norm;
-  if (is_normed && has_lanes) norm.load(part.norm, first_lane);
-  if (rotates && !(is_early && rows == guess)) angles.load(p, rows, thread);
+  Norm<kLanes> norm;
+  if (is_normed && has_lanes) norm.load(part.norm, {lane, lane + half});
+  if (!kGuesses || !(rows == guessed_rows && slot == guessed_slot)) {
+    angles.load(Source(p, rows, thread, rotates)), place = place_of(slot);
+  }
   if (is_cached && !slot.is_below(p.capacity)) return;
-  const uint32_t block = grid.block_size.quotient(slot.low), row = grid.block_size.remainder(slot.low);
 
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
@@ -224,13 +104,13 @@ __global__ void __launch_bounds__(128) vector_preamble(const __grid_constant__ P
     }
     if (!has_lanes) continue;
 #pragma unroll
-    for (int v = 0; v < 2; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       if (is_cached) {
-        store_in_cache(data[h][v], part.cache.at(block, row, head + h) + first_lane[v], scales[h]);
+        store_in_cache(data[h][v], place + h * part.cache.head_stride + v * half, scales[h]);
       } else if (kInplace) {
-        data[h][v].store(const_cast<Element*>(from) + h * part.from.head_stride + first_lane[v]);
+        data[h][v].store(from + h * part.from.head_stride + v * half);
       } else {
-        data[h][v].store(part.to.at(outer, inner, head + h) + first_lane[v]);
+        data[h][v].store(part.to.at(outer, inner, head + h) + lane + v * half);
       }
     }
   }

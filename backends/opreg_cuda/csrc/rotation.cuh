@@ -21,24 +21,32 @@ __device__ inline float inverse_rms(float sum_of_squares, float eps) {
 struct Index {
   uint32_t low = ~0u, high = 0;
 
-  // Reads past L1, so that a look before `await_inputs` leaves no stale line behind.
-  __device__ static Index read(const Indices& indices, int64_t offset) {
-    const uint32_t* words = static_cast<const uint32_t*>(indices.data) + (offset << indices.is_wide);
-    return {__ldcg(words), indices.is_wide ? __ldcg(words + 1) : 0};
+  __device__ static const uint32_t* address(const Indices& indices, int64_t offset) {
+    return static_cast<const uint32_t*>(indices.data) + (offset << indices.is_wide);
+  }
+
+  // kHint reads past L1, so that a look before `await_inputs` leaves no stale line behind.
+  template <bool kHint>
+  __device__ static Index read(const Indices& indices, const uint32_t* words) {
+    const auto word = [&](int i) { return kHint ? __ldcg(words + i) : words[i]; };
+    return {word(0), indices.is_wide ? word(1) : 0};
   }
 
   __device__ bool is_below(int64_t limit) const { return high == 0 && low <= INT32_MAX && low < limit; }
+  __device__ bool operator==(const Index& other) const { return low == other.low & high == other.high; }
 };
 
 // The rows of the table that a token takes its angles from.
 struct TableRows {
   Index positions[kAxes];
 
-  __device__ static TableRows of(const Preamble& p, int64_t outer, int64_t inner) {
+  // `first` is where the token's position on the first axis lies.
+  template <bool kHint>
+  __device__ static TableRows read(const Preamble& p, const uint32_t* first) {
     TableRows rows;
 #pragma unroll
     for (int axis = 0; axis < kAxes; ++axis) {
-      rows.positions[axis] = Index::read(p.positions, p.positions.offset(outer, inner) + axis * p.axis_stride);
+      rows.positions[axis] = Index::read<kHint>(p.positions, first + (axis * p.axis_stride << p.positions.is_wide));
     }
     return rows;
   }
@@ -53,9 +61,7 @@ struct TableRows {
   __device__ bool operator==(const TableRows& other) const {
     bool all = true;
 #pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) {
-      all &= positions[axis].low == other.positions[axis].low && positions[axis].high == other.positions[axis].high;
-    }
+    for (int axis = 0; axis < kAxes; ++axis) all &= positions[axis] == other.positions[axis];
     return all;
   }
 
