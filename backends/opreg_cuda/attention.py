@@ -27,7 +27,7 @@ def declines(call: Call) -> str | None:
     if any(max(call.tensors[name].strides[-3:]) >= 2**31 for name in stored):
         return "needs the keys of a block or sequence to be under 2**31 elements apart"
     tiles = DECODE_TILES * extent.sequences if _has_prefill(extent) else extent.tokens
-    if tiles * (extent.keys // PIECE + 8) > 2**29:
+    if tiles * (extent.keys // PIECE + 16) > 2**29:
         return "counts a batch's work in 32 bits, and the batch has room for too many keys"
     reason = extent.excess() or declines_strides(call, "query", *stored, "out")
     return reason or (_declines_prefill(call, extent) if _has_prefill(extent) else None)

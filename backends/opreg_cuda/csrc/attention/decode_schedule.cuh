@@ -2,6 +2,9 @@
 // ranges, so a skewed batch costs what its bytes cost. A block takes one range of one column, which is a KV
 // head with up to kRows of its query heads. The columns of a range run side by side, and so read whole rows
 // of the cache between them.
+//
+// A range that holds parts of two tiles starts and ends twice. So where tiles are few, each gets whole ranges
+// of its own, unless that makes the ranges longer by more than it saves.
 #pragma once
 
 #include "call.cuh"
@@ -10,7 +13,7 @@ namespace opreg {
 
 constexpr int kRows = OPREG_ROWS;  // (token, query head) pairs in a decode tile
 constexpr int kManyRanges = 33;    // joining more costs more than a second block on each SM gains
-constexpr int kTileUnits = 6;      // what starting and ending a tile costs, in pieces; fitted on skewed batches
+constexpr int kTileUnits = 12;     // what starting and ending a tile costs, in pieces; fitted on skewed batches
 constexpr int kFewestUnits = 1 + kTileUnits;  // of a range
 
 struct DecodeGrid {
@@ -57,14 +60,19 @@ class Segments {
       : range_(worker / grid.columns), column_(worker % grid.columns) {
     int total = 0;
     bool is_sound = true;
+    Sequence s;
     for (int i = 0; i <= call.sequences; i += 32) {
-      const Sequence s = look(i + threadIdx.x % 32);
+      s = look(i + threadIdx.x % 32);
       total += units(call, grid, s), is_sound &= s.has_sound_bounds;
     }
     is_sound_ = __all_sync(~0u, is_sound);
     const auto units_of = [&](int i) { return units(call, grid, sequence(call, i, look)); };
     total = is_sound_ ? __reduce_add_sync(~0u, total) : units_of(call.sequences);
     size_ = max(ceil_div(total, grid.ranges), kFewestUnits);
+    if (!OPREG_PREFILL && is_sound_ && call.sequences < 32) {  // so each thread still holds its sequence
+      const int ranges = try_whole_ranges(call, grid, s);
+      if (part_) total = ranges, size_ = 1;
+    }
     stop_ = min((range_ + 1) * size_, total);
     if (stop_ > range_ * size_) cursor_.advance_to(stop_ - 1, units_of);
   }
@@ -74,13 +82,13 @@ class Segments {
     if (stop_ <= range_ * size_) return false;
     Sequence s = sequence(call, cursor_.sequence, look);
     while (cursor_.start == stop_) s = sequence(call, --cursor_.sequence, look), cursor_.start -= units(call, grid, s);
-    const int span = pieces(call, s) + kTileUnits, tile = (stop_ - 1 - cursor_.start) / span;
+    const int count = pieces(call, s), span = tile_units(count), tile = (stop_ - 1 - cursor_.start) / span;
     const int tile_start = cursor_.start + tile * span, start = max(range_ * size_, tile_start);
     const int kv_head = grid.columns_per_head.quotient(column_);
     const int skipped = grid.columns_per_head.remainder(column_) * kRows, token = tile * grid.tokens_per_tile.value;
     const int tokens = min(s.queries - token, static_cast<int>(grid.tokens_per_tile.value));
     const auto piece_at = [&](int unit) {  // a tile's own cost is spread over its pieces
-      const int count = span - kTileUnits, before = __fdividef(count, span) * (unit - tile_start);
+      const int before = __float2int_rn(__fdividef(count, span) * (unit - tile_start));
       return call.sight(s, 0).first / kPiece + (unit == tile_start + span ? count : min(before, count));
     };
     segment = {{s, kv_head, token, kv_head * call.group + skipped, tokens * min(call.group - skipped, kRows)},
@@ -93,6 +101,17 @@ class Segments {
   }
 
  private:
+  // Sets `part_` if each tile can have ranges of its own, and returns how many are then in use.
+  __device__ int try_whole_ranges(const Call& call, const DecodeGrid& grid, const Sequence& own) {
+    const int least = max(ceil_div(__reduce_add_sync(~0u, tiles(call, grid, own) * pieces(call, own)), grid.ranges), 1);
+    for (int more = 0; more < kTileUnits; more = max(1, 2 * more)) {
+      part_ = least + more;
+      const int ranges = __reduce_add_sync(~0u, units(call, grid, own));
+      if (ranges <= grid.ranges) return ranges;
+    }
+    return part_ = 0;
+  }
+
   // With unsound bounds, all rows are padding, and spoilt.
   template <class Look>
   __device__ Sequence sequence(const Call& call, int i, Look look) const {
@@ -103,12 +122,18 @@ class Segments {
     return ceil_div(s.keys, kPiece) - call.sight(s, 0).first / kPiece;
   }
 
-  __device__ static int units(const Call& call, const DecodeGrid& grid, const Sequence& s) {
-    const int tiles = grid.tokens_per_tile.quotient(s.queries + grid.tokens_per_tile.value - 1);
-    return call.is_short(s) ? tiles * (pieces(call, s) + kTileUnits) : 0;
+  __device__ static int tiles(const Call& call, const DecodeGrid& grid, const Sequence& s) {
+    return call.is_short(s) ? grid.tokens_per_tile.quotient(s.queries + grid.tokens_per_tile.value - 1) : 0;
+  }
+
+  __device__ int tile_units(int pieces) const { return part_ ? max(ceil_div(pieces, part_), 1) : pieces + kTileUnits; }
+
+  __device__ int units(const Call& call, const DecodeGrid& grid, const Sequence& s) const {
+    return tiles(call, grid, s) * tile_units(pieces(call, s));
   }
 
   int range_ = 0, column_ = 0, size_ = 0, stop_ = 0;
+  int part_ = 0;  // the most pieces of a range, if each tile has ranges of its own. A unit is then a range
   bool is_sound_ = true;
   Cursor cursor_;
 };
