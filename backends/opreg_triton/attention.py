@@ -44,7 +44,7 @@ class Plan:
 
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
-    if not tiling.choose(1, extent, call.dtype.itemsize, launch.target_of(call.device).shared_bytes):
+    if not tiling.choose(1, extent, call.dtype.itemsize, launch.target_of(call.device)):
         return f"heads of {extent.head_size} and {extent.value_size} lanes do not fit in shared memory"
     return extent.excess() or launch.declines(call)
 
@@ -178,7 +178,7 @@ def _attend(
         return out if lse is None else (out, lse)
 
     is_decode = longest == 1 or longest * group <= tiling.DECODE_ROWS
-    tile = tiling.choose(longest * group if is_decode else MOST_KEYS, extent, query.itemsize, target.shared_bytes)
+    tile = tiling.choose(longest * group if is_decode else MOST_KEYS, extent, query.itemsize, target)
     assert tile, "`declines` has ruled this out"
     tiles = ceil_div(queries * group, tile.rows)
     tiles = tiles * extent.sequences if not batch.q_bounds else tiles + extent.sequences
@@ -217,6 +217,7 @@ def _attend(
         KEYS=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **({"maxnreg": tile.registers} if tile.registers else {}),  # an option that AMD lacks
     )
     if parts:
         at_once = max(1, 4096 // power_of_two(extent.value_size))

@@ -103,7 +103,9 @@ def attention(
     scale = scale * scale_of(k_scale, kv_head, kv_head >= 0)
     scoring = (tl.maximum(scale * LOG2_E, 1e-30),) if soft_cap is None else (soft_cap * LOG2_E, scale / soft_cap)
     home = (sequence if len(batch.k_bounds) == 0 else 0, k_start, table, kv_head)
-    sight = (lead + token, window, lowest, stop)
+    row_start = tl.maximum(lead + token - window + 1, 0) if CAUSAL else token * 0
+    row_stop = tl.minimum(lead + token + 1, stop) if CAUSAL else token * 0 + stop
+    sight = (row_start, tl.maximum(row_stop - row_start, 0), lowest, stop)  # each row's first and count; the tile's
     state = (
         tl.zeros([ROWS, VALUE_LANES], tl.float32),
         tl.full([ROWS], LOWEST, tl.float32),
@@ -115,10 +117,10 @@ def attention(
         plain_from = tl.minimum(tl.cdiv(tl.maximum(common_start - start, 0), KEYS), steps)
         plain_steps = tl.maximum((tl.minimum(common_stop, stop) - start) // KEYS - plain_from, 0)
         for step in range(plain_from, plain_from + plain_steps):
-            state = _step(state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, CAUSAL, SM)
-    for step in range(steps - plain_steps):
+            state = _step(state, q, more_q, key, value, home, start + step * KEYS, scoring, (), SHAPE, SM)
+    for step in tl.range(steps - plain_steps, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
         at = start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
-        state = _step(state, q, more_q, key, value, home, at, scoring, sight, SHAPE, CAUSAL, SM)
+        state = _step(state, q, more_q, key, value, home, at, scoring, sight, SHAPE, SM)
 
     total, peak, mass = state
     if len(sinks) > 0:
@@ -158,7 +160,6 @@ def _step(
     scoring: tl.tuple,
     sight: tl.tuple,
     SHAPE: tl.constexpr,
-    CAUSAL: tl.constexpr,
     SM: tl.constexpr,
 ) -> Any:
     """Take in KEYS keys from `start`. Without `sight`, every row sees all of them."""
@@ -181,11 +182,8 @@ def _step(
     if len(scoring) > 1:
         scores = _tanh(scores * scoring[1], SM > 0 and q.dtype != tl.float32)
     if len(sight) > 0:
-        is_seen = exists[None, :]
-        if CAUSAL:
-            behind = sight[0][:, None] - at[None, :]
-            is_seen = is_seen & (behind >= 0) & (behind < sight[1])
-        scores = tl.where(is_seen, scores, -INFINITY)
+        into_sight = ((start - sight[0])[:, None] + tl.arange(0, SHAPE[4])[None, :]).to(tl.uint32)
+        scores = tl.where(into_sight < sight[1].to(tl.uint32)[:, None], scores, -INFINITY)
 
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scoring[0])
     weights, kept = tl.exp2(scores * scoring[0] - new_peak[:, None]), tl.exp2(peak - new_peak)
