@@ -58,5 +58,11 @@ def _attend(
     return attention(query, key, value, causal=causal, **options), None
 
 
+def _mask(**arguments: Any) -> Any:
+    """The usual mask, but with a version even under inference mode, so that it is read once for all layers."""
+    with torch.inference_mode(False):
+        return sdpa_mask(**arguments)
+
+
 AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionMaskInterface.register(NAME, _mask)

@@ -24,9 +24,15 @@ class Packing:
     @classmethod
     def of(cls, mask: Tensor, batch: int, queries: int, keys: int) -> "Packing":
         """`mask` is [B, 1, queries, keys]: true, or 0, where a key is seen."""
-        version = None if mask.is_inference() else mask._version
-        if mask not in _known or _known[mask][0] != version:
-            _known[mask] = version, cls._read(_as_boolean(mask)[:, 0, :, :keys].expand(batch, queries, keys))
+
+        def read() -> "Packing":
+            return cls._read(_as_boolean(mask)[:, 0, :, :keys].expand(batch, queries, keys))
+
+        if mask.is_inference():  # it has no version, so a change in place would go unnoticed
+            return read()
+        state = mask._version, batch, queries, keys, torch.is_inference_mode_enabled()
+        if mask not in _known or _known[mask][0] != state:
+            _known[mask] = state, read()
         packing: Packing = _known[mask][1]
         return packing
 

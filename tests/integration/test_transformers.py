@@ -7,6 +7,7 @@ import torch
 
 import opreg
 from opreg import InvalidInputError
+from opreg.integration.masks import Packing
 
 transformers = pytest.importorskip("transformers")
 
@@ -103,6 +104,27 @@ def test_a_real_model_writes_the_same_text(smollm2):
     inputs = tokenizer(["The capital of France is", "One, two,"], padding=True, return_tensors="pt")
     expected = model.generate(**inputs, max_new_tokens=8, do_sample=False)
     assert torch.equal(opreg.transformers.apply(model).generate(**inputs, max_new_tokens=8, do_sample=False), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_changed_in_place_is_read_anew(mode):
+    models, tokens = pair("llama"), torch.arange(2, 7)[None]
+    with mode():
+        mask = torch.zeros(1, 1, 5, 5)
+        models[1](tokens, attention_mask=mask)
+        mask += torch.full((5, 5), -torch.inf).triu(1)
+        expected, actual = (model(tokens, attention_mask=mask).logits for model in models)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_models_own_mask_is_read_once_for_all_layers(mode, monkeypatch):
+    reads, read = [], Packing._read
+    monkeypatch.setattr(Packing, "_read", lambda sees: reads.append(sees) or read(sees))
+    model = pair("llama")[1]
+    with mode():
+        model(**batch("left"))
+    assert len(reads) == 1
 
 
 def holed():
