@@ -1,6 +1,7 @@
 """One row: everyone is checked against the reference, then timed on the same inputs."""
 
 import sys
+import time
 from collections.abc import Collection
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
 
 DEFAULT = "opreg"  # the registry's own choice
 COPY = "copy"
+REST = 0.3  # seconds. Without it, an entrant's power draw slows the next one by up to a tenth
 TOLERANCE = Tolerance(rtol=2**-6)  # the peers' tables are rounded to 16 bits
 
 
@@ -46,8 +48,9 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
                 for output, wanted in zip(outputs, expected, strict=True):
                     largest_error(row.name, output, wanted, TOLERANCE)
                 calls = [call for arguments in sets if (call := kernel(row.op, arguments))]
-                if (time := device_time(calls, "cuda").median) < times.get(name, torch.inf):
-                    times[name] = time
+                time.sleep(REST if row.moved_bytes > 1e8 else 0)
+                if (taken := device_time(calls, "cuda").median) < times.get(name, torch.inf):
+                    times[name] = taken
                     errors[name] = (
                         (outputs[0].float() - expected[0].float()).norm() / expected[0].float().norm()
                     ).item()
