@@ -119,3 +119,8 @@ def map_tensors(function: Callable[[Tensor], Any], arguments: Mapping[str, Any])
         return tuple(value) if isinstance(value, list) else value
 
     return {name: mapped(value) for name, value in arguments.items()}
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    """What an operator returned, be it nothing, one result or several."""
+    return () if results is None else tuple(results) if isinstance(results, (tuple, list)) else (results,)

@@ -43,4 +43,4 @@ def load(source: str, defines: Mapping[str, object], *, fuses: bool, rechecks: b
     # The predefined macros name the compiler's version and every instruction set that "native" stands for.
     identity = sorted(build.output_of(*command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
     flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
-    return build.load(build.Toolchain([*command(), *flags], "\n".join(identity)), SOURCES / source, defines, rechecks)
+    return build.load(build.Toolchain((*command(), *flags), "\n".join(identity)), SOURCES / source, defines, rechecks)

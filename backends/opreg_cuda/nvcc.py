@@ -41,6 +41,6 @@ def architecture(device: torch.device) -> str:
 
 
 def load(source: str, architecture: str, defines: Mapping[str, object], rechecks: bool) -> build.Kernel:
-    command = [str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
+    command = str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
     toolchain = build.Toolchain(command, build.output_of(command[0], "--version"))
     return build.load(toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines}, rechecks)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg import Call
 from opreg.alignment import aligned
-from opreg.ops.attention import Extent
+from opreg.ops.attention import Extent, first_bad_bound
 from opreg_flashinfer import library, planning
 from opreg_flashinfer.planning import Result, Rows
 
@@ -115,7 +115,7 @@ def _packed(
     options: dict[str, Any],
 ) -> Result:
     keys = k_bounds.diff()
-    is_sound = planning.rises(k_bounds, len(key))
+    is_sound = first_bad_bound(k_bounds, len(key)) is None
     rows = Rows.of(query, q_bounds, keys, keys < 0, causal) if is_sound else Rows.all_spoilt(query)
 
     def run(queries: Tensor, **results: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opreg import Call
 from opreg.alignment import aligned
-from opreg.ops.attention import Extent
+from opreg.ops.attention import Extent, first_bad_bound
 from opreg_flashinfer import library
 
 WORKSPACE_BYTES = 2**27  # the size that FlashInfer recommends
@@ -44,10 +44,6 @@ def new_wrapper(kind: str, device: torch.device, layout: str, kernel: str) -> An
     return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(workspace, layout, backend=kernel)
 
 
-def rises(bounds: Tensor, rows: int) -> bool:
-    return bool(bounds[0] == 0 and (bounds.diff() >= 0).all() and bounds[-1] <= rows)
-
-
 def bounds_of(counts: Tensor) -> Tensor:
     return torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
 
@@ -63,7 +59,7 @@ class Rows:
     @classmethod
     def of(cls, query: Tensor, bounds: Tensor, keys: Tensor, is_spoilt: Tensor, causal: bool) -> "Rows":
         """`bounds`, `keys` and `is_spoilt` describe the sequences, on the CPU."""
-        if not rises(bounds, len(query)):
+        if first_bad_bound(bounds, len(query)) is not None:
             return cls.all_spoilt(query)
         queries = bounds.diff()
         counts = (queries.minimum(keys) if causal else queries * (keys > 0)) * ~is_spoilt

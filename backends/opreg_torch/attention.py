@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
+from opreg.ops.attention import first_bad_bound
 from opreg_reference.kv_cache import as_nhd, gather
 from opreg_torch.kv_cache import Scale, per_head
 from opreg_torch.softmax import Scoring, attend, merge
@@ -119,9 +120,8 @@ def _empty_result(query: Tensor, value_size: int) -> tuple[Tensor, Tensor]:
 
 def _slices(bounds: Tensor, rows: int) -> list[slice] | None:
     """None unless the bounds rise from 0 to at most `rows`."""
-    ends = bounds.tolist()
-    is_sound = ends[0] == 0 and ends == sorted(ends) and ends[-1] <= rows
-    return [slice(start, stop) for start, stop in pairwise(ends)] if is_sound else None
+    is_sound = first_bad_bound(bounds := bounds.cpu(), rows) is None
+    return [slice(start, stop) for start, stop in pairwise(bounds.tolist())] if is_sound else None
 
 
 def _cut(key: Tensor, value: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from opreg.call import as_tuple
 from opreg.errors import InvalidInputError
 from opreg.integration.schema import Schema
 from opreg.spec import Arguments, OpSpec
@@ -71,7 +72,7 @@ class LibraryOp:
         if spec.primary in spec.writes:
             arguments[spec.primary].copy_(given[spec.primary])
         destinations = spec.destinations(arguments)
-        results = list(_as_tuple(returned))
+        results = list(as_tuple(returned))
         for number, name in enumerate(spec.results):
             if name in destinations:
                 results[number] = _deliver(spec.name, name, results[number], arguments[name])
@@ -84,7 +85,7 @@ class LibraryOp:
 
     def _padded(self, results: Any, number: int, arguments: Arguments) -> Any:
         """torch wants the same number of tensors from every call."""
-        primary, given = arguments[self._spec.primary], (*_as_tuple(results), *[None] * number)[:number]
+        primary, given = arguments[self._spec.primary], (*as_tuple(results), *[None] * number)[:number]
         tensors = tuple(primary.new_empty(0) if result is None else result.contiguous() for result in given)
         return tensors if number > 1 else tensors[0] if number else None
 
@@ -109,7 +110,7 @@ class LibraryOp:
 
     def _differentiate(self, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        found = dict(zip(self._differentiable, _as_tuple(self._backward_op(list(gradients), *values)), strict=True))
+        found = dict(zip(self._differentiable, as_tuple(self._backward_op(list(gradients), *values)), strict=True))
         wanted = zip(self.schema.slots, ctx.needs_input_grad[1:], strict=True)
         return None, *(found[slot.name] if is_needed is True else None for slot, is_needed in wanted)
 
@@ -151,7 +152,3 @@ def _deliver(op: str, name: str, result: Tensor, destination: Tensor) -> Tensor:
     if destination.shape != result.shape or destination.dtype != result.dtype:
         raise InvalidInputError(f"{op}: {name} must have the shape and the dtype of the result")
     return destination.copy_(result)
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return () if results is None else tuple(results) if isinstance(results, (tuple, list)) else (results,)

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,7 +24,7 @@ Kernel = Callable[..., bool]
 class Toolchain:
     """A compiler's command line, and whatever else decides its output: its version, the processor."""
 
-    command: Sequence[str]
+    command: tuple[str, ...]
     identity: str
 
 
@@ -33,12 +33,18 @@ def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object], rech
 
     One that `rechecks` returns False, having done nothing, for tensors unlike its first call's.
     """
+    macros = tuple(f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in defines.items())
+    kernel: Kernel = _module(toolchain, source, macros, machine.cache_folder()).bind(rechecks)
+    return kernel
+
+
+@cache  # each new token count comes here, and should not read the sources again
+def _module(toolchain: Toolchain, source: Path, macros: tuple[str, ...], cache_folder: Path) -> Any:
     import tvm_ffi
 
-    macros = [f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in defines.items()]
     key = [*toolchain.command, toolchain.identity, tvm_ffi.__version__, *macros, _contents(source.parent)]
     name = f"{source.stem}-{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
-    library = machine.cache_folder() / f"{name}.so"
+    library = cache_folder / f"{name}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
@@ -46,8 +52,7 @@ def load(toolchain: Toolchain, source: Path, defines: Mapping[str, object], rech
                 log.warning("opreg: building %s, once, into %s", source.name, library.parent)
                 includes = [f"-I{folder}" for folder in (HEADERS, *tvm_ffi.libinfo.include_paths())]
                 _compile([*toolchain.command, *macros, *includes, str(source)], library)
-    kernel: Kernel = _module(library).bind(rechecks)
-    return kernel
+    return tvm_ffi.load_module(library)
 
 
 @cache
@@ -71,10 +76,3 @@ def _contents(folder: Path) -> list[bytes]:
 
 def _literal(value: object) -> str:
     return str(int(value) if isinstance(value, bool) else value).removeprefix("torch.")
-
-
-@cache
-def _module(library: Path) -> Any:
-    import tvm_ffi
-
-    return tvm_ffi.load_module(library)

@@ -89,11 +89,16 @@ def validate_hints(**hints: int | None) -> None:
         need(hint is None or hint >= 0, name, hint, "0 or more")
 
 
-def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
+def first_bad_bound(bounds: Tensor, rows: int) -> int | None:
+    """Where `bounds` fail to rise from 0 to at most `rows`. This reads them on the host."""
     ends = bounds.tolist()
-    for index, end in enumerate(ends):
-        if not ((ends[index - 1] <= end <= rows) if index else end == 0):
-            raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
+    return next((i for i, end in enumerate(ends) if not ((ends[i - 1] <= end <= rows) if i else end == 0)), None)
+
+
+def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
+    if (index := first_bad_bound(bounds, rows)) is not None:
+        end = int(bounds[index])
+        raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
 
 
 def tolerance(call: Call, output: str) -> Tolerance:

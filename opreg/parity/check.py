@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg.backend import Implementation
-from opreg.call import Call, TensorInfo, map_tensors, named_tensors
+from opreg.call import Call, TensorInfo, as_tuple, map_tensors, named_tensors
 from opreg.errors import ParityError
 from opreg.inputs import MARGIN_BYTES
 from opreg.parity.compare import bits, largest_error
@@ -84,7 +84,7 @@ def _pair_outputs(
         raise ParityError(f"it returns {_form(got)}, but the reference returns {_form(wanted)}")
     outputs = {name: (theirs[name], ours[name]) for name in spec.written(call)}
     inputs = {t.untyped_storage().data_ptr(): name for name, t in named_tensors(theirs) if t.numel()}
-    for number, (x, y) in enumerate(zip(_as_tuple(got), _as_tuple(wanted), strict=True)):
+    for number, (x, y) in enumerate(zip(as_tuple(got), as_tuple(wanted), strict=True)):
         if y is None:
             continue
         name = spec.results[number] if number < len(spec.results) else f"{OUT}{number}"
@@ -104,10 +104,6 @@ def _judge(implementation: Implementation, call: Call, name: str, actual: Tensor
     tolerance = implementation.spec.tolerance(call, name)
     exact = tolerance.same_bits and implementation.same_bits
     return largest_error(name, actual, expected, None if exact else tolerance)
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
 
 
 def _form(result: Any) -> str:

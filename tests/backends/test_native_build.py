@@ -23,7 +23,7 @@ COMMAND = ["c++", "-std=c++17", "-shared", "-fPIC"]
 LOAD = """
 import pathlib, sys
 from opreg.native import build
-build.load(build.Toolchain(sys.argv[2:], ""), pathlib.Path(sys.argv[1]), {}, False)
+build.load(build.Toolchain(tuple(sys.argv[2:]), ""), pathlib.Path(sys.argv[1]), {}, False)
 """
 
 
@@ -37,8 +37,9 @@ def source(tmp_path, monkeypatch):
 
 
 def word(source, command=COMMAND, identity=""):
+    build._module.cache_clear()  # as in a new process
     with pytest.raises(RuntimeError) as raised:
-        build.load(build.Toolchain(command, identity), source, {}, rechecks=False)()
+        build.load(build.Toolchain(tuple(command), identity), source, {}, rechecks=False)()
     return str(raised.value)
 
 
@@ -49,6 +50,13 @@ def test_a_module_is_built_once_and_again_when_a_header_or_the_compiler_changes(
     source.with_name("word.h").write_text('#define WORD "second"\n')
     assert [word(source), word(source, identity="a later compiler")] == ["second", "second"]
     assert caplog.text.count("building kernel.cpp") == 3
+
+
+def test_a_loaded_module_is_found_again_without_reading_its_sources(source):
+    word(source)
+    source.with_name("word.h").unlink()
+    with pytest.raises(RuntimeError, match=r"^first$"):
+        build.load(build.Toolchain(tuple(COMMAND), ""), source, {}, rechecks=False)()
 
 
 def test_two_processes_build_once(source):
