@@ -108,11 +108,11 @@ def named_tensors(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{member}", tensor) for member, tensor in named_tensors(value.members()))
 
 
-def map_tensors(function: Callable[[Any], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """`arguments` with `function(tensor)` in place of each tensor, or of its stand-in."""
+def map_tensors(function: Callable[[Tensor], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments` with `function(tensor)` in place of each tensor."""
 
     def mapped(value: Any) -> Any:
-        if isinstance(value, (Tensor, TensorInfo)):
+        if isinstance(value, Tensor):
             return function(value)
         if isinstance(value, Bundle):
             return dataclasses.replace(value, **map_tensors(function, value.members()))

@@ -1,6 +1,5 @@
 """`attention`, `paged_attention` and `merge_attention`. No length is read on the host."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,7 +10,6 @@ from opreg import Call, PagedBatch
 from opreg.ops.attention import MOST_KEYS, Extent
 from opreg_triton import launch, tiling
 from opreg_triton.launch import Target, ceil_div, power_of_two
-from opreg_triton.script import Script
 from opreg_triton.views import Heads, Vector, cache_scale, vector
 
 # Split keys make whole waves of programs: one, or more once a part would exceed KEYS_PER_PART.
@@ -51,8 +49,8 @@ def declines(call: Call) -> str | None:
     return extent.excess() or launch.declines(call)
 
 
-def prepare(function: Callable[..., Result], call: Call) -> Script:
-    return Script(lambda target, **arguments: function(Plan(target, Extent.of(call)), **arguments), call)
+def prepare(call: Call) -> Plan:
+    return Plan(launch.prepare(call), Extent.of(call))
 
 
 def attention(
@@ -163,9 +161,8 @@ def _attend(
     plan: Plan, query: Tensor, batch: Batch, arguments: dict[str, Any], return_lse: bool, out: Tensor | None
 ) -> Result:
     def by_sequence(rows: Tensor) -> Heads:
-        heads = Heads.of_tokens(rows, rows.dim() - 2, 0)
         is_one_each = batch.table and not batch.q_bounds
-        return heads._replace(outer_stride=heads.inner_stride, inner_stride=0) if is_one_each else heads
+        return Heads.of_tokens(rows[:, None], 2, 0) if is_one_each else Heads.of_tokens(rows, rows.dim() - 2, 0)
 
     target, extent, heads = plan.target, plan.extent, query.shape[-2]
     head_size, group, longest, total_rows = (

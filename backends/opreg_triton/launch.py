@@ -1,6 +1,5 @@
 """What a device offers, and launching a kernel on it. Triton is imported by the first `prepare`."""
 
-import inspect
 import os
 from dataclasses import dataclass
 from functools import cache
@@ -23,26 +22,12 @@ class Target:
     processors: int
     shared_bytes: int
 
-    def selected(self) -> torch.cuda.device:
-        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
-
-    def launch(self, kernel: str, programs: int, **arguments: Any) -> Any:
-        """Returns the compiled kernel, if one has run."""
-        if programs == 0:
-            return None
-        overlap = {"launch_pdl": True} if self.sm >= 90 else {}
-        with self.selected():
-            return _kernel(kernel)[(programs,)](**arguments, SM=self.sm, **overlap)
-
-
-def _kernel(name: str) -> Any:
-    return getattr(import_module("opreg_triton.kernels"), name)
-
-
-@cache
-def defaults(kernel: str) -> dict[str, Any]:
-    """Those of all the kernel's parameters, in order."""
-    return {name: parameter.default for name, parameter in inspect.signature(_kernel(kernel).fn).parameters.items()}
+    def launch(self, kernel: str, programs: int, **arguments: Any) -> None:
+        if programs > 0:
+            function = getattr(import_module("opreg_triton.kernels"), kernel)
+            overlap = {"launch_pdl": True} if self.sm >= 90 else {}
+            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                function[(programs,)](**arguments, SM=self.sm, **overlap)
 
 
 @cache
