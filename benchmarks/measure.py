@@ -15,6 +15,7 @@ from benchmarks.rows import Row
 from opreg import Tolerance, registry
 from opreg.parity.compare import bits, largest_error
 from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
+from opreg_reference.kv_cache import as_nhd
 
 DEFAULT = "opreg"  # the registry's own choice
 COPY = "copy"
@@ -85,7 +86,7 @@ def _outputs(row: Row, kernel: Peer) -> list[Tensor]:
             return [result.clone()]
         query, key = result if isinstance(result, tuple) else (a.query, a.key)
         return [query.reshape(a.query.shape), key.reshape(a.key.shape)]
-    caches = [cache if a.layout == "NHD" else cache.transpose(1, 2) for cache in (a.key_cache, a.value_cache)]
+    caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
     slots = a.slot_mapping // caches[0].shape[1], a.slot_mapping % caches[0].shape[1]
     for cache in caches:
         bits(cache)[slots] = 0

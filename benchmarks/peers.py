@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from opreg.tuning.timing import Thunk
+from opreg_reference.kv_cache import as_nhd
 
 Peer = Callable[[str, SimpleNamespace], Thunk | None]
 
@@ -70,7 +71,7 @@ def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
                 )
             )
     if "write" in op:
-        caches = [cache if a.layout == "NHD" else cache.transpose(1, 2) for cache in (a.key_cache, a.value_cache)]
+        caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
         one = torch.ones(1, device="cuda")
         scales = ("auto", one, one) if a.k_scale is None else ("fp8", a.k_scale, a.v_scale)
         steps.append(

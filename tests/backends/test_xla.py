@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opreg import registry, reshape_and_cache
-from opreg.call import map_tensors
+from opreg.call import as_tuple, map_tensors
 from opreg.parity.compare import largest_error
 from support import case_arguments
 
@@ -19,9 +19,7 @@ def test_a_small_case_agrees_with_the_reference(op, case):
     call = spec.describe(arguments)
     moved = map_tensors(lambda tensor: tensor.contiguous().to("xla"), arguments)
     pairs = [(moved[name], arguments[name], name) for name in spec.written(call)]
-    actual, expected = (
-        x if isinstance(x, tuple) else (x,) for x in (registry.get(op)(**moved), spec.reference(**arguments))
-    )
+    actual, expected = as_tuple(registry.get(op)(**moved)), as_tuple(spec.reference(**arguments))
     for got, wanted, name in [*pairs, *zip(actual, expected, spec.results, strict=False)]:
         if wanted is not None:
             tolerance = spec.tolerance(call, name)  # XLA fuses multiply-adds, and flushes subnormals

@@ -5,6 +5,7 @@ import torch
 
 import opreg_reference
 from opreg import InvalidInputError, RotaryEmbedding, registry
+from opreg.call import as_tuple
 from opreg.ops import gradients
 from support import case_arguments
 
@@ -33,7 +34,7 @@ def gradients_of(function, arguments, names):
     leaves = {name: arguments[name].clone().requires_grad_() for name in names if arguments[name] is not None}
     results = function(**arguments | leaves)
     torch.manual_seed(1)
-    results = [x for x in (results if isinstance(results, tuple) else [results]) if x is not None]
+    results = [x for x in as_tuple(results) if x is not None]
     return torch.autograd.grad(results, list(leaves.values()), [torch.randn_like(x) for x in results])
 
 
@@ -80,7 +81,7 @@ def test_gradients_flow_through_a_rotation_in_place(compiled, device):
     ],
 )
 def test_an_input_whose_gradient_does_not_exist_is_refused(op, name):
-    arguments = case_arguments(op, SPECS[op].cases[0].name, "cpu")
+    arguments = case_arguments(op)
     arguments[name] = arguments[name].clone().requires_grad_()
     with torch.no_grad():
         registry.get(op)(**arguments)
