@@ -12,7 +12,7 @@ from benchmarks import report
 from benchmarks.measure import DEFAULT, measure
 from benchmarks.peers import PEERS
 from benchmarks.rows import SUITES
-from opreg.errors import unknown
+from opreg.core.errors import unknown
 from opreg.tuning.profile import versions
 
 

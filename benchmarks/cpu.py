@@ -10,10 +10,13 @@ import torch
 import typer
 from torch.nn.functional import scaled_dot_product_attention
 
-from opreg import Inputs, machine, registry
-from opreg.ops.cases import paged_attention, rope, rope_kv_write
+from opreg import Inputs, registry
+from opreg.core import machine
+from opreg.core.workload import Workload
+from opreg.ops.attention.cases import paged as paged_attention
+from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
+from opreg.ops.rope import cases as rope
 from opreg.tuning.timing import Thunk
-from opreg.workload import Workload
 
 Row = tuple[str, dict[str, Any]]  # cpp comes first, then the yardstick
 INPUTS = Inputs("cpu", torch.bfloat16)

@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.peers import PEERS, Peer
 from benchmarks.rows import Row
 from opreg import Tolerance, registry
-from opreg.parity.compare import bits, largest_error
+from opreg.runtime.comparison import bits, largest_error
 from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
 from opreg_reference.kv_cache import as_nhd
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from opreg import PagedBatch, RotaryEmbedding
-from opreg.spec import Arguments
+from opreg.core.spec import Arguments
 
 BLOCK_SIZE, CACHE_BLOCKS = 16, 65536
 E4M3 = torch.float8_e4m3fn

@@ -3,10 +3,9 @@
 from importlib import import_module
 from types import ModuleType
 
-from opreg.batch import PagedBatch
-from opreg.call import Call
-from opreg.dispatch import registry
-from opreg.errors import (
+from opreg.core.batch import PagedBatch
+from opreg.core.call import Call
+from opreg.core.errors import (
     ConfigError,
     InvalidInputError,
     NoBackendError,
@@ -14,9 +13,10 @@ from opreg.errors import (
     ParityError,
     UnknownOpError,
 )
-from opreg.inputs import Inputs
+from opreg.core.inputs import Inputs
+from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
-from opreg.spec import Case, Gradient, OpSpec, Tolerance
+from opreg.runtime.registry import registry
 
 __all__ = [
     "Call",

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from opreg import Call, registry
-from opreg.native import attention, preamble
-from opreg.native.build import Kernel
-from opreg.ops.attention import Extent
+from opreg.kit import Extent
+from opreg.kit.kernel import Kernel
 from opreg_cpp import compiler
+from opreg_native import attention, preamble
 
 LONGEST_QUERY = 4  # each query reads the keys anew, so torch's matrix products win on longer ones
 LARGEST_HEAD = 2048  # heads are buffered on the stack

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from opreg.native import build
+import opreg_native
+from opreg.kit import build, kernel
 
 SOURCES = Path(__file__).parent / "csrc"
 NATIVE = "-march=native"
@@ -38,9 +39,15 @@ def version() -> str:
     return build.output_of(*command(), "--version").splitlines()[0]
 
 
-def load(source: str, defines: Mapping[str, object], *, fuses: bool, rechecks: bool) -> build.Kernel:
+def load(source: str, defines: Mapping[str, object], *, fuses: bool, rechecks: bool) -> kernel.Kernel:
     """`fuses` lets the compiler join a product and a sum, which changes the bits."""
     # The predefined macros name the compiler's version and every instruction set that "native" stands for.
     identity = sorted(build.output_of(*command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
     flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
-    return build.load(build.Toolchain((*command(), *flags), "\n".join(identity)), SOURCES / source, defines, rechecks)
+    return kernel.load(
+        build.Toolchain((*command(), *flags), "\n".join(identity)),
+        SOURCES / source,
+        defines,
+        rechecks,
+        [opreg_native.HEADERS],
+    )

@@ -3,10 +3,10 @@
 import torch
 
 from opreg import Call, registry
-from opreg.native import attention as native_attention
-from opreg.native import preamble
-from opreg.native.build import Kernel
+from opreg.kit.kernel import Kernel
 from opreg_cuda import attention, nvcc
+from opreg_native import attention as native_attention
+from opreg_native import preamble
 
 registry.add_backend("cuda", rank=10, unavailable=nvcc.unavailable, version=nvcc.version)
 

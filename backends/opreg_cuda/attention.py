@@ -3,10 +3,9 @@
 import torch
 
 from opreg import Call
-from opreg.alignment import declines_strides
-from opreg.native import attention
-from opreg.ops.attention import Extent
+from opreg.kit import Extent, declines_strides, gpu_of
 from opreg_cuda import nvcc
+from opreg_native import attention
 
 HEAD_SIZES = (64, 128, 256)
 PIECE = 16  # keys that the kernels look up together
@@ -75,4 +74,4 @@ def _has_prefill(extent: Extent) -> bool:
 
 
 def _processors(call: Call) -> int:
-    return int(torch.cuda.get_device_properties(call.device).multi_processor_count)
+    return gpu_of(call.device).processors

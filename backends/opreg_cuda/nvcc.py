@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from opreg import machine
-from opreg.native import build
+import opreg_native
+from opreg import kit
+from opreg.kit import build, kernel
 
 SOURCES = Path(__file__).parent / "csrc"
 FLAGS = ("-std=c++17", "-O3", "-shared", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden")
@@ -23,10 +24,10 @@ def find() -> str | None:
 def unavailable(device: torch.device) -> str | None:
     if not find():
         return "nvcc not found: install the CUDA toolkit, 12.5 or later, and set CUDA_HOME to its folder"
-    if absent := machine.absence(device):
+    if absent := kit.missing_device(device):
         return absent
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-        return f"needs an NVIDIA GPU of sm_80 or later, and {device} is a {machine.hardware(device)}"
+    if (gpu := kit.gpu_of(device)).sm < 80:
+        return f"needs an NVIDIA GPU of sm_80 or later, and {device} is a {gpu.name}"
     return None
 
 
@@ -36,11 +37,13 @@ def version() -> str:
 
 def architecture(device: torch.device) -> str:
     """Such as "80". Hopper's is "90a", which has its own instructions too."""
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"{major}{minor}{'a' if major == 9 else ''}"
+    sm = kit.gpu_of(device).sm
+    return f"{sm}{'a' if sm == 90 else ''}"
 
 
-def load(source: str, architecture: str, defines: Mapping[str, object], rechecks: bool) -> build.Kernel:
+def load(source: str, architecture: str, defines: Mapping[str, object], rechecks: bool) -> kernel.Kernel:
     command = str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
     toolchain = build.Toolchain(command, build.output_of(command[0], "--version"))
-    return build.load(toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines}, rechecks)
+    return kernel.load(
+        toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines}, rechecks, [opreg_native.HEADERS]
+    )

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.alignment import aligned
-from opreg.ops.attention import Extent, first_bad_bound
+from opreg.kit import Extent, aligned, first_bad_bound
 from opreg_flashinfer import library, planning
 from opreg_flashinfer.planning import Result, Rows
 

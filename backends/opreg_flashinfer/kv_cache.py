@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.ops.kv_cache import CacheShape, harmless_writes
+from opreg.kit import CacheShape, harmless_writes
 from opreg_flashinfer import library
 
 MOST_LANES = 8192  # of a token: one block of 1024 threads copies them, 8 each

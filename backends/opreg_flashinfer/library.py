@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg import Call, machine
-from opreg.alignment import declines_strides, is_aligned
+from opreg import Call, kit
+from opreg.kit import declines_strides, is_aligned
 
 HEAD_SIZES = (64, 128, 256)
 
@@ -18,10 +18,9 @@ HEAD_SIZES = (64, 128, 256)
 def unavailable(device: torch.device) -> str | None:
     if not find_spec("flashinfer"):
         return 'FlashInfer is not installed: run `pip install "opreg[flashinfer]"`'
-    if absent := machine.absence(device):
+    if absent := kit.missing_device(device):
         return absent
-    is_fit = not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
-    return None if is_fit else "needs an NVIDIA GPU of sm_80 or later"
+    return None if kit.gpu_of(device).sm >= 80 else "needs an NVIDIA GPU of sm_80 or later"
 
 
 def flashinfer() -> Any:

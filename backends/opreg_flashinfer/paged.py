@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.call import TensorInfo
-from opreg.ops.kv_cache import CacheShape
+from opreg.kit import CacheShape, TensorInfo
 from opreg_flashinfer import library, planning
 from opreg_flashinfer.planning import Result, Rows
 

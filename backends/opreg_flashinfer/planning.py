@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.alignment import aligned
-from opreg.ops.attention import Extent, first_bad_bound
+from opreg.kit import Extent, aligned, first_bad_bound, gpu_of
 from opreg_flashinfer import library
 
 WORKSPACE_BYTES = 2**27  # the size that FlashInfer recommends
@@ -30,7 +29,7 @@ def kernel_for(call: Call) -> str:
     """Only "fa2" starts reading at the window's first key, and takes a float8 cache with a wider query."""
     extent = Extent.of(call)
     is_plain = call.window is None and extent.stored == call.dtype
-    is_hopper = torch.cuda.get_device_capability(call.device)[0] == 9
+    is_hopper = gpu_of(call.device).sm == 90
     return "fa3" if is_hopper and is_plain and extent.longest_query > LONGEST_SHORT_QUERY else "fa2"
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.ops.attention import first_bad_bound
+from opreg.kit import first_bad_bound
 from opreg_reference.kv_cache import as_nhd, gather
 from opreg_torch.kv_cache import Scale, per_head
 from opreg_torch.softmax import Scoring, attend, merge

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opreg.dtypes import FLOAT8
-from opreg.ops.kv_cache import CacheShape, harmless_writes
+from opreg.kit import FLOAT8, CacheShape, harmless_writes
 from opreg_reference.kv_cache import as_nhd
 from opreg_torch import rope
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.ops.attention import MOST_KEYS, Extent
+from opreg.kit import MOST_KEYS, Extent
 from opreg_triton import launch, tiling
 from opreg_triton.launch import Target, ceil_div, power_of_two
 from opreg_triton.views import Heads, Vector, cache_scale, vector

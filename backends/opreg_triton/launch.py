@@ -2,15 +2,14 @@
 
 import os
 from dataclasses import dataclass
-from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from opreg import Call, machine
-from opreg.dtypes import FLOAT8
+from opreg import Call, kit
+from opreg.kit import FLOAT8
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -30,21 +29,17 @@ class Target:
                 function[(programs,)](**arguments, SM=self.sm, **overlap)
 
 
-@cache
 def target_of(device: torch.device) -> Target:
     if device.type != "cuda":
         return Target(device, 0, 4, 2**20)
-    gpu: Any = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Target(device, 0, gpu.multi_processor_count, 2**16)
-    sm = 0 if INTERPRETED else 10 * gpu.major + gpu.minor
-    return Target(device, sm, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    gpu = kit.gpu_of(device)
+    return Target(device, 0 if INTERPRETED else gpu.sm, gpu.processors, gpu.shared_bytes)
 
 
 def unavailable(device: torch.device) -> str | None:
     if not find_spec("triton"):
         return "Triton is not installed: on Linux, run `pip install triton`"
-    if absent := machine.absence(device):
+    if absent := kit.missing_device(device):
         return absent
     return "needs an NVIDIA GPU of sm_80 or later" if 0 < target_of(device).sm < 80 else None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opreg.ops.kv_cache import CacheShape
+from opreg.kit import CacheShape
 from opreg_triton.launch import Target, ceil_div, power_of_two
 from opreg_triton.views import Heads, Scale, Vector, cache_scale, vector
 

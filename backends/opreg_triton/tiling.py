@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opreg.ops.attention import Extent
+from opreg.kit import Extent
 from opreg_triton.launch import Target, power_of_two
 
 DECODE_ROWS = 16  # the smallest tile that `tl.dot` takes

@@ -6,7 +6,7 @@ import warnings
 import typer
 
 from opreg.cli import compare, inspection, parity, tuning
-from opreg.errors import OpregError
+from opreg.core.errors import OpregError
 
 app = typer.Typer(
     help="See, check and tune the backends of opreg's operators.",

@@ -12,7 +12,7 @@ from opreg.compare import dumps
 from opreg.compare.plot import draw
 from opreg.compare.recipe import PAIRINGS
 from opreg.compare.rope import Finding, Port
-from opreg.errors import InvalidInputError, unknown
+from opreg.core.errors import InvalidInputError, unknown
 from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec
 

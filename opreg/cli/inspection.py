@@ -6,17 +6,17 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from opreg import machine
 from opreg.cli import shared
 from opreg.cli.model import MOST_TOKENS, Model, model
-from opreg.config import Config
-from opreg.dispatch import registry
-from opreg.dtypes import FLOATS, dtype_name
-from opreg.errors import InvalidInputError
-from opreg.inputs import Inputs
-from opreg.policy import Policy
-from opreg.selection import Selector
-from opreg.spec import OpSpec
+from opreg.config.policy import Policy
+from opreg.config.schema import Config
+from opreg.core import machine
+from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.errors import InvalidInputError
+from opreg.core.inputs import Inputs
+from opreg.core.spec import OpSpec
+from opreg.runtime.registry import registry
+from opreg.runtime.selection import Selector
 from opreg.tuning.measure import Step
 from opreg.tuning.profile import versions
 

@@ -10,11 +10,11 @@ import typer
 from pydantic import BaseModel
 
 from opreg.cli import shared
-from opreg.errors import InvalidInputError, unknown
+from opreg.core.errors import InvalidInputError, unknown
+from opreg.core.workload import Workload
 from opreg.layers.fields import Count, Positive, Whole, validated
 from opreg.layers.model_config import FULL, SLIDING, ModelConfig, reading
 from opreg.layers.table import RopeSpec
-from opreg.workload import Workload
 
 MOST_TOKENS = 2**20
 CACHE_DTYPES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}

@@ -18,12 +18,12 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Table
 
-from opreg import machine
-from opreg.backend import is_device
-from opreg.dispatch import registry
-from opreg.dtypes import parse_dtype
-from opreg.errors import ConfigError, InvalidInputError, unknown
-from opreg.spec import OpSpec
+from opreg.core import machine
+from opreg.core.dtypes import parse_dtype
+from opreg.core.errors import ConfigError, InvalidInputError, unknown
+from opreg.core.machine import is_device
+from opreg.core.spec import OpSpec
+from opreg.runtime.registry import registry
 
 Item = TypeVar("Item")
 Command = Callable[..., None]
@@ -78,7 +78,7 @@ def device_of(name: str | None) -> torch.device:
     if not is_device(plain := name.strip().lower()):
         raise InvalidInputError(unknown("device", name, map(str, machine.devices())))
     device = torch.device(plain)
-    if absent := machine.absence(device):
+    if absent := machine.missing_device(device):
         raise InvalidInputError(absent)
     try:
         return torch.empty(0, device=device).device

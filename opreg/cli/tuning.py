@@ -9,14 +9,14 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from opreg import machine
 from opreg.cli import shared
 from opreg.cli.model import MOST_TOKENS, Model, model
-from opreg.config import NO_PROFILE
-from opreg.dispatch import registry
-from opreg.dtypes import dtype_name
-from opreg.errors import ConfigError
-from opreg.policy import profile_path
+from opreg.config.policy import profile_path
+from opreg.config.schema import NO_PROFILE
+from opreg.core import machine
+from opreg.core.dtypes import dtype_name
+from opreg.core.errors import ConfigError
+from opreg.runtime.registry import registry
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 

@@ -9,8 +9,8 @@ import safetensors
 import torch
 from torch import Tensor
 
-from opreg.dtypes import FLOATS, dtype_name
-from opreg.errors import InvalidInputError, unknown
+from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.errors import InvalidInputError, unknown
 
 MOST_ELEMENTS = 2**27  # the comparison holds about ten float32 copies
 SAFETENSORS = ".safetensors"
@@ -57,7 +57,7 @@ def _from_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype | None
 
 
 def _from_npy(path: Path, dtype: torch.dtype | None) -> Tensor:
-    array = numpy.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+    array = numpy.lib.format.open_memmap(path, mode="r")
     _check_size(array.shape)
     if dtype == torch.bfloat16 and array.itemsize == 2 and array.dtype.kind in "uiV":  # numpy has no such type
         return _native(array.view("<i2") if array.dtype.kind == "V" else array).view(dtype)

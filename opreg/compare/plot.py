@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opreg.compare.rope import Finding
-from opreg.errors import InvalidInputError
+from opreg.core.errors import InvalidInputError
 
 
 def draw(findings: Sequence[Finding], first_position: int, path: Path) -> None:

@@ -7,7 +7,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from opreg.dtypes import dtype_name
+from opreg.core.dtypes import dtype_name
 from opreg.layers.scaling import Unscaled, Yarn
 from opreg.layers.table import RopeSpec
 

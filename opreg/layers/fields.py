@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from opreg.errors import ConfigError
+from opreg.core.errors import ConfigError
 
 Model = TypeVar("Model", bound=BaseModel)
 

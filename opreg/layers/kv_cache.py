@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from opreg.dispatch import registry
-from opreg.errors import InvalidInputError
+from opreg.core.errors import InvalidInputError
+from opreg.runtime.registry import registry
 
 
 def reshape_and_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from opreg.errors import ConfigError, unknown
+from opreg.core.errors import ConfigError, unknown
 from opreg.layers.families import Family, family_of
 from opreg.layers.fields import Count, Positive, Real, validated
 from opreg.layers.table import rule_name

@@ -6,11 +6,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from opreg.dispatch import registry
-from opreg.dtypes import parse_dtype
-from opreg.errors import ConfigError, InvalidInputError
+from opreg.core.dtypes import parse_dtype
+from opreg.core.errors import ConfigError, InvalidInputError
 from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec, shared_table
+from opreg.runtime.registry import registry
 
 Key = TypeVar("Key", Tensor, None)
 

@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor
 
-from opreg.errors import ConfigError, unknown
+from opreg.core.errors import ConfigError, unknown
 from opreg.layers.fields import Count, Real, Whole, validated
 from opreg.layers.scaling import RULES, Proportional, Unscaled
 

@@ -1,10 +1,16 @@
-"""The built-in operators' specs. Their parity cases are in `cases`, their maths in `opreg_reference`."""
+"""The built-in operators, in one folder for each family. Their maths is in `opreg_reference`.
 
-from opreg.ops.attention import ATTENTION
-from opreg.ops.kv_cache import KV_CACHE_WRITE
-from opreg.ops.merge_attention import MERGE_ATTENTION
-from opreg.ops.paged_attention import PAGED_ATTENTION
-from opreg.ops.rope import MROPE, ROPE
-from opreg.ops.rope_kv_write import ROPE_KV_WRITE
+A family has `spec` (declarations and input checks), `shapes` (what backends ask about a call) and `cases`.
+"""
 
-SPECS = (ROPE, MROPE, KV_CACHE_WRITE, ROPE_KV_WRITE, ATTENTION, PAGED_ATTENTION, MERGE_ATTENTION)
+import pkgutil
+from importlib import import_module
+
+from opreg.core.spec import OpSpec
+
+
+def specs() -> list[OpSpec]:
+    """Every `OpSpec` in a family's `spec` module."""
+    families = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
+    found = (value for family in families for value in vars(import_module(f"{__name__}.{family}.spec")).values())
+    return list(dict.fromkeys(value for value in found if isinstance(value, OpSpec)))

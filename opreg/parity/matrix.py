@@ -6,18 +6,18 @@ from typing import Any, Literal
 
 import torch
 
-from opreg import machine
-from opreg.backend import Implementation
-from opreg.call import named_tensors
-from opreg.dispatch import registry
-from opreg.dtypes import FLOATS, dtype_name
-from opreg.errors import InvalidInputError, NoBackendError, ParityError
-from opreg.inputs import Inputs
-from opreg.operator import Operator
-from opreg.parity import check
-from opreg.parity.compare import bits
-from opreg.selection import Selector
-from opreg.spec import Arguments, Case
+from opreg.core import machine
+from opreg.core.call import named_tensors
+from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.errors import InvalidInputError, NoBackendError, ParityError
+from opreg.core.inputs import Inputs
+from opreg.core.spec import Arguments, Case
+from opreg.runtime import verification
+from opreg.runtime.comparison import bits
+from opreg.runtime.implementation import Implementation
+from opreg.runtime.operator import Operator
+from opreg.runtime.registry import registry
+from opreg.runtime.selection import Selector
 
 Mode = Literal["eager", "on a side stream", "replayed from a graph"]
 
@@ -89,15 +89,15 @@ class Cell:
             "on a side stream": lambda copies: self._on_side_stream(operator, copies),
             "replayed from a graph": lambda copies: self._replayed(operator, copies),
         }
-        return check.against_reference(self.implementation, arguments, runs[self.mode])
+        return verification.against_reference(self.implementation, arguments, runs[self.mode])
 
     def _expect_refusal(self, operator: Operator, arguments: Arguments) -> None:
-        copies = check.scratch_copy(self.implementation.spec, arguments)
+        copies = verification.scratch_copy(self.implementation.spec, arguments)
         try:
             with registry.use(check_indices=True):
                 operator(**copies)
         except InvalidInputError:
-            check.unchanged(copies, check.scratch_copy(self.implementation.spec, arguments))
+            verification.unchanged(copies, verification.scratch_copy(self.implementation.spec, arguments))
         else:
             raise ParityError("an index out of range was not refused")
 
@@ -160,7 +160,7 @@ def cells(
 def gap(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why it can serve no call on `device` in `dtype` here."""
     selector = Selector(registry._catalog, implementation.spec)
-    return machine.absence(device) or selector.objection(implementation.backend, device, dtype)
+    return machine.missing_device(device) or selector.objection(implementation.backend, device, dtype)
 
 
 def _cells_on(implementation: Implementation, device: torch.device) -> Iterator[Cell]:

@@ -7,15 +7,15 @@ from statistics import fmean
 
 import torch
 
-from opreg.call import named_tensors
-from opreg.dispatch import registry
-from opreg.errors import InvalidInputError
-from opreg.inputs import Inputs
-from opreg.parity import check
+from opreg.core.call import named_tensors
+from opreg.core.errors import InvalidInputError
+from opreg.core.inputs import Inputs
+from opreg.core.spec import Arguments, OpSpec
+from opreg.core.workload import Workload
 from opreg.parity.matrix import Outcome, gap
-from opreg.spec import Arguments, OpSpec
+from opreg.runtime import verification
+from opreg.runtime.registry import registry
 from opreg.tuning.timing import Timing, device_time, eager_time, sets_needed
-from opreg.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Step:
             timings, eager_timings = [], []
             for arguments in calls:
                 size = sum(tensor.nbytes for _, tensor in named_tensors(arguments))
-                copies = (check.scratch_copy(self.spec, arguments) for _ in range(sets_needed(size)))
+                copies = (verification.scratch_copy(self.spec, arguments) for _ in range(sets_needed(size)))
                 thunks = [partial(operator, **copy) for copy in copies]
                 timings.append(device_time(thunks, self.device))
                 eager_timings += [eager_time(thunks[0], self.device)] if eager else []

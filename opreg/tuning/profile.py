@@ -1,4 +1,4 @@
-"""Writing a tuned profile. It is a config file, so `opreg.config` reads it."""
+"""Writing a tuned profile. It is a config file, so `opreg.config.sources` reads it."""
 
 import json
 import os
@@ -11,10 +11,11 @@ from pathlib import Path
 
 import torch
 
-from opreg import config, machine
-from opreg.config import MadeOn, Rule
-from opreg.dispatch import registry
-from opreg.errors import ConfigError
+from opreg.config.schema import FORMAT_VERSION, MadeOn, Rule
+from opreg.config.sources import read_profile
+from opreg.core import machine
+from opreg.core.errors import ConfigError
+from opreg.runtime.registry import registry
 
 
 def versions() -> dict[str, str]:
@@ -47,7 +48,7 @@ def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collect
     """
     made_on = MadeOn(device=device.type, hardware=machine.hardware(device), versions=versions())
     with suppress(ConfigError):
-        earlier = config.read_profile(path, registry._catalog.names())
+        earlier = read_profile(path, registry._catalog.names())
         if earlier.made_on and earlier.made_on.hardware == made_on.hardware:
             rules = [*rules, *(rule for rule in earlier.rules if (rule.op, rule.dtype) not in tuned)]
     path = path.resolve()
@@ -68,7 +69,7 @@ def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collect
 
 def _text(made_on: MadeOn, rules: Sequence[Rule]) -> str:
     tables = [
-        f"# Written by `opreg tune`. It applies only to the hardware below.\nversion = {config.FORMAT_VERSION}",
+        f"# Written by `opreg tune`. It applies only to the hardware below.\nversion = {FORMAT_VERSION}",
         _table("[made_on]", made_on.model_dump(exclude={"versions"})),
         _table("[made_on.versions]", made_on.versions),
         *(_table("[[rules]]", rule.model_dump(exclude_defaults=True)) for rule in rules),

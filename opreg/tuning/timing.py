@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from opreg.errors import NoBackendError
+from opreg.core.errors import NoBackendError
 
 COLD_BYTES = 256_000_000  # five times an H100's L2 cache
 REPLAYS = 20

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import torch
 
-from opreg.config import Rule
-from opreg.dtypes import dtype_name
+from opreg.config.schema import Rule
+from opreg.core.dtypes import dtype_name
 from opreg.parity.matrix import cells
 from opreg.tuning.measure import Contest
 from opreg.tuning.timing import Timing

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opreg import registry, reshape_and_cache
-from opreg.call import as_tuple, map_tensors
-from opreg.parity.compare import largest_error
+from opreg.core.call import as_tuple, map_tensors
+from opreg.runtime.comparison import largest_error
 from support import case_arguments
 
 pytestmark = pytest.mark.xla

@@ -6,8 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from opreg import Inputs, registry
-from opreg.call import map_tensors
-from opreg.ops.cases import attention, kv_cache, paged_attention, rope
+from opreg.core.call import map_tensors
+from opreg.ops.attention.cases import dense as attention
+from opreg.ops.attention.cases import paged as paged_attention
+from opreg.ops.kv_cache.cases import write as kv_cache
+from opreg.ops.rope import cases as rope
 from support import targets
 
 quickly = settings(

@@ -6,7 +6,19 @@ import torch
 from opreg import MRotaryEmbedding, PagedBatch, RotaryEmbedding, registry
 from support import DATA
 
-LAYERS = "default linear dynamic yarn deepseek_yarn llama3 longrope proportional mrope bfloat16 assigned".split()
+LAYERS = [
+    "default",
+    "linear",
+    "dynamic",
+    "yarn",
+    "deepseek_yarn",
+    "llama3",
+    "longrope",
+    "proportional",
+    "mrope",
+    "bfloat16",
+    "assigned",
+]
 
 
 @pytest.fixture(scope="module")

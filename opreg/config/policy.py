@@ -1,0 +1,133 @@
+"""The configuration in force: its sources, nearest first, and the order of backends that they give."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opreg.config.schema import NO_PROFILE, Config, ConfigFile, MadeOn, Names
+from opreg.config.sources import locate, read_environment, read_file, read_profile
+from opreg.core import machine
+from opreg.core.errors import ConfigError
+
+log = logging.getLogger("opreg")
+_DEFAULTS = Config()
+_WARNING = threading.Lock()  # so that threads which start together warn once
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: Config
+    _fits: dict[torch.device, bool] = field(default_factory=dict)
+
+    @property
+    def made_on(self) -> MadeOn | None:
+        return self.config.made_on if isinstance(self.config, ConfigFile) else None
+
+    def applies_to(self, device: torch.device) -> bool:
+        """A tuned profile holds only for the hardware that it was made on."""
+        if self.made_on is None:
+            return True
+        if device.type != torch.device(self.made_on.device).type or machine.missing_device(device):
+            return False
+        with _WARNING:
+            if device not in self._fits:
+                there, here = self.made_on.hardware, machine.hardware(device)
+                self._fits[device] = here == there
+                if here != there:
+                    message = "opreg: not using %s: it was tuned on %s, and this is %s; run `opreg tune`"
+                    log.warning(message, self.name, there, here)
+            return self._fits[device]
+
+
+class Policy:
+    """Each key has the value that the nearest source gives it."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.sources = sources
+
+    def on(self, device: torch.device) -> "Policy":
+        return Policy([source for source in self.sources if source.applies_to(device)])
+
+    def __getitem__(self, key: str) -> Any:
+        source = self._setter(key)
+        return getattr(source.config if source else _DEFAULTS, key)
+
+    def origin(self, key: str) -> str:
+        source = self._setter(key)
+        return source.name if source else "default"
+
+    def preferred(self, op: str, device: torch.device, dtype: torch.dtype, tokens: int) -> dict[str, str]:
+        """The backends that the config moves to the front, in order, each with the source that does so.
+
+        Within a source its first matching rule comes before its `prefer`. The nearest `prefer` hides
+        those farther off and, when strict, their rules too.
+        """
+        order: dict[str, str] = {}
+        setter = self._setter("prefer")
+        for source in self.sources:
+            matching = (rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens))
+            for name in next(matching, ()):
+                order.setdefault(name, f"a rule in {source.name}")
+            if source is setter:
+                for name in source.config.prefer:
+                    order.setdefault(name, f"prefer in {source.name}")
+                if self["strict"]:
+                    break
+        return order
+
+    def _setter(self, key: str) -> Source | None:
+        return next((source for source in self.sources if key in source.config.model_fields_set), None)
+
+
+class Scope:
+    """A nest of `registry.use` blocks. Equal nests are one object, so they share remembered choices."""
+
+    def __init__(self, sources: tuple[Source, ...] = ()) -> None:
+        self.sources = sources
+        self._inner: dict[str, Scope] = {}
+
+    def inner(self, overrides: Config) -> "Scope":
+        fresh = Scope((Source("registry.use", overrides), *self.sources))
+        return self._inner.setdefault(overrides.model_dump_json(exclude_unset=True), fresh)
+
+
+class Settings:
+    """What the environment, the config file and tuned profiles say. Each is read once."""
+
+    def __init__(self, path_or_name: str | os.PathLike[str] | None, names: Names) -> None:
+        environment, named = read_environment(names)
+        self._names = names
+        self._sources = [Source("the environment", environment)]
+        self._profiles: dict[str | None, list[Source]] = {}
+        if (file := named if path_or_name is None else path_or_name) is not None:
+            path = locate(file)
+            self._sources.append(Source(str(path), read_file(path, names)))
+
+    def policy(self, scope: Scope) -> Policy:
+        sources = [*scope.sources, *self._sources]
+        profile = Policy(sources)["profile"]
+        if profile not in self._profiles:
+            self._profiles[profile] = self._read_profile(profile)
+        return Policy([*sources, *self._profiles[profile]])
+
+    def _read_profile(self, named: str | None) -> list[Source]:
+        path = profile_path(named)
+        if named == NO_PROFILE or (named is None and not os.path.exists(path)):  # noqa: PTH110, never raises
+            return []
+        try:
+            return [Source(str(path), read_profile(path, self._names))]
+        except ConfigError as error:
+            log.warning("opreg: not using the tuned profile %s; run `opreg tune` for a new one", error)
+            return []
+
+
+def profile_path(named: str | None) -> Path:
+    """Where the tuned profile lies, given the value of the key `profile`."""
+    return machine.default_profile() if named in (None, NO_PROFILE) else Path(str(named)).expanduser()

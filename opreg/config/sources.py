@@ -1,0 +1,83 @@
+"""Reading a config from the environment or from a file."""
+
+import os
+import tomllib
+from difflib import get_close_matches
+from importlib import resources
+from pathlib import Path
+
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from opreg.config.schema import FORMAT_VERSION, NO_PROFILE, Config, ConfigFile, Names, parse
+from opreg.core.errors import ConfigError, unknown
+
+LARGEST_FILE = 2**20  # characters
+
+
+class _Environment(BaseSettings):
+    """The OPREG_* variables, as text for `Config` to check."""
+
+    model_config = SettingsConfigDict(env_prefix="OPREG_", env_ignore_empty=True)
+
+    config: str | None = None
+    cache_dir: str | None = None
+    prefer: str | None = None
+    disable: str | None = None
+    strict: str | None = None
+    verify: str | None = None
+    check_indices: str | None = None
+    graph_safe: str | None = None
+    profile: str | None = None
+
+
+def read_environment(names: Names) -> tuple[Config, str | None]:
+    """The keys that the environment sets, and the file that it names."""
+    variables = [f"OPREG_{key.upper()}" for key in _Environment.model_fields]
+    for name in (name.upper() for name in os.environ):
+        # Only near misses are errors: others use the prefix too, as Kubernetes does for a service.
+        if name.startswith("OPREG_") and name not in variables:
+            nearest = get_close_matches(name, variables, n=1, cutoff=0.88)
+            if nearest:
+                raise ConfigError(f"environment: unknown variable {name}; did you mean {nearest[0]}?")
+    settings = _Environment()
+    keys = settings.model_dump(exclude_none=True, exclude={"config", "cache_dir"})
+    return parse(Config, keys, "environment (OPREG_*)", names), settings.config
+
+
+def locate(path_or_name: str | os.PathLike[str]) -> Path:
+    """A bare name is one of the files that ship with opreg; anything else is a path."""
+    if isinstance(path_or_name, str) and path_or_name.replace("-", "_").isidentifier():
+        ready = {path.stem: path for path in Path(str(resources.files("opreg_configs"))).glob("*.toml")}
+        name = path_or_name.lower().replace("_", "-")
+        if name not in ready:
+            raise ConfigError(f"{unknown('config', path_or_name, ready)} (a path needs a '/' or '.toml')")
+        return ready[name]
+    return Path(path_or_name).expanduser().absolute()
+
+
+def read_file(path: Path, names: Names) -> ConfigFile:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(LARGEST_FILE + 1)
+        if len(text) > LARGEST_FILE:
+            raise ConfigError(f"{path}: a config may have at most {LARGEST_FILE} characters")
+        keys = tomllib.loads(text)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    if isinstance(version := keys.get("version"), int) and version > FORMAT_VERSION:
+        raise ConfigError(f"{path}: version {version} needs a newer opreg; this one reads {FORMAT_VERSION}")
+    config = parse(ConfigFile, keys, str(path), names)
+    if config.profile and config.profile != NO_PROFILE:  # relative to the file that names it
+        return config.model_copy(update={"profile": str(path.parent / Path(config.profile).expanduser())})
+    return config
+
+
+def read_profile(path: Path, names: Names) -> ConfigFile:
+    profile = read_file(path, names)
+    if profile.made_on is None:
+        raise ConfigError(f"{path}: it has no [made_on] table")
+    return profile

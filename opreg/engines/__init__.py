@@ -1,0 +1,1 @@
+"""opreg inside other projects' inference code."""

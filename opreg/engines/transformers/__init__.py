@@ -1,0 +1,1 @@
+"""opreg as the attention of transformers' models. `opreg.transformers` is its public name."""

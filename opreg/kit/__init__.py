@@ -1,0 +1,29 @@
+"""What a backend may use of opreg besides the registry: shapes, dtypes, alignment, GPUs and the native build.
+
+These names are supported like those of `opreg` itself. docs/writing-a-backend.md shows them in use.
+"""
+
+from opreg.core.call import TensorInfo
+from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
+from opreg.core.machine import Gpu, gpu_of, missing_device
+from opreg.kit.alignment import aligned, declines_strides, is_aligned
+from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
+from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
+
+__all__ = [
+    "FLOAT8",
+    "FLOATS",
+    "INDICES",
+    "MOST_KEYS",
+    "CacheShape",
+    "Extent",
+    "Gpu",
+    "TensorInfo",
+    "aligned",
+    "declines_strides",
+    "first_bad_bound",
+    "gpu_of",
+    "harmless_writes",
+    "is_aligned",
+    "missing_device",
+]

@@ -1,0 +1,26 @@
+"""What kernels that read 16 bytes at a time ask of a tensor."""
+
+import torch
+from torch import Tensor
+
+from opreg.core.call import Call
+
+VECTOR_BYTES = 16
+
+
+def declines_strides(call: Call, *names: str) -> str | None:
+    for name in names:
+        if tensor := call.arguments[name]:
+            *outer, lane = tensor.strides
+            if lane != 1 or any(stride * tensor.dtype.itemsize % VECTOR_BYTES for stride in outer):
+                return f"reads 16 bytes at a time, which the strides {tensor.strides} of {name} do not allow"
+    return None
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """`tensor` or, in the rare case that it starts between two vectors, a copy. `declines` sees no address."""
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)

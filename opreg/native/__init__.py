@@ -1,1 +1,0 @@
-"""What the `cuda` and `cpp` backends share: building on first use, and how their kernels are called."""

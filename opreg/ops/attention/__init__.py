@@ -1,0 +1,1 @@
+"""Attention, dense and paged."""

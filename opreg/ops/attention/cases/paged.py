@@ -1,0 +1,191 @@
+"""Cases of `paged_attention`. Whatever no query may see is NaN, or a block that does not exist."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.batch import PagedBatch
+from opreg.core.inputs import Inputs
+from opreg.core.spec import Arguments, Case
+from opreg.core.workload import Workload
+from opreg.ops.attention.cases import dense
+from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales
+from opreg.ops.makers import fused, misaligned, spread
+
+NO_BLOCK = 2**30
+LARGEST_DECODE = 256  # tokens; a model's longer step is taken for one prompt
+
+
+def call(
+    inputs: Inputs,
+    kv_lens: Sequence[int] = (37, 5, 64),
+    q_lens: Sequence[int] | None = None,
+    heads: tuple[int, int] = (4, 2),
+    sizes: tuple[int, int] = (128, 128),
+    *,
+    block_size: int = 16,
+    padding: int = 0,
+    cache_dtype: torch.dtype | None = None,
+    index: torch.dtype = torch.int32,
+    hints: bool = False,
+    sinks: bool = False,
+    **options: Any,
+) -> Arguments:
+    queries = q_lens or [1] * len(kv_lens)
+    window = options.get("window") or max(kv_lens, default=0)
+    first_seen = [max(0, k - q - window + 1) if q else k for q, k in zip(queries, kv_lens, strict=True)]
+    table, is_seen = _place(inputs, first_seen, kv_lens, block_size)
+
+    def cache(size: int) -> Tensor:
+        rows = inputs.normal(*is_seen.shape, heads[1], size).masked_fill_(~is_seen[..., None, None], torch.nan)
+        return inputs.tensor(rows.transpose(1, 2) if options.get("layout") == "HND" else rows, cache_dtype)
+
+    bounds = None if q_lens is None else inputs.indices([0, *accumulate(q_lens)], index)
+    longest = {"max_q_len": max(queries), "max_kv_len": max(kv_lens)} if hints else {}
+    return {
+        "query": inputs.normal(sum(queries) + padding, heads[0], sizes[0]),
+        "key_cache": cache(sizes[0]),
+        "value_cache": cache(sizes[1]),
+        "batch": PagedBatch(inputs.indices(table, index), inputs.indices(kv_lens, index), bounds, **longest),
+        "sinks": inputs.normal(heads[0], std=2, dtype=torch.float32) if sinks else None,
+        **options,
+    }
+
+
+def _place(inputs: Inputs, first_seen: Sequence[int], kv_lens: Sequence[int], block_size: int) -> tuple[Tensor, Tensor]:
+    """A table of shuffled blocks, and for each row of the cache whether a query sees it."""
+    first, length = (inputs.indices(ends)[:, None, None] for ends in (first_seen, kv_lens))
+    width = max(kv_lens, default=0) // block_size + 1
+    tokens = torch.arange(width * block_size, device=inputs.device).view(width, block_size)
+    sees = (tokens >= first) & (tokens < length)
+    is_used = sees.any(dim=-1)
+    count = int(is_used.sum())
+    blocks = inputs.distinct(count + 1, count)
+    is_seen = sees.new_zeros(count + 1, block_size).index_put_((blocks,), sees[is_used])
+    return blocks.new_full(is_used.shape, NO_BLOCK).masked_scatter_(is_used, blocks), is_seen
+
+
+def _changing_lengths(inputs: Inputs) -> Arguments:
+    """Lengths that depend on the seed, so that a replayed graph meets new ones."""
+    arguments = call(inputs, [200] * 3, return_lse=True)
+    arguments["batch"].kv_lens.copy_(inputs.integers(200, 3))
+    return arguments
+
+
+def _changing_mix(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, [90] * 3, [20] * 3)
+    arguments["batch"].cu_seqlens_q[1:] = inputs.integers(61, 3).sort().values
+    return arguments
+
+
+def _shared_prefix(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, (40, 35))
+    arguments["batch"].block_table[1, :2] = arguments["batch"].block_table[0, :2]
+    return arguments
+
+
+def _latent(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, (37, 20), heads=(16, 1), sizes=(576, 1), scale=0.05)
+    return arguments | {"value_cache": arguments["key_cache"][..., :512]}
+
+
+def _views(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, return_lse=True)
+    keys, values = inputs.tensor(torch.stack([arguments["key_cache"], arguments["value_cache"]], 1)).unbind(1)
+    query, out = fused(inputs, 3, 128, 4, 2, 2)[0], inputs.empty(3, 6, 128)[:, 1:5]
+    return arguments | {"query": query, "key_cache": keys, "value_cache": values, "out": out}
+
+
+def _tensor_scales(inputs: Inputs) -> Arguments:
+    return call(inputs, cache_dtype=E5M2, layout="HND") | head_scales(inputs, 2)
+
+
+def _spoilt(inputs: Inputs, name: str, at: Any, values: Sequence[int], **keywords: Any) -> Arguments:
+    arguments = call(inputs, return_lse=True, **keywords)
+    indices = getattr(arguments["batch"], name)
+    indices[at] = inputs.indices(values, indices.dtype)
+    return arguments
+
+
+def _past_32_bit_offsets(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, (37, 150), (1, 90), heads=(8, 8))
+    cache = inputs.empty(2**17 + 64, 16, 8, 128)
+    for name, start in (("key_cache", 0), ("value_cache", 32)):
+        small, arguments[name] = arguments[name], cache[start:][: 2**17 + 32]
+        arguments[name][2**17 :][: len(small)] = small
+    return arguments | {"batch": replace(arguments["batch"], block_table=arguments["batch"].block_table + 2**17)}
+
+
+_mixed = partial(call, kv_lens=(70, 33, 45, 19), q_lens=(1, 33, 20, 1))
+_long = partial(call, kv_lens=(2500, 777, 1, 4000, 130), q_lens=(1100, 1, 1, 3, 130), return_lse=True)
+_large = partial(Case, dtypes=dense.SIXTEEN_BITS, large=True)
+_bad = partial(Case, bad_indices=True)
+
+PAGED_ATTENTION = (
+    Case("decode", call),
+    Case("changing lengths", _changing_lengths, replay=True),
+    Case("changing mix", _changing_mix, replay=True),
+    Case("prefill and decode", partial(_mixed, return_lse=True, hints=True)),
+    Case("not causal", partial(_mixed, causal=False)),
+    Case("HND", partial(_mixed, layout="HND", index=torch.int64)),
+    Case("cap and scale", partial(_mixed, soft_cap=1.5, scale=0.2, return_lse=True)),
+    Case("decode, cap and scale", partial(call, soft_cap=1.5, scale=0.2, hints=True)),
+    Case("window", partial(_mixed, window=21, return_lse=True)),
+    Case("decode, window", partial(call, kv_lens=(150, 3, 40), window=40)),
+    Case("sinks", partial(_mixed, sinks=True, return_lse=True)),
+    Case("decode, sinks", partial(call, kv_lens=(0, 150), sinks=True, return_lse=True)),
+    Case("empty sequence", partial(call, kv_lens=(0, 5), return_lse=True)),
+    Case("padded batch", partial(call, kv_lens=(9, 20, 3), q_lens=(2, 0, 3), padding=3, return_lse=True)),
+    Case("more queries than keys", partial(call, kv_lens=(2, 0), q_lens=(5, 2), return_lse=True)),
+    Case("shared prefix", _shared_prefix),
+    Case("group of 7", partial(_mixed, heads=(14, 2))),
+    Case("decode, group of 40", partial(call, heads=(40, 1))),
+    Case("block size 1", partial(call, block_size=1)),
+    Case("block size 24", partial(_mixed, block_size=24)),
+    Case("block size 256", partial(_mixed, block_size=256)),
+    Case("head size 64", partial(_mixed, heads=(2, 2), sizes=(64, 64))),
+    Case("head size 256", partial(_mixed, sizes=(256, 256), soft_cap=50.0)),
+    Case("head size 96", partial(call, sizes=(96, 96))),
+    Case("latent attention", _latent),
+    Case("e4m3", partial(call, cache_dtype=E4M3, k_scale=0.5, v_scale=2.0, return_lse=True)),
+    Case("e4m3 prefill, cap", partial(_mixed, cache_dtype=E4M3, k_scale=0.7, soft_cap=2.0)),
+    Case("e5m2, tensor scales", _tensor_scales),
+    Case("views and out", _views),
+    Case("misaligned", misaligned(call)),
+    Case("gaps between lanes", spread(_mixed)),
+    Case("zero tokens", partial(call, kv_lens=())),
+    _bad("bad blocks", partial(_spoilt, name="block_table", at=([0, 2], [1, 0]), values=[-1, NO_BLOCK])),
+    _bad("bad lengths", partial(_spoilt, name="kv_lens", at=[0, 2], values=[-1, 81])),
+    _bad(
+        "bad block in a prefill",
+        partial(_spoilt, name="block_table", at=([1], [0]), values=[99], q_lens=(1, 150), kv_lens=(5, 160)),
+    ),
+    _bad("falling bounds", partial(_spoilt, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
+    _large("long decode", partial(call, kv_lens=(33001, 1, 700, 0, 4096), heads=(8, 2), soft_cap=50.0)),
+    _large("many sequences", partial(call, kv_lens=[7 * i % 300 for i in range(1100)], heads=(2, 1))),
+    _large("long mix", partial(_long, heads=(14, 2))),
+    _large("long mix, head size 256", partial(_long, sizes=(256, 256), soft_cap=50.0, block_size=64)),
+    _large("long mix, window", partial(_long, sizes=(64, 64), window=500, sinks=True, layout="HND")),
+    _large("long e4m3 decode", partial(call, kv_lens=(9000, 300), cache_dtype=E4M3, v_scale=0.5)),
+    Case("past 32-bit offsets", _past_32_bit_offsets, dtypes=[torch.float16], large=True),
+)
+
+
+def workload(inputs: Inputs, model: Workload) -> Arguments:
+    is_decode = model.tokens <= LARGEST_DECODE
+    arguments = call(
+        inputs,
+        [model.context] * model.tokens if is_decode else [max(model.tokens, model.context)],
+        None if is_decode else [model.tokens],
+        (model.query_heads, model.kv_heads),
+        (model.head_size, model.head_size),
+        block_size=model.block_size,
+        cache_dtype=model.cache_dtype,
+        layout=model.layout,
+    )
+    return arguments | dense.model_options(inputs, model)

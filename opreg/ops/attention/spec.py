@@ -1,0 +1,189 @@
+"""`attention`, `paged_attention` and `merge_attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opreg_reference
+from opreg.core.batch import PagedBatch
+from opreg.core.call import Call, TensorInfo
+from opreg.core.dtypes import INDICES
+from opreg.core.errors import InvalidInputError
+from opreg.core.spec import Gradient, OpSpec, Tolerance
+from opreg.core.validation import need, need_dtype, need_range, need_shape
+from opreg.ops.attention import gradient
+from opreg.ops.attention.cases import dense, merge, paged
+from opreg.ops.attention.shapes import first_bad_bound
+from opreg.ops.kv_cache import spec as kv_cache
+from opreg.ops.kv_cache.shapes import CacheShape
+
+HEAD_DIMS = {"query": -2, "sinks": 0, "out": -2, "lse": -1}
+
+
+def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
+    query, cap, scale, window = call.query, call.soft_cap, call.scale, call.window
+    heads = query.shape[-2]
+    need(heads > 0 and heads % kv_heads == 0, "query", query, f"a multiple of the keys' {kv_heads} heads")
+    need(cap is None or 0 <= cap < math.inf, "soft_cap", cap, "positive and finite, or 0 or None for no cap")
+    need(scale is None or math.isfinite(scale), "scale", scale, "finite")
+    need(window is None or window > 0, "window", window, "positive, or None for no window")
+    need(window is None or call.causal, "window", window, "None unless causal=True")
+    if call.sinks:
+        need_dtype("sinks", call.sinks, torch.float32, call.dtype)
+        need_shape("sinks", call.sinks, heads)
+    if call.out:
+        need_dtype("out", call.out, call.dtype)
+        need_shape("out", call.out, *query.shape[:-1], value_size)
+
+
+def validate_indices(name: str, indices: TensorInfo, *shape: int | str) -> None:
+    need_dtype(name, indices, *INDICES)
+    need_shape(name, indices, *shape)
+
+
+def validate_hints(**hints: int | None) -> None:
+    for name, hint in hints.items():
+        need(hint is None or hint >= 0, name, hint, "0 or more")
+
+
+def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
+    if (index := first_bad_bound(bounds, rows)) is not None:
+        end = int(bounds[index])
+        raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
+
+
+def tolerance(call: Call, output: str) -> Tolerance:
+    """16-bit kernels round the softmax's weights as well as the result; float32 ones sum many terms."""
+    eps = max(torch.finfo(call.dtype).eps, 5e-5)
+    return Tolerance(rtol=1e-5, atol=eps) if output == "lse" else Tolerance(rtol=2 * eps)
+
+
+def allocate(query: Tensor, value: Tensor, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
+    out = query.new_empty(*query.shape[:-1], value.shape[-1])
+    return (out, query.new_empty(query.shape[:-1], dtype=torch.float32)) if return_lse else out
+
+
+def _validate_dense(call: Call) -> None:
+    query, key, value = call.query, call.key, call.value
+    need(query.ndim in (2, 3, 4), "query", query, "of shape [Hq, D], [Tq, Hq, D] or [B, Tq, Hq, D]")
+    need_dtype("key", key, call.dtype)
+    need_dtype("value", value, call.dtype)
+    need_shape("key", key, *query.shape[:-3], "Tk", "Hk", query.shape[-1])
+    need_shape("value", value, *key.shape[:-1], "Dv")
+    for name, tensor in (("key", key), ("value", value)):
+        need(min(tensor.shape[-2:]) > 0, name, tensor, "of at least one head and one lane")
+    validate_options(call, key.shape[-2], value.shape[-1])
+    validate_hints(max_q_len=call.max_q_len, max_kv_len=call.max_kv_len)
+    if call.cu_seqlens_q or call.cu_seqlens_k:
+        for name in ("cu_seqlens_q", "cu_seqlens_k"):
+            need(call.arguments[name], name, None, "given too, for packed sequences")
+        need(query.ndim == 3, "query", query, "of shape [Tq, Hq, D] with cu_seqlens_q")
+        validate_indices("cu_seqlens_q", call.cu_seqlens_q, "B + 1")
+        need(call.cu_seqlens_q.numel() > 0, "cu_seqlens_q", call.cu_seqlens_q, "of shape [B + 1]")
+        validate_indices("cu_seqlens_k", call.cu_seqlens_k, *call.cu_seqlens_q.shape)
+
+
+def _check_dense_indices(
+    query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, **_: Any
+) -> None:
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0])
+        check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0])
+
+
+ATTENTION = OpSpec(
+    "attention",
+    opreg_reference.attention,
+    primary="query",
+    cases=dense.ATTENTION,
+    validate=_validate_dense,
+    check_indices=_check_dense_indices,
+    results=("out", "lse"),
+    tolerance=tolerance,
+    required=("causal",),
+    features={"value_size": lambda call: call.key.shape[-1] != call.value.shape[-1]},
+    tokens=lambda call: math.prod(call.query.shape[:-2]),
+    workload=dense.workload,
+    allocate=lambda query, value, return_lse, **_: allocate(query, value, return_lse),
+    gradient=Gradient(("query", "key", "value", "sinks"), gradient.of_attention),
+    head_dims=lambda arguments: HEAD_DIMS | {"key": -2, "value": -2},
+)
+
+
+def _validate_paged(call: Call) -> None:
+    batch = call.batch
+    need_shape("query", call.query, "T", "Hq", "D")
+    cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
+    validate_options(call, cache.heads, call.value_cache.shape[-1])
+    validate_hints(max_q_len=batch.max_q_len, max_kv_len=batch.max_kv_len)
+    validate_indices("batch.block_table", batch.block_table, "B", "max_blocks")
+    sequences = batch.block_table.shape[0]
+    validate_indices("batch.kv_lens", batch.kv_lens, sequences)
+    if batch.cu_seqlens_q:
+        validate_indices("batch.cu_seqlens_q", batch.cu_seqlens_q, sequences + 1)
+    else:
+        needed = f"one token for each of the {sequences} sequences, or come with batch.cu_seqlens_q"
+        need(call.query.shape[0] == sequences, "query", call.query, needed)
+
+
+def _check_paged_indices(
+    query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, window: int | None, **_: Any
+) -> None:
+    blocks, block_size = CacheShape.of(key_cache, layout)[:2]
+    table, lengths = batch.block_table, batch.kv_lens.long()
+    queries = torch.ones_like(lengths)
+    if batch.cu_seqlens_q is not None:
+        check_bounds("batch.cu_seqlens_q", batch.cu_seqlens_q, query.shape[0])
+        queries = batch.cu_seqlens_q.diff()
+    room = f"block_table has {table.shape[1]} blocks of {block_size} for each sequence"
+    need_range("batch.kv_lens", lengths, 0, table.shape[1] * block_size, room)
+    starts = torch.arange(table.shape[1], device=table.device) * block_size
+    is_seen = (starts < lengths[:, None]) & (queries > 0)[:, None]
+    if window is not None:
+        is_seen &= starts + block_size > (lengths - queries - window + 1)[:, None]
+    need_range("batch.block_table", table[is_seen], 0, blocks - 1, f"the cache has {blocks} blocks")
+
+
+PAGED_ATTENTION = OpSpec(
+    "paged_attention",
+    opreg_reference.paged_attention,
+    primary="query",
+    cases=paged.PAGED_ATTENTION,
+    validate=_validate_paged,
+    check_indices=_check_paged_indices,
+    results=("out", "lse"),
+    tolerance=tolerance,
+    required=("causal",),
+    features={"value_size": kv_cache.caches_differ_in_size},
+    workload=paged.workload,
+    allocate=lambda query, value_cache, return_lse, **_: allocate(query, value_cache, return_lse),
+    head_dims=lambda arguments: HEAD_DIMS | kv_cache.cache_head_dims(arguments),
+    bundles={"batch": PagedBatch},
+)
+
+
+def _validate_merge(call: Call) -> None:
+    shape = call.out_a.shape
+    need(len(shape) >= 2 and shape[-1] > 0, "out_a", call.out_a, "of shape [..., H, D]")
+    need_dtype("out_b", call.out_b, call.dtype)
+    need_shape("out_b", call.out_b, *shape)
+    for name in ("lse_a", "lse_b"):
+        need_dtype(name, call.arguments[name], torch.float32)
+        need_shape(name, call.arguments[name], *shape[:-1])
+
+
+MERGE_ATTENTION = OpSpec(
+    "merge_attention",
+    opreg_reference.merge_attention,
+    primary="out_a",
+    cases=merge.MERGE_ATTENTION,
+    validate=_validate_merge,
+    results=("out", "lse"),
+    tolerance=tolerance,
+    tokens=lambda call: math.prod(call.out_a.shape[:-2]),
+    workload=merge.workload,
+    allocate=lambda out_a, **_: allocate(out_a, out_a, return_lse=True),
+    head_dims=lambda arguments: HEAD_DIMS | {"out_a": -2, "out_b": -2, "lse_a": -1, "lse_b": -1},
+)

@@ -1,0 +1,1 @@
+"""Writing a paged KV cache: `kv_cache_write` and `rope_kv_write`."""

@@ -1,0 +1,187 @@
+"""`kv_cache_write` and `rope_kv_write`, and what every operator on a paged cache demands of it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opreg_reference
+from opreg.core.call import Call, TensorInfo
+from opreg.core.dtypes import FLOAT8, INDICES
+from opreg.core.spec import Arguments, OpSpec, Run, Tolerance
+from opreg.core.validation import need, need_dtype, need_range, need_shape
+from opreg.ops.kv_cache.cases import rope_write, write
+from opreg.ops.kv_cache.shapes import CacheShape
+from opreg.ops.rope import spec as rope
+from opreg.ops.rope.shapes import count_heads, token_shape
+from opreg_reference.kv_cache import gather
+
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int | str) -> CacheShape:
+    """Check both caches and their scales. A size given as a name is free."""
+
+    def need_cache(name: str, blocks: int | str, block_size: int | str, h: int | str, d: int | str) -> None:
+        middle = (block_size, h) if call.layout == "NHD" else (h, block_size)
+        need_shape(f"{name} ({call.layout})", call.arguments[name], blocks, *middle, d)
+        need(call.arguments[name].numel() > 0, name, call.arguments[name], "non-empty")
+
+    need_dtype("key_cache", call.key_cache, call.dtype, *FLOAT8)
+    need_dtype("value_cache", call.value_cache, call.key_cache.dtype)
+    need_cache("key_cache", "blocks", "block_size", heads, key_size)
+    shape = CacheShape.of(call.key_cache, call.layout)
+    need_cache("value_cache", shape.blocks, shape.block_size, shape.heads, value_size)
+    for name in ("k_scale", "v_scale"):
+        if (scale := call.arguments[name]) is None:
+            continue
+        need(call.key_cache.dtype in FLOAT8, name, scale, "None: only a float8 cache has a scale")
+        if isinstance(scale, TensorInfo):
+            need_dtype(name, scale, torch.float32)
+            need(scale.shape in ((), (1,), (shape.heads,)), name, scale, f"of shape [1] or [{shape.heads}]")
+        else:
+            need(_FLOAT32.tiny <= scale <= _FLOAT32.max, name, scale, "a positive, finite float32")
+    return shape
+
+
+def validate_slots(call: Call, tokens: int) -> None:
+    slots = call.slot_mapping
+    need_dtype("slot_mapping", slots, *INDICES)
+    need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, f"of shape [{tokens}] or shorter")
+
+
+def check_slots(slot_mapping: Tensor, key_cache: Tensor, layout: str, **_: Any) -> None:
+    slots = math.prod(CacheShape.of(key_cache, layout)[:2])
+    need_range("slot_mapping", slot_mapping, None, slots - 1, f"the cache has {slots} slots")
+
+
+def touched_blocks(arguments: Arguments) -> Arguments:
+    """The same write into caches that hold only block 0 and the blocks that it touches."""
+    slots = arguments["slot_mapping"]
+    blocks, block_size = CacheShape.of(arguments["key_cache"], arguments["layout"])[:2]
+    is_written = (slots >= 0) & (slots < blocks * block_size)
+    touched = torch.cat([slots.new_zeros(1), slots.where(is_written, 0) // block_size])
+    kept, renumbered = touched.unique(return_inverse=True)
+    moved = (renumbered[1:] * block_size + slots % block_size).where(is_written, slots)
+    caches = {name: gather(arguments[name], kept) for name in ("key_cache", "value_cache")}
+    return {**arguments, **caches, "slot_mapping": moved.to(slots.dtype)}
+
+
+def write_apart(run: Run, arguments: Arguments) -> None:
+    """Each cache is written by a call that takes it for both."""
+    for name, scale in (("key", arguments["k_scale"]), ("value", arguments["v_scale"])):
+        rows, cache = arguments[name], arguments[f"{name}_cache"]
+        both = {
+            "key": rows,
+            "value": rows,
+            "key_cache": cache,
+            "value_cache": cache,
+            "k_scale": scale,
+            "v_scale": scale,
+        }
+        run("kv_cache_write", {**arguments, **both})
+
+
+def _validate_write(call: Call) -> None:
+    need_shape("key", call.key, "T", "H", "D")
+    tokens, heads, key_size = call.key.shape
+    need_dtype("value", call.value, call.dtype)
+    need_shape("value", call.value, tokens, heads, "D")
+    validate_caches(call, heads, key_size, call.value.shape[-1])
+    validate_slots(call, tokens)
+
+
+def cache_head_dims(arguments: Arguments) -> dict[str, int]:
+    dim = 2 if arguments["layout"] == "NHD" else 1
+    return {"key_cache": dim, "value_cache": dim, "k_scale": 0, "v_scale": 0}
+
+
+def caches_differ_in_size(call: Call) -> bool:
+    return bool(call.key_cache.shape[-1] != call.value_cache.shape[-1])
+
+
+KV_CACHE_WRITE = OpSpec(
+    "kv_cache_write",
+    opreg_reference.kv_cache_write,
+    primary="key",
+    cases=write.KV_CACHE_WRITE,
+    validate=_validate_write,
+    check_indices=check_slots,
+    results=(),
+    writes=("key_cache", "value_cache"),
+    tolerance=lambda call, output: Tolerance(same_bits=True),
+    features={"value_size": caches_differ_in_size},
+    workload=write.workload,
+    compact=touched_blocks,
+    apart=write_apart,
+    head_dims=lambda arguments: {"key": 1, "value": 1} | cache_head_dims(arguments),
+)
+
+
+def _validate_fused(call: Call) -> None:
+    rope.validate_rotation(call)
+    tokens = token_shape(call)
+    need(len(tokens) == 1, "positions", call.positions, "of shape [T] or, with sections, [3, T]")
+    need(call.sections is not None or not call.interleaved, "interleaved", True, "False without sections")
+    heads = count_heads("key", call.key, tokens, call.head_size)
+    validate_caches(call, heads, call.head_size, "D")
+    value_size = call.value_cache.shape[-1]
+    need_dtype("value", call.value, call.dtype)
+    value_heads = count_heads("value", call.value, tokens, value_size)
+    need(value_heads == heads, "value", call.value, f"{heads} heads of {value_size}, like value_cache")
+    validate_slots(call, tokens[0])
+    for name in ("q_norm", "k_norm"):
+        if weight := call.arguments[name]:
+            need_dtype(name, weight, torch.float32, call.dtype)
+            need_shape(name, weight, call.head_size)
+    need(0 <= call.eps < math.inf, "eps", call.eps, "finite and not negative")
+
+
+def _check_fused_indices(**arguments: Any) -> None:
+    rope.check_positions(**arguments)
+    check_slots(**arguments)
+
+
+def _fused_tolerance(call: Call, output: str) -> Tolerance:
+    """A norm sums in an order of the backend's choosing; all else is exact."""
+    if output == "value_cache":
+        return Tolerance(same_bits=True)
+    weight = call.q_norm if output == "query" else call.k_norm
+    return replace(rope.exact_rotation(call, output), same_bits=weight is None)
+
+
+def _rotate_and_write_apart(run: Run, arguments: Arguments) -> None:
+    """Through caches of the call's own, with a block for each token."""
+    key, tokens = arguments["key"], arguments["key"].shape[0]
+    heads = CacheShape.of(arguments["key_cache"], arguments["layout"]).heads
+    own = {
+        name: key.new_empty(tokens + 1, 1, heads, arguments[name].shape[-1]) for name in ("key_cache", "value_cache")
+    }
+    plainly = {
+        "slot_mapping": torch.arange(tokens, device=key.device),
+        "layout": "NHD",
+        "k_scale": None,
+        "v_scale": None,
+    }
+    run("rope_kv_write", {**arguments, **own, **plainly})
+    write_apart(run, {**arguments, "key": own["key_cache"][:tokens, 0], "value": own["value_cache"][:tokens, 0]})
+
+
+ROPE_KV_WRITE = OpSpec(
+    "rope_kv_write",
+    opreg_reference.rope_kv_write,
+    primary="query",
+    cases=rope_write.ROPE_KV_WRITE,
+    validate=_validate_fused,
+    check_indices=_check_fused_indices,
+    results=(),
+    writes=("query", "key_cache", "value_cache"),
+    tolerance=_fused_tolerance,
+    features={"value_size": caches_differ_in_size},
+    workload=rope_write.workload,
+    compact=touched_blocks,
+    apart=_rotate_and_write_apart,
+    head_dims=lambda arguments: {"query": 1, "key": 1, "value": 1} | cache_head_dims(arguments),
+)

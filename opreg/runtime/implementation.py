@@ -1,0 +1,130 @@
+"""Backends, their implementations, and what each implementation claims to handle."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from opreg.core.call import Call
+from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.errors import ConfigError, unknown
+from opreg.core.machine import is_device
+from opreg.core.spec import OUT, OpSpec
+
+REFERENCE = "reference"
+DEFAULT_RANK = 50
+
+
+@dataclass
+class Backend:
+    name: str
+    rank: int = DEFAULT_RANK
+    unavailable: Callable[[torch.device], str | None] | None = None
+    version: Callable[[], str] | None = None
+    failure: str | None = None  # why it could not be imported or built
+
+    def gap(self, device: torch.device) -> str | None:
+        """Why this backend can serve nothing on `device`."""
+        return self.failure or (self.unavailable(device) if self.unavailable else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Implementation:
+    """One backend's function for one operator. `Registry.implement` explains the fields."""
+
+    spec: OpSpec
+    backend: str
+    function: Callable[..., Any]
+    devices: Collection[str] | None = None
+    dtypes: Collection[torch.dtype] = FLOATS
+    features: Collection[str] = ()
+    graph_safe: bool = False
+    same_bits: bool = False
+    declines: Callable[[Call], str | None] | None = None
+    prepare: Callable[[Call], Any] | None = None
+    rechecks: bool = False
+
+    def __post_init__(self) -> None:
+        if fault := self._claims_fault() or self._signature_fault():
+            raise ConfigError(f"cannot register {self.spec.name} for backend {self.backend!r}: {fault}")
+
+    @property
+    def module(self) -> str:
+        return self.function.__module__
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The function's parameters, without the one that receives what `prepare` returned."""
+        return dict(list(inspect.signature(self.function).parameters.items())[1 if self.prepare else 0 :])
+
+    def gap(self, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why it serves no call on `device` in `dtype`."""
+        if self.devices is not None and device.type not in self.devices:
+            return f"runs on {', '.join(self.devices)}, not on {device.type}"
+        if dtype not in self.dtypes:
+            return f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
+        return None
+
+    def objection(self, call: Call) -> str | None:
+        """Why it declines `call`, given that it serves the call's device and dtype."""
+        for name, parameter in self.spec.signature.parameters.items():
+            if name not in self.parameters and name != OUT and call.arguments[name] != parameter.default:
+                return f"has no option {name}, and the call sets it to {call.arguments[name]!r}"
+        for feature, is_used in self.spec.all_features.items():
+            if feature not in self.features and is_used(call):
+                return f"does not claim the feature {feature!r}, which the call needs"
+        if call.capturing and not self.graph_safe:
+            return "is not safe inside a CUDA graph"
+        return self.declines(call) if self.declines else None
+
+    def bind(self, call: Call) -> Callable[..., Any]:
+        """Build what `call` needs; return a function of the operator's full signature for calls like it."""
+        function = partial(self.function, self.prepare(call)) if self.prepare else self.function
+        ours, theirs = self.parameters.values(), self.spec.signature.parameters.values()
+        if [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]:
+            return function
+
+        def adapted(*args: Any, **kwargs: Any) -> Any:
+            arguments = dict(zip(self.spec.signature.parameters, args, strict=False), **kwargs)
+            result = function(**{name: arguments[name] for name in self.parameters})
+            out = None if OUT in self.parameters else arguments.get(OUT)
+            if out is None or result is NotImplemented:
+                return result
+            return (out.copy_(result[0]), *result[1:]) if isinstance(result, tuple) else out.copy_(result)
+
+        return adapted
+
+    def _claims_fault(self) -> str | None:
+        for claim in ("devices", "features"):
+            if isinstance(value := getattr(self, claim), str):
+                return f"{claim} must be a list, such as [{value!r}]"
+        for device in self.devices or ():
+            if not is_device(device) or torch.device(device).type != device:
+                return f"devices holds {device!r}, but must hold device types, such as 'cuda' or 'cpu'"
+        for dtype in self.dtypes:
+            if dtype not in FLOATS:
+                return f"dtypes holds {dtype!r}, but must hold {', '.join(map(str, FLOATS))}"
+        for feature in self.features:
+            if feature not in self.spec.all_features:
+                return unknown("feature", feature, self.spec.all_features)
+        return None
+
+    def _signature_fault(self) -> str | None:
+        declared = self.spec.signature.parameters
+        for name, parameter in self.parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                return f"{parameter} is {parameter.kind.description}; name each option that you honour"
+            if name not in declared:
+                return unknown("parameter", name, declared)
+            default = declared[name].default
+            if parameter.default is not parameter.empty and parameter.default != default:
+                needed = "no default" if default is parameter.empty else repr(default)
+                return f"{name} defaults to {parameter.default!r}, but the operator has {needed}"
+        for name, parameter in declared.items():
+            is_needed = parameter.default is parameter.empty or name in self.spec.required
+            if is_needed and name not in self.parameters:
+                return f"it must take {name}"
+        return None

@@ -1,0 +1,84 @@
+"""An operator's arguments as the flat list of tensors and scalars that `torch.library` takes."""
+
+import functools
+import operator
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from opreg.core.call import Bundle
+from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec
+
+_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+
+
+class Slot(NamedTuple):
+    """An argument, a member of a bundle, or one of the types of either."""
+
+    argument: str
+    member: str | None
+    type: str
+    is_split: bool  # it may be a tensor or not, and has a slot for each
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type == "Tensor"
+
+    @property
+    def name(self) -> str:
+        name = f"{self.argument}_{self.member}" if self.member else self.argument
+        return f"{name}_number" if self.is_split and not self.is_tensor else name
+
+
+class Schema:
+    """`out` and `inplace` have no slots: results are always new. Raises KeyError for a type that torch lacks."""
+
+    def __init__(self, spec: OpSpec) -> None:
+        self._bundles = dict(spec.bundles)
+        self._fixed = {name: value for name, value in ((OUT, None), (INPLACE, False)) if name in spec.annotations}
+        annotations = {name: hint for name, hint in spec.annotations.items() if name not in self._fixed}
+        self.slots = list(_slots(annotations))
+
+    def declaration(self, writes: Sequence[str]) -> str:
+        """Every slot is optional, so that the operator's own checks are the ones that complain."""
+        alias = {name: f"(a{number}!)" for number, name in enumerate(writes)}
+        return ", ".join(f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots)
+
+    def flatten(self, arguments: Arguments) -> list[Any]:
+        values = []
+        for slot in self.slots:
+            value = arguments[slot.argument]
+            value = getattr(value, slot.member) if slot.member else value
+            values.append(None if slot.is_split and isinstance(value, Tensor) != slot.is_tensor else value)
+        return values
+
+    def unflatten(self, values: Sequence[Any]) -> Arguments:
+        arguments: Arguments = {name: {} for name in self._bundles}
+        for slot, value in zip(self.slots, values, strict=True):
+            home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)
+            if home.get(name) is None:
+                home[name] = value
+        return arguments | {name: kind(**arguments[name]) for name, kind in self._bundles.items()} | self._fixed
+
+
+def _slots(annotations: Mapping[str, Any], bundle: str | None = None) -> Iterator[Slot]:
+    for name, hint in annotations.items():
+        if isinstance(hint, type) and issubclass(hint, Bundle):
+            yield from _slots(hint.annotations(), name)
+            continue
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        options = [each for each in typing.get_args(hint) if each is not types.NoneType] if is_union else [hint]
+        others = [each for each in options if each is not Tensor]
+        kinds = [Tensor] * (Tensor in options) + ([functools.reduce(operator.or_, others)] if others else [])
+        for kind in kinds:
+            yield Slot(bundle or name, name if bundle else None, _type_name(kind), len(kinds) > 1)
+
+
+def _type_name(hint: Any) -> str:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Literal:
+        return _TYPES[type(options[0])]
+    return f"{_TYPES[options[0]]}[]" if origin is Sequence else _TYPES[hint]

@@ -1,0 +1,75 @@
+"""Bad input is refused in the same words on every backend, after good calls too, with nothing written."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from opreg import InvalidInputError, registry
+from opreg.core.call import named_tensors
+from opreg.runtime.comparison import bits
+from support import case_arguments, only, targets
+
+
+def batch_with(**changes):
+    return lambda batch: dataclasses.replace(
+        batch, **{name: change(getattr(batch, name)) for name, change in changes.items()}
+    )
+
+
+# operator, case, the argument, what becomes of it, and the complaint
+FAULTS = [
+    ("rope", "in place", "positions", lambda x: x[:-1], r"query is float16 \[7, 512\], but must be of shape \[6, "),
+    ("rope", "in place", "positions", lambda x: x.float(), "must be int32 or int64"),
+    ("rope", "in place", "positions", lambda x: x.tolist(), "must be of type Tensor"),
+    ("rope", "in place", "key", lambda x: x.bfloat16(), "key is bfloat16"),
+    ("rope", "in place", "key", lambda x: x[:1].expand(7, -1), "key is an expanded view"),
+    ("rope", "in place", "key", lambda x: x.to("meta"), "key is on meta"),
+    ("rope", "in place", "query", lambda x: x.double(), "query is float64"),
+    ("rope", "in place", "head_size", lambda x: 96, "even width up to 96"),
+    ("rope", "in place", "head_size", float, r"head_size is 128.0 \(float\)"),
+    ("rope", "in place", "cos_sin_cache", lambda x: x[:, :7], "even width"),
+    ("mrope", "interleaved", "sections", lambda x: (24, 20, 21), "sum to rotary_dim / 2 = 64"),
+    ("mrope", "interleaved", "positions", lambda x: x[:2], r"\[3, T\]"),
+    ("kv_cache_write", None, "layout", lambda x: "HND", r"key_cache \(HND\)"),
+    ("kv_cache_write", None, "layout", str.lower, "must be 'NHD' or 'HND'"),
+    ("kv_cache_write", None, "value_cache", lambda x: x[:4], "value_cache"),
+    ("kv_cache_write", None, "slot_mapping", lambda x: x.repeat(2), r"\[8\] or shorter"),
+    ("kv_cache_write", None, "k_scale", lambda x: 2.0, "only a float8 cache has a scale"),
+    ("rope_kv_write", "norms", "k_norm", lambda x: x[:64], "k_norm"),
+    ("rope_kv_write", "norms", "value", lambda x: x[:, :1], "value"),
+    ("attention", "decode", "query", lambda x: x[:3], "multiple of the keys' 2 heads"),
+    ("attention", "decode", "window", lambda x: 4, "None unless causal=True"),
+    ("attention", "decode", "soft_cap", lambda x: -1.0, "soft_cap is -1.0"),
+    ("attention", "decode", "scale", lambda x: float("nan"), "scale is nan"),
+    ("attention", "decode", "value", lambda x: x[1:], "value"),
+    ("paged_attention", None, "query", lambda x: x[:2], "one token for each of the 3 sequences"),
+    ("paged_attention", None, "batch", batch_with(kv_lens=lambda x: x[:2]), "batch.kv_lens"),
+    ("paged_attention", None, "batch", lambda x: x.block_table, "of type PagedBatch"),
+    ("merge_attention", None, "lse_b", lambda x: x.half(), "lse_b is float16"),
+]
+INDEX_FAULTS = [
+    ("rope", "in place", "positions", lambda x: x - 600, "cos_sin_cache has 512 rows"),
+    ("kv_cache_write", None, "slot_mapping", lambda x: x + 80, "the cache has 80 slots"),
+    ("paged_attention", None, "batch", batch_with(kv_lens=lambda x: x + 99), "batch.kv_lens holds 163"),
+]
+
+
+@pytest.mark.parametrize(
+    ("fault", "backend", "device"),
+    [
+        pytest.param(fault, *target.values, marks=target.marks, id=f"{target.id}-{fault[0]}-{fault[2]}")
+        for fault in FAULTS + INDEX_FAULTS
+        for target in targets(fault[0])
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(fault, backend, device):
+    op, case, name, change, complaint = fault
+    operator, arguments = registry.get(op), case_arguments(op, case, device, torch.float16)
+    with only(backend), registry.use(check_indices=fault in INDEX_FAULTS):
+        for _ in range(3):
+            operator(**arguments)
+        before = [bits(tensor).clone() for _, tensor in named_tensors(arguments)]
+        with pytest.raises(InvalidInputError, match=f"^{op}: .*{complaint}"):
+            operator(**arguments | {name: change(arguments[name])})
+    assert all(map(torch.equal, before, (bits(tensor) for _, tensor in named_tensors(arguments))))

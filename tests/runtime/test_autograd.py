@@ -1,0 +1,109 @@
+"""Gradients equal those that torch derives from the references; where there is none, the call is refused."""
+
+import pytest
+import torch
+
+import opreg_reference
+from opreg import InvalidInputError, RotaryEmbedding, registry
+from opreg.core.call import as_tuple
+from opreg.ops.attention import gradient as gradients
+from support import case_arguments
+
+SPECS = registry._catalog.specs
+CALLS = [
+    *(("rope", case) for case in ("plain", "partial GPT-J", "no key", "batch of sequences", "zero tokens")),
+    *(("mrope", case) for case in ("plain", "interleaved GPT-J", "three text tokens")),
+    *(
+        ("attention", case)
+        for case in (
+            "plain",
+            "decode",
+            "causal",
+            "cap",
+            "window",
+            "sinks",
+            "batch of sequences",
+            "packed",
+            "narrower values",
+        )
+    ),
+]
+
+
+def gradients_of(function, arguments, names):
+    leaves = {name: arguments[name].clone().requires_grad_() for name in names if arguments[name] is not None}
+    results = function(**arguments | leaves)
+    torch.manual_seed(1)
+    results = [x for x in as_tuple(results) if x is not None]
+    return torch.autograd.grad(results, list(leaves.values()), [torch.randn_like(x) for x in results])
+
+
+@pytest.mark.parametrize(("op", "case"), CALLS)
+def test_gradients_equal_the_references(op, case, device, monkeypatch):
+    monkeypatch.setattr(gradients, "SCORES_AT_ONCE", 2000)  # so that small cases span several tiles
+    arguments, names = case_arguments(op, case, device), SPECS[op].gradient.of
+    expected = gradients_of(getattr(opreg_reference, op), arguments, names)
+    torch.testing.assert_close(gradients_of(registry.get(op), arguments, names), expected, rtol=1e-3, atol=1e-4)
+
+
+def test_rows_without_keys_have_no_gradient(device):
+    found = gradients_of(
+        registry.get("attention"),
+        case_arguments("attention", "more queries than keys", device) | {"return_lse": False},
+        ["query", "key"],
+    )
+    assert all(gradient.isfinite().all() for gradient in found)
+    assert not found[0][:3].any()
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gradients_flow_through_a_rotation_in_place(compiled, device):
+    layer, positions = RotaryEmbedding(64, 64, 32, 10000).to(device), torch.arange(5, device=device)
+
+    def loss(x, rotate):
+        query, key = rotate(positions, x * 2, x * 3)
+        return registry.get("attention")(query, key, x, causal=True).square().sum()
+
+    x = torch.randn(5, 2, 64, device=device, requires_grad=True)
+    ours = (torch.compile(loss, fullgraph=True) if compiled else loss)(x, layer.forward_cuda)
+    expected = loss(x, lambda *rows: opreg_reference.rope(*rows, 64, layer.cos_sin_cache))
+    torch.testing.assert_close(torch.autograd.grad(ours, x), torch.autograd.grad(expected, x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("rope", "cos_sin_cache"),
+        ("kv_cache_write", "key"),
+        ("rope_kv_write", "value"),
+        ("paged_attention", "query"),
+        ("merge_attention", "lse_a"),
+    ],
+)
+def test_an_input_whose_gradient_does_not_exist_is_refused(op, name):
+    arguments = case_arguments(op)
+    arguments[name] = arguments[name].clone().requires_grad_()
+    with torch.no_grad():
+        registry.get(op)(**arguments)
+    with pytest.raises(InvalidInputError, match=f"{name} requires a gradient"):
+        registry.get(op)(**arguments)
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.randn(3, 1, 8, requires_grad=True)
+    (gradient,) = torch.autograd.grad(registry.get("attention")(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(InvalidInputError, match="its gradient has no gradient"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "written"),
+    [("rope", "in place", "key"), ("kv_cache_write", "plain", "value_cache"), ("attention", "views and out", "out")],
+)
+def test_autograd_notices_a_write(op, case, written, device):
+    arguments, weight = case_arguments(op, case, device), torch.ones((), device=device, requires_grad=True)
+    for _ in range(2):  # the first call, and a remembered one
+        product = (arguments[written] * weight).sum()
+        registry.get(op)(**arguments)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
