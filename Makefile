@@ -4,9 +4,10 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= auto
 PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
+XLA = torch==2.9.0 torch_xla==2.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-xla lint format
+.PHONY: demo test test-install test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -15,6 +16,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) -m "not interpreter and not xla"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+
+test-install: $(VENV)/.installed
+	$(BIN)/pytest -q tests/install/resolution.py
 
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
@@ -35,10 +39,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
 	touch $@
 
-# torch 2.9 pins an older Triton than opreg asks for, so the dependencies are named here.
 .venv-xla/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-xla
-	.venv-xla/bin/pip install -q torch==2.9.0 torch_xla==2.9.0 pytest
-	.venv-xla/bin/pip install -q --no-deps -e .
-	.venv-xla/bin/pip install -q apache-tvm-ffi pydantic-settings rich safetensors typer
+	.venv-xla/bin/pip install -q $(XLA) pytest -e .
 	touch $@
