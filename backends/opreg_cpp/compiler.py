@@ -3,13 +3,14 @@
 import os
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 import opreg_native
-from opreg.kit import build, kernel
+from opreg import kit
 
 SOURCES = Path(__file__).parent / "csrc"
 NATIVE = "-march=native"
@@ -25,6 +26,8 @@ FLAGS = (
     "-fno-trapping-math",
 )
 
+_Kernel = TypeVar("_Kernel", bound=Callable[..., None])
+
 
 def command() -> list[str]:
     """CXX may hold flags too, as in `make`."""
@@ -36,18 +39,13 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def version() -> str:
-    return build.output_of(*command(), "--version").splitlines()[0]
+    return kit.output_of(*command(), "--version").splitlines()[0]
 
 
-def load(source: str, defines: Mapping[str, object], *, fuses: bool, rechecks: bool) -> kernel.Kernel:
+def load(signature: Callable[..., _Kernel], source: str, defines: Mapping[str, object], *, fuses: bool) -> _Kernel:
     """`fuses` lets the compiler join a product and a sum, which changes the bits."""
     # The predefined macros name the compiler's version and every instruction set that "native" stands for.
-    identity = sorted(build.output_of(*command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
+    identity = sorted(kit.output_of(*command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
     flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
-    return kernel.load(
-        build.Toolchain((*command(), *flags), "\n".join(identity)),
-        SOURCES / source,
-        defines,
-        rechecks,
-        [opreg_native.HEADERS],
-    )
+    toolchain = kit.Toolchain((*command(), *flags), "\n".join(identity))
+    return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [opreg_native.HEADERS])

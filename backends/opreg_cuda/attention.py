@@ -1,77 +1,103 @@
-"""Which attention calls the CUDA kernels take, and which of the two kernels takes them."""
+"""`attention` and `paged_attention`, in two variants: `decode`, and `prefill` for batches with a long sequence."""
+
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from opreg import Call
+from opreg import Call, registry
 from opreg.kit import Extent, declines_strides, gpu_of
 from opreg_cuda import nvcc
-from opreg_native import attention
+from opreg_native import attention as native
 
 HEAD_SIZES = (64, 128, 256)
-PIECE = 16  # keys that the kernels look up together
-JOB_ROWS = 128
+CHUNK = 16  # keys that the kernels look up together
+JOB_ROWS = 128  # (token, query head) pairs in a prefill's job
 DECODE_TILES = 4  # a sequence with more tiles of 8 rows is a prefill
 LONG = 2048  # keys; the prefill kernel does not split them, so a few jobs with more leave the GPU idle
 
 
-def declines(call: Call) -> str | None:
+def declines_decode(call: Call) -> str | None:
     extent = Extent.of(call)
-    if extent.head_size not in HEAD_SIZES:
-        return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
-    if (extent.block_size or PIECE) % PIECE:
-        return f"needs a block size that is a multiple of {PIECE}, not {extent.block_size}"
-    if call.scale is not None and call.scale <= 0:
-        return "takes a row's maximum before scaling, so needs a positive scale"
-    stored = ("key_cache", "value_cache") if extent.block_size else ("key", "value")
-    if any(max(call.tensors[name].strides[-3:]) >= 2**31 for name in stored):
-        return "needs the keys of a block or sequence to be under 2**31 elements apart"
-    tiles = DECODE_TILES * extent.sequences if _has_prefill(extent) else extent.tokens
-    if tiles * (extent.keys // PIECE + 16) > 2**29:
-        return "counts a batch's work in 32 bits, and the batch has room for too many keys"
-    reason = extent.excess() or declines_strides(call, "query", *stored, "out")
-    return reason or (_declines_prefill(call, extent) if _has_prefill(extent) else None)
+    if has_prefill(extent):
+        return f"decodes up to {_longest_decode(extent)} queries a sequence"
+    return _declines_either(call, extent, decode_tiles=extent.tokens)
 
 
-def prepare(call: Call) -> attention.Plan:
-    architecture, extent = nvcc.architecture(call.device), Extent.of(call)
-    kernel = nvcc.load("attention.cu", architecture, defines(call), rechecks=False)
-    # For each of two blocks on an SM: two partial results of up to 16 rows.
-    size = _processors(call) * 2 * 2 * 16 * (extent.head_size + 8) * 4
-    most_short = _most_short_queries(extent) if _has_prefill(extent) else None
-    return attention.Plan(kernel, lambda query: (query.new_empty(size, dtype=torch.uint8), most_short))
-
-
-def defines(call: Call) -> dict[str, object]:
+def declines_prefill(call: Call) -> str | None:
     extent = Extent.of(call)
-    has_registers_for_16 = extent.head_size <= 128 and not _has_prefill(extent)
-    return attention.defines(call) | {
-        "ptx_type": "f16" if call.dtype == torch.float16 else "bf16",
-        "prefill": _has_prefill(extent),
-        "rows": 16 if extent.group > 8 and has_registers_for_16 else 8,
-    }
-
-
-def _declines_prefill(call: Call, extent: Extent) -> str | None:
+    if not has_prefill(extent):
+        return "leaves a batch of short sequences to the decode kernel"
+    if reason := _declines_either(call, extent, decode_tiles=DECODE_TILES * extent.sequences):
+        return reason
     if nvcc.architecture(call.device) != "90a":
         return "prefills only on Hopper"
     if extent.stored != call.dtype:
         return "reads a float8 cache only for decode"
     if extent.keys == 0:
         return "has no keys to prefill with"
-    jobs = -(-extent.tokens * extent.group // JOB_ROWS) * extent.kv_heads
-    if jobs < _processors(call) // 3 and extent.longest_seen > LONG:
+    jobs = (extent.tokens * extent.group + JOB_ROWS - 1) // JOB_ROWS * extent.kv_heads
+    if jobs < gpu_of(call.device).processors // 3 and extent.longest_seen > LONG:
         return "does not split a prefill's keys, and these queries are too few to fill the GPU"
     return None
 
 
-def _most_short_queries(extent: Extent) -> int:
-    return max(1, DECODE_TILES * (8 // extent.group))
-
-
-def _has_prefill(extent: Extent) -> bool:
+def has_prefill(extent: Extent) -> bool:
     """Either kernel is right for any lengths, so a wrong guess only costs time."""
-    return extent.longest_query > _most_short_queries(extent)
+    return extent.longest_query > _longest_decode(extent)
 
 
-def _processors(call: Call) -> int:
-    return gpu_of(call.device).processors
+def build_of(call: Call) -> tuple[str, dict[str, object]]:
+    """The source file and the macros of the kernel that takes `call`."""
+    extent = Extent.of(call)
+    has_registers_for_16 = extent.head_size <= 128 and not has_prefill(extent)
+    defines = native.defines(call) | {"rows": 16 if extent.group > 8 and has_registers_for_16 else 8}
+    defines |= {"ptx_type": "f16" if call.dtype == torch.float16 else "bf16", "prefill": has_prefill(extent)}
+    return "attention.cu", defines
+
+
+def prepare(call: Call) -> native.AttentionKernel:
+    extent = Extent.of(call)
+    source, defines = build_of(call)
+    kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), defines)
+    # For each of two blocks on an SM: two partial results of up to 16 rows, in float32.
+    workspace_bytes = gpu_of(call.device).processors * 2 * 2 * 16 * (int(extent.value_size) + 8) * 4
+    longest_decode = _longest_decode(extent) if has_prefill(extent) else None
+
+    def with_workspace(query: Tensor, *rest: Any) -> None:
+        kernel(query, *rest, 1, query.new_empty(workspace_bytes, dtype=torch.uint8), longest_decode)
+
+    return with_workspace
+
+
+def _declines_either(call: Call, extent: Extent, decode_tiles: int) -> str | None:
+    if extent.head_size not in HEAD_SIZES:
+        return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
+    if extent.block_size is not None and extent.block_size % CHUNK != 0:
+        return f"needs a block size that is a multiple of {CHUNK}, not {extent.block_size}"
+    if call.scale is not None and call.scale <= 0:
+        return "takes a row's maximum before scaling, so needs a positive scale"
+    stored = ("key", "value") if extent.block_size is None else ("key_cache", "value_cache")
+    if any(stride >= 2**31 for name in stored for stride in call.tensors[name].strides[-3:]):
+        return "needs the keys of a block or sequence to be under 2**31 elements apart"
+    if decode_tiles * (extent.keys // CHUNK + 16) > 2**29:
+        return "counts a batch's work in 32 bits, and the batch has room for too many keys"
+    return extent.excess() or declines_strides(call, "query", *stored, "out")
+
+
+def _longest_decode(extent: Extent) -> int:
+    return max(1, DECODE_TILES * (8 // int(extent.group)))
+
+
+for function in (native.attention, native.paged_attention):
+    for declines in [lambda call: (declines_prefill if has_prefill(Extent.of(call)) else declines_decode)(call)]:
+        registry.implement(
+            function.__name__,
+            backend="cuda",
+            devices=["cuda"],
+            dtypes=[torch.float16, torch.bfloat16],
+            features=["strided", "float8_cache"],
+            graph_safe=True,
+            declines=declines,
+            prepare=prepare,
+        )(function)

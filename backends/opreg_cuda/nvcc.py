@@ -2,17 +2,19 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 import opreg_native
 from opreg import kit
-from opreg.kit import build, kernel
 
 SOURCES = Path(__file__).parent / "csrc"
 FLAGS = ("-std=c++17", "-O3", "-shared", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden")
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 
 def find() -> str | None:
@@ -32,7 +34,7 @@ def unavailable(device: torch.device) -> str | None:
 
 
 def version() -> str:
-    return build.output_of(str(find()), "--version").partition("release ")[2].partition(",")[0]
+    return kit.output_of(str(find()), "--version").partition("release ")[2].partition(",")[0]
 
 
 def architecture(device: torch.device) -> str:
@@ -41,9 +43,8 @@ def architecture(device: torch.device) -> str:
     return f"{sm}{'a' if sm == 90 else ''}"
 
 
-def load(source: str, architecture: str, defines: Mapping[str, object], rechecks: bool) -> kernel.Kernel:
+def load(signature: Callable[..., _Kernel], source: str, architecture: str, defines: Mapping[str, object]) -> _Kernel:
     command = str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
-    toolchain = build.Toolchain(command, build.output_of(command[0], "--version"))
-    return kernel.load(
-        toolchain, SOURCES / source, {"sm": int(architecture.rstrip("a")), **defines}, rechecks, [opreg_native.HEADERS]
-    )
+    toolchain = kit.Toolchain(command, kit.output_of(command[0], "--version"))
+    defines = {"sm": int(architecture.rstrip("a")), **defines}
+    return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [SOURCES, opreg_native.HEADERS])

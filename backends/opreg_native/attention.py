@@ -1,45 +1,60 @@
-"""`attention` and `paged_attention` as calls of one native kernel: see attention.h."""
+"""`attention` and `paged_attention` as calls of a native kernel."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from opreg import Call, PagedBatch, registry
+from opreg import Call, PagedBatch
 from opreg.kit import MOST_KEYS, Extent, aligned, is_aligned
-from opreg.kit.kernel import Kernel
 
 Result = Tensor | tuple[Tensor, Tensor]
+Scale = float | Tensor | None
 
 
-@dataclass(frozen=True)
-class Plan:
-    kernel: Kernel
-    others: Callable[[Tensor], Sequence[Any]]  # the backend's own arguments, given the query
-
-
-def register(backend: str, device: str, **claims: Any) -> None:
-    """Implement both operators. `prepare`, among the claims, returns a Plan."""
-    for function in (attention, paged_attention):
-        registry.implement(function.__name__, backend=backend, devices=[device], **claims)(function)
+class AttentionKernel(Protocol):
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,  # or the cache of keys
+        value: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        cu_seqlens_q: Tensor | None,
+        cu_seqlens_k: Tensor | None,
+        kv_lens: Tensor | None,
+        block_table: Tensor | None,
+        heads_first: bool,
+        scale: float | None,
+        soft_cap: float | None,
+        causal: bool,
+        window: int,  # at most MOST_KEYS, which hides no key
+        sinks: Tensor | None,
+        k_scale: Scale,
+        v_scale: Scale,
+        # A backend's `prepare` adds those of the rest that it needs.
+        threads: int = 1,  # of the CPU
+        workspace: Tensor | None = None,
+        longest_decode: int | None = None,  # in a mixed batch, a sequence with more queries is a prefill
+        /,
+    ) -> None: ...
 
 
 def defines(call: Call) -> dict[str, object]:
+    """The macros of a build. Counts of tokens, heads and keys are not among them."""
     extent = Extent.of(call)
     return {
         "dtype": call.dtype,
         "cache_dtype": extent.stored,
-        "head_size": extent.head_size,
-        "value_size": extent.value_size,
+        "head_size": int(extent.head_size),
+        "value_size": int(extent.value_size),
         "paged": extent.block_size is not None,
         "capped": bool(call.soft_cap),
     }
 
 
 def attention(
-    plan: Plan,
+    kernel: AttentionKernel,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -56,13 +71,31 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Result:
-    lengths = cu_seqlens_q, cu_seqlens_k, None, None, False
-    scoring = scale, soft_cap, causal, min(window or MOST_KEYS, MOST_KEYS), sinks, None, None
-    return _run(plan, query, key, value, lengths + scoring, return_lse, out)
+    result, lse = _allocate(query, value, return_lse, out)
+    kernel(
+        aligned(query),
+        aligned(key),
+        aligned(value),
+        result,
+        lse,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        None,
+        None,
+        False,
+        scale and float(scale),
+        soft_cap and float(soft_cap),
+        causal,
+        MOST_KEYS if window is None else min(window, MOST_KEYS),
+        sinks,
+        None,
+        None,
+    )
+    return _deliver(result, lse, out)
 
 
 def paged_attention(
-    plan: Plan,
+    kernel: AttentionKernel,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -74,24 +107,41 @@ def paged_attention(
     window: int | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Result:
-    lengths = batch.cu_seqlens_q, None, batch.kv_lens, batch.block_table, layout == "HND"
-    scoring = scale, soft_cap, causal, min(window or MOST_KEYS, MOST_KEYS), sinks, k_scale, v_scale
-    return _run(plan, query, key_cache, value_cache, lengths + scoring, return_lse, out)
+    result, lse = _allocate(query, value_cache, return_lse, out)
+    kernel(
+        aligned(query),
+        aligned(key_cache),
+        aligned(value_cache),
+        result,
+        lse,
+        batch.cu_seqlens_q,
+        None,
+        batch.kv_lens,
+        batch.block_table,
+        layout == "HND",
+        scale and float(scale),
+        soft_cap and float(soft_cap),
+        causal,
+        MOST_KEYS if window is None else min(window, MOST_KEYS),
+        sinks,
+        k_scale,
+        v_scale,
+    )
+    return _deliver(result, lse, out)
 
 
-def _run(
-    plan: Plan, query: Tensor, key: Tensor, value: Tensor, rest: Sequence[Any], return_lse: bool, out: Tensor | None
-) -> Result:
-    rows = query.shape[:-1]
-    result = out if out is not None and is_aligned(out) else query.new_empty(*rows, value.shape[-1])
-    lse = query.new_empty(rows, dtype=torch.float32) if return_lse else None
-    if query.numel():
-        plan.kernel(aligned(query), aligned(key), aligned(value), result, lse, *rest, *plan.others(query))
+def _allocate(query: Tensor, value: Tensor, return_lse: bool, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    if out is None or not is_aligned(out):
+        out = query.new_empty(*query.shape[:-1], value.shape[-1])
+    return out, query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
+
+
+def _deliver(result: Tensor, lse: Tensor | None, out: Tensor | None) -> Result:
     if out is not None and result is not out:
         result = out.copy_(result)
     return result if lse is None else (result, lse)

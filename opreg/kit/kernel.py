@@ -1,38 +1,55 @@
-"""A native kernel as a Python function."""
+"""A native kernel as a Python function. docs/native-kernels.md shows one from start to end."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from opreg.core import machine
 from opreg.kit.build import Toolchain, build
+from opreg.kit.fields import header_of
 
 HEADERS = Path(__file__).parent / "include"
 
-Kernel = Callable[..., bool]
+_Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 
-def load(
-    toolchain: Toolchain, source: Path, defines: Mapping[str, object], rechecks: bool, includes: Sequence[Path] = ()
-) -> Kernel:
-    """A fresh kernel from `source`, compiled with each of `defines` as a macro OPREG_NAME.
+def load_kernel(
+    signature: Callable[..., _Kernel],
+    source: Path,
+    toolchain: Toolchain,
+    defines: Mapping[str, object] | None = None,
+    includes: Sequence[Path] = (),
+) -> _Kernel:
+    """The function `opreg::run` of `source`, compiled now unless the cache has it.
 
-    One that `rechecks` returns False, having done nothing, for tensors unlike its first call's.
+    signature: a Protocol class. The parameters of its `__call__` become the fields of `opreg::Arguments`
+    defines: each becomes a macro OPREG_NAME; a bool is 0 or 1, and a dtype its name without "torch."
+    includes: further folders of headers
     """
-    macros = tuple(f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in defines.items())
-    kernel: Kernel = _module(toolchain, source, macros, (HEADERS, *includes), machine.cache_folder()).bind(rechecks)
-    return kernel
+    macros = tuple(f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in (defines or {}).items())
+    module = _module(signature, Path(source), toolchain, macros, tuple(includes), machine.cache_folder())
+    return cast(_Kernel, module.run)
 
 
 @cache
 def _module(
-    toolchain: Toolchain, source: Path, macros: tuple[str, ...], includes: tuple[Path, ...], folder: Path
+    signature: type,
+    source: Path,
+    toolchain: Toolchain,
+    macros: tuple[str, ...],
+    includes: tuple[Path, ...],
+    folder: Path,
 ) -> Any:
     import tvm_ffi
 
     flags = *macros, *(f"-I{path}" for path in tvm_ffi.libinfo.include_paths())
-    return tvm_ffi.load_module(build(toolchain, source, folder, flags, includes, depends_on=tvm_ffi.__version__))
+    with tempfile.TemporaryDirectory(prefix="opreg-") as generated:
+        Path(generated, "arguments.h").write_text(header_of(signature), encoding="utf-8")
+        headers = HEADERS, Path(generated), *(Path(path).absolute() for path in includes)
+        library = build(toolchain, source.absolute(), folder, flags, headers, depends_on=tvm_ffi.__version__)
+    return tvm_ffi.load_module(str(library))
 
 
 def _literal(value: object) -> str:

@@ -15,7 +15,7 @@ from support import case_arguments
 
 SOURCE = """
 #include <stdexcept>
-#include "binding.h"
+#include "kernel.h"
 #include "word.h"
 void opreg::run(const Arguments&) { throw std::runtime_error(WORD); }
 """
@@ -23,8 +23,14 @@ COMMAND = ["c++", "-std=c++17", "-shared", "-fPIC"]
 LOAD = """
 import pathlib, sys
 from opreg.kit import build, kernel
-kernel.load(build.Toolchain(tuple(sys.argv[2:]), ""), pathlib.Path(sys.argv[1]), {}, False)
+class Word:
+    def __call__(self): ...
+kernel.load_kernel(Word, pathlib.Path(sys.argv[1]), build.Toolchain(tuple(sys.argv[2:]), ""))
 """
+
+
+class Word:
+    def __call__(self): ...
 
 
 @pytest.fixture
@@ -39,7 +45,7 @@ def source(tmp_path, monkeypatch):
 def word(source, command=COMMAND, identity=""):
     kernel._module.cache_clear()  # as in a new process
     with pytest.raises(RuntimeError) as raised:
-        kernel.load(build.Toolchain(tuple(command), identity), source, {}, rechecks=False)()
+        kernel.load_kernel(Word, source, build.Toolchain(tuple(command), identity))()
     return str(raised.value)
 
 
@@ -56,7 +62,7 @@ def test_a_loaded_module_is_found_again_without_reading_its_sources(source):
     word(source)
     source.with_name("word.h").unlink()
     with pytest.raises(RuntimeError, match=r"^first$"):
-        kernel.load(build.Toolchain(tuple(COMMAND), ""), source, {}, rechecks=False)()
+        kernel.load_kernel(Word, source, build.Toolchain(tuple(COMMAND), ""))()
 
 
 def test_two_processes_build_once(source):

@@ -163,6 +163,7 @@ static void finish(const Attention& a, const Token& token, int head, Row& row) {
 
 static void run(const Arguments& arguments) {
   const Attention a = Attention::of(arguments);
+  if (a.query.outers * a.query.inners == 0) return;
   const int64_t heads = a.query.count;
   std::vector<Token> tokens = tokens_of(a);
   int64_t keys = 0;
@@ -178,7 +179,7 @@ static void run(const Arguments& arguments) {
     }
   }
 
-  const int threads = threads_for(keys * heads * kHeadSize / 4, arguments.integer(Attention::kOthers));
+  const int threads = threads_for(keys * heads * kHeadSize / 4, arguments.threads);
   std::vector<Row> rows(spans.size() * heads);
   std::vector<Query> queries(threads * heads);
 #pragma omp parallel num_threads(threads) if (threads > 1)

@@ -76,7 +76,7 @@ static void move(const Preamble& p, int64_t outer, int64_t inner, int64_t slot, 
 static void run(const Arguments& arguments) {
   const Preamble p = Preamble::of(arguments);
   const int64_t heads = p.parts[kQuery].from.count + p.parts[kKey].from.count + p.parts[kValue].from.count;
-  const int threads = threads_for(p.tokens * heads * kHeadSize, arguments.integer(arguments.count() - 1));
+  const int threads = threads_for(p.tokens * heads * kHeadSize, arguments.threads);
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (int64_t token = 0; token < p.tokens; ++token) {
     const int64_t outer = token / p.inners, inner = token % p.inners, slot = kCached ? p.slot_of(token) : 0;

@@ -13,15 +13,15 @@
 namespace opreg {
 
 static void run(const Arguments& arguments) {
-  enum { kWorkspace = Attention::kOthers, kMostShortQueries };
   Call call{Attention::of(arguments)};
+  if (call.query.outers * call.query.inners == 0) return;
   call.by_group = Divisor(call.group), call.by_block_size = Divisor(call.key.inners);
-  call.most_short_queries = arguments.integer(kMostShortQueries, INT32_MAX);
-  call.workspace = arguments.tensor(kWorkspace).data<char>();
-  const Device device(arguments.tensor(Attention::kQuery));
+  call.most_short_queries = arguments.longest_decode.value_or(INT32_MAX);
+  call.workspace = arguments.workspace.data<char>();
+  const Device device(arguments.query);
   const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
   const int blocks = sms * (OPREG_PREFILL ? 1 : kDecodeBlocksPerSm);
-  if (arguments.tensor(kWorkspace).size(0) < kWorkspaceHeader + blocks * sizeof(Mailbox)) {
+  if (arguments.workspace.size(0) < kWorkspaceHeader + blocks * sizeof(Mailbox)) {
     throw std::logic_error("the workspace is too small");
   }
   const DecodeGrid grid(call, sms, blocks);

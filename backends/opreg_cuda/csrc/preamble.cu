@@ -40,10 +40,16 @@ static void launch_vectors(const Device& device, const Preamble& p, int block) {
   device.launch(vector_preamble<kLanes, kHeads, kCanGuess>, ceil_div(grid.threads, block), block, 0, p, grid);
 }
 
+template <class Given>
+static Tensor first_tensor(const Given& arguments) {
+  if constexpr (kRotaryDim > 0) return arguments.positions;
+  return arguments.key;
+}
+
 static void run(const Arguments& arguments) {
   const Preamble p = Preamble::of(arguments);
   if (p.tokens == 0) return;
-  const Device device(arguments.tensor(kRotaryDim > 0 ? 0 : 3));
+  const Device device(first_tensor(arguments));
   const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
   if constexpr (Split<kWide>::kIsEven) {
     if (has_vectors(p)) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernel.h"
 #include "views.h"
 
 namespace opreg {
@@ -17,27 +18,6 @@ constexpr bool kPaged = OPREG_PAGED, kCapped = OPREG_CAPPED, kQuantised = sizeof
 constexpr float kLog2E = 1.4426950408889634f;
 
 struct Attention {
-  enum Argument {
-    kQuery,
-    kKey,
-    kValue,
-    kOut,
-    kLse,
-    kQBounds,
-    kKBounds,
-    kKvLens,
-    kTable,
-    kHeadsFirst,
-    kScale,
-    kSoftCap,
-    kCausal,
-    kWindow,
-    kSinks,
-    kKeyScale,
-    kValueScale,
-    kOthers
-  };
-
   Heads<Element> query, out;  // by (sequence, token) or, with q_bounds, by (0, token)
   Heads<Stored> key, value;   // by (block, row); if not paged, like the query
   float* lse;
@@ -53,29 +33,29 @@ struct Attention {
 
   static Attention of(const Arguments& arguments) {
     Attention a{};
-    a.q_bounds = Indices::of(arguments.tensor(kQBounds)), a.k_bounds = Indices::of(arguments.tensor(kKBounds));
-    a.kv_lens = Indices::of(arguments.tensor(kKvLens)), a.table = Indices::of(arguments.tensor(kTable));
-    const bool is_packed = static_cast<bool>(arguments.tensor(kQBounds));
-    const auto by_token = [&](int i) {
-      auto rows = Heads<Element>::of_tokens(arguments.tensor(i), arguments.tensor(i).rank() - 2, 0);
+    a.q_bounds = Indices::of(arguments.cu_seqlens_q), a.k_bounds = Indices::of(arguments.cu_seqlens_k);
+    a.kv_lens = Indices::of(arguments.kv_lens), a.table = Indices::of(arguments.block_table);
+    const bool is_packed = static_cast<bool>(arguments.cu_seqlens_q);
+    const auto by_token = [&](Tensor tensor) {
+      auto rows = Heads<Element>::of_tokens(tensor, tensor.rank() - 2, 0);
       if (kPaged && !is_packed) std::swap(rows.outers, rows.inners), std::swap(rows.outer_stride, rows.inner_stride);
       return rows;
     };
-    const auto stored = [&](int i) {
-      const Tensor rows = arguments.tensor(i);
-      return kPaged ? Heads<Stored>::of_cache(rows, arguments.integer(kHeadsFirst))
+    const auto stored = [&](Tensor rows) {
+      return kPaged ? Heads<Stored>::of_cache(rows, arguments.heads_first)
                     : Heads<Stored>::of_tokens(rows, rows.rank() - 2, 0);
     };
-    a.query = by_token(kQuery), a.out = by_token(kOut), a.key = stored(kKey), a.value = stored(kValue);
-    a.lse = arguments.tensor(kLse).data<float>();
+    a.query = by_token(arguments.query), a.out = by_token(arguments.out);
+    a.key = stored(arguments.key), a.value = stored(arguments.value);
+    a.lse = arguments.lse.data<float>();
     a.sequences = is_packed ? a.q_bounds.inners - 1 : a.query.outers;
     a.group = a.query.count / a.key.count;
     a.queries = a.query.inners, a.keys = a.key.inners * (kPaged ? a.table.inners : 1);
-    a.window = arguments.integer(kWindow), a.causal = arguments.integer(kCausal);
-    const double scale = arguments.real(kScale, 1 / std::sqrt(kHeadSize)), cap = arguments.real(kSoftCap);
+    a.window = arguments.window, a.causal = arguments.causal;
+    const double scale = arguments.scale.value_or(1 / std::sqrt(kHeadSize)), cap = arguments.soft_cap.value_or(0);
     a.scale = kCapped ? scale / cap : scale * kLog2E, a.cap = cap * kLog2E;
-    a.sinks = Weights<Element>::of(arguments.tensor(kSinks));
-    a.k_scale = Scale::of(arguments, kKeyScale), a.v_scale = Scale::of(arguments, kValueScale);
+    a.sinks = Weights<Element>::of(arguments.sinks);
+    a.k_scale = Scale::of(arguments.k_scale), a.v_scale = Scale::of(arguments.v_scale);
     return a;
   }
 };

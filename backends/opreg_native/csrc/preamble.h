@@ -1,7 +1,9 @@
 // A layer's preamble: norm, rotation and cache write. `rope`, `mrope` and `kv_cache_write` are parts of it.
-// preamble.py passes the arguments and sets the macros. The includer defines the types that they name.
+// rope.py and kv_cache.py name the arguments, and preamble.py the macros.
+// The includer defines the types that they name.
 #pragma once
 
+#include "kernel.h"
 #include "views.h"
 
 namespace opreg {
@@ -47,52 +49,50 @@ struct Preamble {
   int64_t block_size, capacity;
   float eps;
 
-  static Preamble of(const Arguments& arguments) {
-    enum {
-      kPositions,
-      kTable,
-      kQueryIn,
-      kKeyIn,
-      kQueryOut,
-      kKeyOut,
-      kValueIn,
-      kValueOut,
-      kSlots,
-      kHeadsFirst,
-      kKeyScale,
-      kValueScale,
-      kQueryNorm,
-      kKeyNorm,
-      kEps
-    };
-    const Tensor positions = arguments.tensor(kPositions), table = arguments.tensor(kTable);
-    const int token_dims = positions ? positions.rank() - (kAxes > 1) : 1;
-    const auto heads = [&](int i) {
-      return Heads<Element>::of_tokens(arguments.tensor(i), token_dims, i == kValueIn ? kValueSize : kHeadSize);
-    };
-
+  // A template, since each operator has arguments of its own.
+  template <class Given>
+  static Preamble of(const Given& arguments) {
     Preamble p{};
-    auto& [query, key, value] = p.parts;
-    query.from = heads(kQueryIn), key.from = heads(kKeyIn), value.from = heads(kValueIn);
-    query.to = kInplace ? query.from : heads(kQueryOut);
-    if (kCached) {
-      key.cache = Heads<Stored>::of_cache(arguments.tensor(kKeyOut), arguments.integer(kHeadsFirst));
-      value.cache = Heads<Stored>::of_cache(arguments.tensor(kValueOut), arguments.integer(kHeadsFirst));
-      key.scale = Scale::of(arguments, kKeyScale), value.scale = Scale::of(arguments, kValueScale);
-      p.slots = Indices::of(arguments.tensor(kSlots));
-      p.block_size = key.cache.inners, p.capacity = key.cache.outers * p.block_size;
-    } else {
-      key.to = kInplace ? key.from : heads(kKeyOut);
+    Part& query = p.parts[kQuery];
+    Part& key = p.parts[kKey];
+    Part& value = p.parts[kValue];
+    int token_dims = 1;
+    const auto heads = [&](Tensor rows, int size) { return Heads<Element>::of_tokens(rows, token_dims, size); };
+    if constexpr (kRotaryDim > 0) {
+      token_dims = arguments.positions.rank() - (kAxes > 1);
+      query.from = heads(arguments.query, kHeadSize);
+      query.to = query.from;
+      p.inners = query.from.inners;
+      p.tokens = query.from.outers * p.inners;
+      p.positions = Indices::of(arguments.positions);
+      p.axis_stride = arguments.positions.stride(0);
+      const Tensor table = arguments.cos_sin_cache;
+      p.table = table.data<Angle>();
+      p.table_rows = table.size(0);
+      p.table_row_stride = table.stride(0);
+      p.table_lane_stride = table.stride(1);
     }
-    query.norm = Weights<Element>::of(arguments.tensor(kQueryNorm));
-    key.norm = Weights<Element>::of(arguments.tensor(kKeyNorm));
-    p.eps = arguments.real(kEps);
-    p.inners = positions ? query.from.inners : p.slots.inners;
-    p.tokens = positions ? query.from.outers * p.inners : p.inners;
-    if (positions) {
-      p.positions = Indices::of(positions), p.axis_stride = positions.stride(0);
-      p.table = table.data<Angle>(), p.table_rows = table.size(0);
-      p.table_row_stride = table.stride(0), p.table_lane_stride = table.stride(1);
+    key.from = heads(arguments.key, kHeadSize);
+    if constexpr (kCached) {
+      value.from = heads(arguments.value, kValueSize);
+      key.cache = Heads<Stored>::of_cache(arguments.key_cache, arguments.heads_first);
+      value.cache = Heads<Stored>::of_cache(arguments.value_cache, arguments.heads_first);
+      key.scale = Scale::of(arguments.k_scale);
+      value.scale = Scale::of(arguments.v_scale);
+      p.slots = Indices::of(arguments.slot_mapping);
+      p.block_size = key.cache.inners;
+      p.capacity = key.cache.outers * p.block_size;
+      if (kRotaryDim == 0) p.tokens = p.inners = p.slots.inners;
+    } else if constexpr (kInplace) {
+      key.to = key.from;
+    } else {
+      query.to = heads(arguments.query_out, kHeadSize);
+      key.to = heads(arguments.key_out, kHeadSize);
+    }
+    if constexpr (kNorm) {
+      query.norm = Weights<Element>::of(arguments.q_norm);
+      key.norm = Weights<Element>::of(arguments.k_norm);
+      p.eps = arguments.eps;
     }
     return p;
   }

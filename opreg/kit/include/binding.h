@@ -1,19 +1,20 @@
-// How Python calls a native kernel. Only tvm-ffi's C interface is used: its C++ one triples a build.
+// The values that Python passes to a native kernel. Only tvm-ffi's C interface is used: its C++ one triples a build.
 #pragma once
 
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
-#include <exception>
-#include <mutex>
-#include <vector>
+#include <optional>
+#include <stdexcept>
+#include <string>
 
 namespace opreg {
 
 // A tensor argument, or None.
 class Tensor {
  public:
-  explicit Tensor(const DLTensor* tensor = nullptr) : tensor_(tensor) {}
+  Tensor() = default;
+  explicit Tensor(const DLTensor* tensor) : tensor_(tensor) {}
   explicit operator bool() const { return tensor_ != nullptr; }
   const DLTensor* operator->() const { return tensor_; }
 
@@ -29,82 +30,78 @@ class Tensor {
 
  private:
   int wrap(int dim) const { return dim < 0 ? dim + rank() : dim; }
-  const DLTensor* tensor_;
+  const DLTensor* tensor_ = nullptr;
 };
 
-// A call's arguments. Those left off the end read as None.
-class Arguments {
+// At most one of the two is set.
+struct RealOrTensor {
+  std::optional<double> real;
+  Tensor tensor;
+};
+
+// Reads a call's values into the fields of `Arguments`, and throws on a wrong type or count.
+class Reader {
  public:
-  Arguments(const TVMFFIAny* values, int count) : values_(values), count_(count) {}
+  Reader(const TVMFFIAny* values, int count) : values_(values), count_(count) {}
   int count() const { return count_; }
 
-  Tensor tensor(int i) const {
-    if (type(i) == kTVMFFIDLTensorPtr) return Tensor(static_cast<const DLTensor*>(values_[i].v_ptr));
-    if (type(i) == kTVMFFITensor) return Tensor(TVMFFITensorGetDLTensorPtr(values_[i].v_obj));
-    return Tensor();
+  void expect_count(int fewest, int most) const {
+    if (count_ >= fewest && count_ <= most) return;
+    const std::string range = std::to_string(fewest) + (fewest < most ? " to " + std::to_string(most) : "");
+    throw Mismatch("the kernel takes " + range + " arguments, not " + std::to_string(count_));
   }
 
-  int64_t integer(int i, int64_t otherwise = 0) const {
-    return type(i) == kTVMFFIInt || type(i) == kTVMFFIBool ? values_[i].v_int64 : otherwise;
+  Tensor tensor(int i, const char* name) const {
+    if (is(i, kTVMFFIDLTensorPtr)) return Tensor(static_cast<const DLTensor*>(values_[i].v_ptr));
+    if (is(i, kTVMFFITensor)) return Tensor(TVMFFITensorGetDLTensorPtr(values_[i].v_obj));
+    refuse(name, "a tensor");
   }
 
-  double real(int i, double otherwise = 0) const {
-    return type(i) == kTVMFFIFloat ? values_[i].v_float64 : type(i) == kTVMFFIInt ? integer(i) : otherwise;
+  bool boolean(int i, const char* name) const {
+    if (is(i, kTVMFFIBool)) return values_[i].v_int64 != 0;
+    refuse(name, "a bool");
   }
+
+  int64_t integer(int i, const char* name) const {
+    if (is(i, kTVMFFIInt)) return values_[i].v_int64;
+    refuse(name, "an int");
+  }
+
+  double real(int i, const char* name) const {
+    if (is(i, kTVMFFIFloat)) return values_[i].v_float64;
+    if (is(i, kTVMFFIInt)) return static_cast<double>(values_[i].v_int64);
+    refuse(name, "a float");
+  }
+
+  Tensor optional_tensor(int i, const char* name) const { return is(i, kTVMFFINone) ? Tensor() : tensor(i, name); }
+
+  std::optional<int64_t> optional_integer(int i, const char* name) const {
+    return is(i, kTVMFFINone) ? std::nullopt : std::optional(integer(i, name));
+  }
+
+  std::optional<double> optional_real(int i, const char* name) const {
+    return is(i, kTVMFFINone) ? std::nullopt : std::optional(real(i, name));
+  }
+
+  RealOrTensor real_or_tensor(int i, const char* name) const {
+    if (is(i, kTVMFFIDLTensorPtr) || is(i, kTVMFFITensor)) return {std::nullopt, tensor(i, name)};
+    return {optional_real(i, name), Tensor()};
+  }
+
+  // Python sees it as a TypeError.
+  struct Mismatch : std::runtime_error {
+    using std::runtime_error::runtime_error;
+  };
 
  private:
-  int type(int i) const { return i < count_ ? values_[i].type_index : kTVMFFINone; }
+  bool is(int i, int type) const { return values_[i].type_index == type; }
+
+  [[noreturn]] static void refuse(const char* name, const char* needed) {
+    throw Mismatch(std::string("the kernel's argument ") + name + " must be " + needed);
+  }
+
   const TVMFFIAny* values_;
   int count_;
 };
 
-// Defined by each module: checks nothing, since the core has checked a call of this kind.
-static void run(const Arguments& arguments);
-
-// The metadata of a first call's tensors. Comparing it here costs a tenth of what it costs in Python.
-class Kind {
- public:
-  bool admits(const Arguments& arguments) {
-    std::call_once(first_, [&] { describe(arguments, [&](int64_t fact) { facts_.push_back(fact); }); });
-    size_t seen = 0;
-    bool same = true;
-    describe(arguments, [&](int64_t fact) { same = same && seen < facts_.size() && facts_[seen++] == fact; });
-    return same && seen == facts_.size();
-  }
-
- private:
-  template <class Note>
-  static void describe(const Arguments& arguments, Note note) {
-    for (int i = 0; i < arguments.count(); ++i) {
-      const Tensor tensor = arguments.tensor(i);
-      note(tensor ? tensor.rank() : -1);
-      if (!tensor) continue;
-      note(tensor->dtype.code << 8 | tensor->dtype.bits);
-      note(int64_t{tensor->device.device_type} << 32 | tensor->device.device_id);
-      for (int dim = 0; dim < tensor.rank(); ++dim) note(tensor.size(dim)), note(tensor.stride(dim));
-    }
-  }
-
-  std::once_flag first_;
-  std::vector<int64_t> facts_;
-};
-
-static int call(void* kind, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) try {
-  const Arguments arguments(values, count);
-  result->type_index = kTVMFFIBool;
-  result->v_int64 = !kind || static_cast<Kind*>(kind)->admits(arguments);
-  if (result->v_int64) run(arguments);
-  return 0;
-} catch (const std::exception& error) {
-  TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
-  return -1;
-}
-
 }  // namespace opreg
-
-// `module.bind(rechecks)` returns the kernel. If it rechecks, it returns False for a call unlike its first.
-extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void*, const TVMFFIAny* rechecks, int32_t, TVMFFIAny* result) {
-  result->type_index = kTVMFFIFunction;
-  const auto destroy = [](void* kind) { delete static_cast<opreg::Kind*>(kind); };
-  return TVMFFIFunctionCreate(rechecks->v_int64 ? new opreg::Kind : nullptr, opreg::call, destroy, &result->v_ptr);
-}

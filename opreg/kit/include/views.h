@@ -80,10 +80,9 @@ struct Scale {
   int64_t stride = 0;
   float number = 1;
 
-  static Scale of(const Arguments& arguments, int i) {
-    const Tensor tensor = arguments.tensor(i);
-    const int64_t stride = tensor && tensor.rank() ? tensor.stride(0) : 0;
-    return {tensor.data<float>(), stride, static_cast<float>(arguments.real(i, 1))};
+  static Scale of(const RealOrTensor& scale) {
+    const int64_t stride = scale.tensor && scale.tensor.rank() ? scale.tensor.stride(0) : 0;
+    return {scale.tensor.data<float>(), stride, static_cast<float>(scale.real.value_or(1))};
   }
 
   OPREG_INLINE float operator[](int head) const { return data ? data[head * stride] : number; }

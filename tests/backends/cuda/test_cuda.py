@@ -11,8 +11,10 @@ from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.kv_cache.cases import write as kv_cache
 from opreg.ops.rope import cases as rope
 from opreg.runtime.comparison import bits
-from opreg_cuda import attention, nvcc
-from opreg_native import preamble
+from opreg_cuda import attention, nvcc, preamble
+from opreg_native.attention import AttentionKernel
+from opreg_native.kv_cache import RopeWriteKernel
+from opreg_native.rope import RopeKernel
 from support import case_arguments
 
 CALLS = [
@@ -34,8 +36,12 @@ CALLS = [
 )
 def test_the_sources_compile(op, case, architecture):
     call = registry._catalog.spec(op).describe(case_arguments(op, case, dtype=torch.bfloat16))
-    source, defines = ("attention.cu", attention.defines) if "attention" in op else ("preamble.cu", preamble.defines)
-    assert callable(nvcc.load(source, architecture, defines(call), rechecks=False))
+    if "attention" in op:
+        signature, (source, defines) = AttentionKernel, attention.build_of(call)
+    else:
+        signature = RopeWriteKernel if op == "rope_kv_write" else RopeKernel
+        source, defines = preamble.SOURCE, preamble.defines(call)
+    assert callable(nvcc.load(signature, source, architecture, defines))
 
 
 def test_without_nvcc_the_reason_says_how_to_get_it(monkeypatch, tmp_path):
