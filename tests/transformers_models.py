@@ -102,7 +102,7 @@ def rotations(model, positions, **inputs):
         module: int(number[1]) for name, module in model.named_modules() if (number := re.search(r"\.(\d+)\.", name))
     }
 
-    def spy(rotate):
+    def spy(name, rotate):
         def recording(*args, **kwargs):
             results = rotate(*args, **kwargs)
             attention = sys._getframe(1).f_locals["self"]
@@ -115,7 +115,7 @@ def rotations(model, positions, **inputs):
                         next(getattr(attention, size) for size in sizes if hasattr(attention, size)),
                         _by_token(before),
                         _by_token(after),
-                        rotate.__name__.endswith("interleave"),
+                        name.endswith("interleave"),
                     )
                     for before, after in zip([*args, *kwargs.values()], outputs, strict=False)
                 )
@@ -127,7 +127,7 @@ def rotations(model, positions, **inputs):
     inputs = inputs or {"input_ids": torch.ones(1, TOKENS, dtype=torch.long)}
     with ExitStack() as stack, torch.no_grad(), Weightless():
         for name in filter(re.compile("apply_rotary").match, list(vars(source))):
-            stack.enter_context(patch.object(source, name, spy(getattr(source, name))))
+            stack.enter_context(patch.object(source, name, spy(name, getattr(source, name))))
         model(**inputs, position_ids=positions.unsqueeze(-2), use_cache=False)
     return seen
 

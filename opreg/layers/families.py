@@ -7,6 +7,8 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
+from opreg.layers.transformers_config import is_older_than
+
 
 @dataclass(frozen=True)
 class Family:
@@ -22,9 +24,13 @@ def family_of(model_type: str) -> Family:
         return [key for key, names in table.items() if {model_type, f"{model_type}_text"} & {*names.split()}]
 
     tables = _tables()
+    pairings = listing(tables["pairing"])
+    for version, earlier in tables["before"].items():
+        if (pairing := listing(earlier["pairing"])) and is_older_than(version):
+            pairings = pairing
     return Family(
         model_type,
-        next(iter(listing(tables["pairing"])), None),
+        next(iter(pairings), None),
         next(iter(listing(tables["refused"])), None),
         frozenset(listing(tables["traits"])),
         {key: json.loads(value) for key, table in tables["defaults"].items() for value in listing(table)},
