@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +21,7 @@ FLAGS = (
     "-fPIC",
     "-fvisibility=hidden",
     "-fopenmp",
+    "-fno-fast-math",  # whatever CXX says: the kernels rely on NaN and infinity
     "-fno-math-errno",
     "-fno-trapping-math",
 )
@@ -30,16 +30,24 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 
 def command() -> list[str]:
-    """CXX may hold flags too, as in `make`."""
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    """CXX may hold a launcher and flags too, as in `make`. Raises ValueError if its quotes do not pair up."""
+    named = os.environ.get("CXX", "").strip()
+    if " " in named and (whole := kit.find_program(named)):  # a path with a space in it
+        return [whole]
+    words = shlex.split(named) or ["c++"]
+    return list(map(kit.anchored, words)) if kit.find_program(words[0]) else words
 
 
 def unavailable(device: torch.device) -> str | None:
-    return None if shutil.which(name := command()[0]) else f"no C++ compiler {name!r}: install g++, or set CXX"
+    try:
+        name = command()[0]
+    except ValueError as error:
+        return f"CXX cannot be split into words: {str(error).lower()}"
+    return None if kit.find_program(name) else f"no C++ compiler {name[:200]!r}: install g++, or set CXX"
 
 
 def version() -> str:
-    return kit.output_of(*command(), "--version").splitlines()[0]
+    return kit.output_of(*command(), "--version").partition("\n")[0]
 
 
 def load(signature: Callable[..., _Kernel], source: str, defines: Mapping[str, object], *, fuses: bool) -> _Kernel:

@@ -14,6 +14,7 @@ from opreg.config.schema import NO_PROFILE, Config, ConfigFile, MadeOn, Names
 from opreg.config.sources import locate, read_environment, read_file, read_profile
 from opreg.core import machine
 from opreg.core.errors import ConfigError
+from opreg.core.paths import expanded
 
 log = logging.getLogger("opreg")
 _DEFAULTS = Config()
@@ -118,10 +119,10 @@ class Settings:
         return Policy([*sources, *self._profiles[profile]])
 
     def _read_profile(self, named: str | None) -> list[Source]:
-        path = profile_path(named)
-        if named == NO_PROFILE or (named is None and not os.path.exists(path)):  # noqa: PTH110, never raises
+        if named == NO_PROFILE or (named is None and not _has_default_profile()):
             return []
         try:
+            path = profile_path(named)
             return [Source(str(path), read_profile(path, self._names))]
         except ConfigError as error:
             log.warning("opreg: not using the tuned profile %s; run `opreg tune` for a new one", error)
@@ -130,4 +131,11 @@ class Settings:
 
 def profile_path(named: str | None) -> Path:
     """Where the tuned profile lies, given the value of the key `profile`."""
-    return machine.default_profile() if named in (None, NO_PROFILE) else Path(str(named)).expanduser()
+    return machine.default_profile() if named in (None, NO_PROFILE) else expanded(str(named))
+
+
+def _has_default_profile() -> bool:
+    try:
+        return machine.default_profile().exists()
+    except (ConfigError, OSError):  # no home folder, or one that this user may not enter
+        return False

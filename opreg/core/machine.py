@@ -1,9 +1,13 @@
 """This machine's devices and cores, and the folders in which opreg keeps its files."""
 
+import atexit
 import contextvars
+import logging
 import os
 import platform
 import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,6 +17,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+
+from opreg.core.errors import ConfigError, quoted
+from opreg.core.paths import expanded
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -104,12 +111,39 @@ def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> It
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("OPREG_CACHE_DIR") or _xdg("CACHE", "~/.cache")).expanduser().absolute()
+    """Where built modules are kept."""
+    return _cache_folder(_variable("OPREG_CACHE_DIR") or _xdg("CACHE", "~/.cache"), os.environ.get("HOME"))
+
+
+@cache
+def _cache_folder(named: str, home: str | None) -> Path:
+    """Remembered for each name and home, so that a relative name keeps its meaning when the process changes folder."""
+    try:
+        return expanded(named).absolute()
+    except (ConfigError, OSError) as error:
+        return stand_in_for_cache(named, str(error))
+
+
+@cache
+def stand_in_for_cache(folder: str, reason: str) -> Path:
+    """A folder that lasts as long as this process, for a build cache that cannot be used. It warns once."""
+    message = "opreg: cannot use the build cache %s: %s. Each process builds anew until you set OPREG_CACHE_DIR"
+    logging.getLogger("opreg").warning(message, quoted(folder), reason)
+    stand_in = Path(tempfile.mkdtemp(prefix="opreg-")).absolute()
+    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
+    return stand_in
 
 
 def default_profile() -> Path:
-    return _xdg("CONFIG", "~/.config") / "profile.toml"
+    """Raises ConfigError for a user who has no home folder."""
+    return expanded(_xdg("CONFIG", "~/.config")) / "profile.toml"
 
 
-def _xdg(kind: str, default: str) -> Path:
-    return Path(os.environ.get(f"XDG_{kind}_HOME") or default).expanduser() / "opreg"
+def _variable(name: str) -> str | None:
+    """In any letter case, like the other OPREG_* variables."""
+    spellings = (spelling for spelling in os.environ if spelling.upper() == name)
+    return os.environ.get(name) or next(filter(None, map(os.environ.get, spellings)), None)
+
+
+def _xdg(kind: str, default: str) -> str:
+    return (os.environ.get(f"XDG_{kind}_HOME") or default) + "/opreg"

@@ -7,7 +7,7 @@ from opreg.core.call import TensorInfo
 from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
 from opreg.core.machine import Gpu, gpu_of, missing_device
 from opreg.kit.alignment import aligned, declines_strides, is_aligned
-from opreg.kit.build import Toolchain, output_of
+from opreg.kit.build import Toolchain, anchored, find_program, output_of
 from opreg.kit.kernel import load_kernel
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
@@ -23,7 +23,9 @@ __all__ = [
     "TensorInfo",
     "Toolchain",
     "aligned",
+    "anchored",
     "declines_strides",
+    "find_program",
     "first_bad_bound",
     "gpu_of",
     "harmless_writes",
