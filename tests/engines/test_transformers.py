@@ -1,58 +1,19 @@
 """Models of transformers on opreg's attention, against its eager attention."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 
 import opreg
-from opreg import InvalidInputError
-from opreg.engines.transformers.masks import Packing
+from engines.tiny import MODELS, TINY, assert_same, batch, pair, transformers
+from opreg import ConfigError, InvalidInputError
 
-transformers = pytest.importorskip("transformers")
-
-TINY = {
-    "vocab_size": 100,
-    "hidden_size": 128,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-VISION = {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2, "patch_size": 2}
-MODELS = {
-    "llama": TINY,
-    "gemma2": TINY | {"head_dim": 32, "sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
-    "qwen3": TINY | {"head_dim": 64},
-    "gpt_oss": TINY | {"head_dim": 32, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
-    "qwen2_vl": {
-        "text_config": TINY | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
-        "vision_config": VISION,
-        "image_token_id": 99,
-        "vision_start_token_id": 98,
-    },
-}
+TOKENS = torch.tensor([[8, 3, 21, 8, 3, 21, 40, 8, 3]])
 
 
-def pair(model_type, device="cpu", **keys):
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MODELS[model_type]) | keys)
-    kind = transformers.AutoModelForImageTextToText if model_type == "qwen2_vl" else transformers.AutoModelForCausalLM
-    eager = kind.from_config(config, attn_implementation="eager").to(device).eval()
-    return eager, opreg.transformers.apply(copy.deepcopy(eager))
-
-
-def batch(padding, device="cpu"):
-    mask = torch.ones(3, 11, dtype=torch.long)
-    for row, pads in enumerate([0, 4, 9] if padding else []):
-        mask[row, slice(pads) if padding == "left" else slice(11 - pads, None)] = 0
-    return {"input_ids": (torch.randint(2, 90, (3, 11)) * mask).to(device), "attention_mask": mask.to(device)}
-
-
-@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize("padding", [None, "left", "middle", "right"])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_logits_equal_eagers(model_type, padding, device):
     inputs = batch(padding, device)
@@ -64,7 +25,7 @@ def test_logits_equal_eagers(model_type, padding, device):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("padding", [None, "left", "right"])
 @pytest.mark.parametrize("model_type", MODELS)
 def test_greedy_tokens_equal_eagers(model_type, padding, cache, device):
     options = batch(padding, device) | {
@@ -106,49 +67,118 @@ def test_a_real_model_writes_the_same_text(smollm2):
     assert torch.equal(opreg.transformers.apply(model).generate(**inputs, max_new_tokens=8, do_sample=False), expected)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_mask_changed_in_place_is_read_anew(mode):
-    models, tokens = pair("llama"), torch.arange(2, 7)[None]
-    with mode():
-        mask = torch.zeros(1, 1, 5, 5)
-        models[1](tokens, attention_mask=mask)
-        mask += torch.full((5, 5), -torch.inf).triu(1)
-        expected, actual = (model(tokens, attention_mask=mask).logits for model in models)
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_loss_that_reads_padding_and_its_gradients_equal_eagers(model_type):
+    inputs, found = batch("left"), []
+    for model in pair(model_type):
+        loss = model(**inputs, labels=inputs["input_ids"]).loss
+        loss.backward()
+        found.append([loss, *(weight.grad for weight in model.model.layers[0].self_attn.parameters())])
+    torch.testing.assert_close(found[1], found[0], rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_models_own_mask_is_read_once_for_all_layers(mode, monkeypatch):
-    reads, read = [], Packing._read
-    monkeypatch.setattr(Packing, "_read", lambda sees: reads.append(sees) or read(sees))
-    model = pair("llama")[1]
-    with mode():
-        model(**batch("left"))
-    assert len(reads) == 1
+@pytest.mark.parametrize("padding", ["left", "middle", "right"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_a_plain_decoders_padding_has_an_attention_output_of_zero(model_type, padding):
+    model, inputs, outputs = pair(model_type)[1], batch(padding), []
+    model.get_decoder().layers[0].self_attn.o_proj.register_forward_pre_hook(lambda _, args: outputs.extend(args))
+    model(**inputs)
+    assert torch.equal(outputs[0].any(dim=-1), inputs["attention_mask"].bool())
 
 
-def holed():
-    mask = torch.ones(1, 1, 5, 5).tril().bool()
-    mask[0, 0, 3, 1] = False
-    return mask
+def test_padding_equals_eagers_where_a_head_may_read_it():
+    config = transformers.LlamaConfig(**TINY | {"pad_token_id": 50})  # so the head takes the last position
+    eager = transformers.LlamaForSequenceClassification._from_config(config, attn_implementation="eager").eval()
+    inputs = batch("right")
+    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(**inputs).logits)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_assisted_generation_gives_eagers_tokens(model_type):
+    options = {"max_new_tokens": 8, "do_sample": False}
+    assert_same(pair(model_type), lambda model: model.generate(TOKENS, prompt_lookup_num_tokens=3, **options))
+    assert_same(pair(model_type), lambda model: model.generate(TOKENS, assistant_model=copy.deepcopy(model), **options))
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_a_prompt_in_several_chunks_equals_eagers(model_type, is_static):
+    def run(model):
+        kind, size = (transformers.StaticCache, {"max_cache_len": 16}) if is_static else (transformers.DynamicCache, {})
+        cache = kind(config=model.config, **size)
+        return [model(chunk, None, None, cache).logits for chunk in TOKENS.split([4, 3, 2], dim=1)]
+
+    assert_same(pair(model_type), run)
 
 
 @pytest.mark.parametrize(
-    ("mask", "cause"),
-    [
-        (holed(), "no arbitrary mask"),
-        (torch.ones(1, 1, 5, 5).triu().bool(), "no arbitrary mask"),
-        (torch.block_diag(torch.ones(2, 2), torch.ones(3, 3)).tril().bool()[None, None], "no arbitrary mask"),
-        (torch.rand(1, 1, 5, 5), "no bias"),
-        (torch.ones(1, 4, 5, 5).bool(), "one mask for all heads"),
-    ],
-    ids=["a hole", "the future", "packed sequences", "a bias", "a mask for each head"],
+    "keywords",
+    [{"softcap": 0.5}, {"s_aux": torch.ones(4)}, {"sliding_window": 2}, {"is_causal": False}],
+    ids=lambda keywords: next(iter(keywords)),
 )
-def test_a_mask_that_it_cannot_express_is_refused(mask, cause):
-    with pytest.raises(InvalidInputError, match=cause):
-        pair("llama")[1](torch.arange(5)[None], attention_mask=mask)
+def test_a_keyword_for_the_attention_does_what_it_does_in_eager(keywords):
+    assert_same(pair("llama"), lambda model: model(TOKENS, **keywords).logits)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_compiled_model_gives_eagers_tokens(cache):
+    models, inputs = pair("gemma2"), batch("left")
+    models[1].compile(backend="aot_eager")
+    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    assert_same(models, lambda model: model.generate(**inputs, **options))
+
+
+def test_autocast_is_as_near_to_float32_as_eagers():
+    models, inputs = pair("llama"), batch("left")
+    real = inputs["attention_mask"].bool()
+    exact = models[0](**inputs).logits[real]
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs, ours = ((model(**inputs).logits[real] - exact).norm() for model in models)
+    assert ours < 1.5 * theirs
+
+
+def test_a_model_can_be_pickled_and_switched_back():
+    eager, model = pair("llama")
+    model = pickle.loads(pickle.dumps(opreg.transformers.apply(model)))
+    assert_same([eager, model], lambda model: model(TOKENS).logits)
+    model.set_attn_implementation("eager")
+    assert_same([eager, model], lambda model: model(TOKENS, output_attentions=True).attentions)
+
+
+def test_a_layer_with_its_own_copy_of_the_config_is_switched_too():
+    model = pair("llama")[0]
+    attention = model.model.layers[1].self_attn
+    attention.config = copy.deepcopy(attention.config)
+    opreg.transformers.apply(model)
+    assert attention.config._attn_implementation == "opreg"
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (transformers.BloomConfig(vocab_size=9, n_layer=1), "BloomModel does not take its attention from"),
+        (transformers.LlamaConfig(**TINY, output_attentions=True), "no output_attentions"),
+    ],
+    ids=["its own attention", "attention weights"],
+)
+def test_a_refused_model_is_left_as_it_was(config, cause):
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    with pytest.raises(ConfigError, match=cause):
+        opreg.transformers.apply(model)
+    assert model.config._attn_implementation == "eager"
+    assert not model._forward_pre_hooks
+
+
+def test_what_is_no_model_is_refused():
+    with pytest.raises(ConfigError, match="not Linear"):
+        opreg.transformers.apply(torch.nn.Linear(1, 1))
 
 
 def test_dropout_is_refused():
     with pytest.raises(InvalidInputError, match="no dropout"):
-        pair("llama", attention_dropout=0.1)[1].train()(torch.arange(5)[None])
+        pair("llama", attention_dropout=0.1)[1].train()(TOKENS)
+
+
+def test_attention_weights_are_refused():
+    with pytest.raises(InvalidInputError, match="no output_attentions"):
+        pair("llama")[1](TOKENS, output_attentions=True)

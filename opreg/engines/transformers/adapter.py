@@ -1,66 +1,77 @@
-"""The attention function that transformers calls, and switching a model to it."""
+"""Switching a model to opreg's attention."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import sdpa_mask
+from torch import nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
-from opreg.core.errors import ConfigError, InvalidInputError
-from opreg.engines.transformers.masks import Packing
-from opreg.runtime.registry import registry
+from opreg.core.errors import ConfigError
+from opreg.engines.transformers.attention import attend
+from opreg.engines.transformers.masks import make_mask
+from opreg.engines.transformers.padding import is_plain_decoder, padding_keywords
+from opreg.engines.transformers.ranges import refusal
 
 NAME = "opreg"
-UNSUPPORTED = ("dropout", "position_bias", "head_mask", "output_attentions", "indices", "block_indices", "cache")
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
+AttentionInterface.register(NAME, attend)
+AttentionMaskInterface.register(NAME, make_mask)
+
 
 def apply(model: Model) -> Model:
-    """Make all of `model`'s attention run on the registry, with its soft cap, window, sinks and scale."""
-    model.set_attn_implementation(NAME)
-    if model.config._attn_implementation != NAME:  # transformers only logs that
-        raise ConfigError(f"{type(model).__name__} does not take its attention from transformers' AttentionInterface")
+    """Run `model`'s attention on opreg, and return the model. Its results equal those of its `eager` attention.
+
+    A sub-model with attention code of its own keeps that. Raises `ConfigError`, and changes nothing, if the model as a
+    whole cannot be switched. A call that needs what opreg's attention lacks raises `InvalidInputError`.
+    """
+    # A wrapper, such as PEFT's or torch.compile's, has the model inside.
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    outermost = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
+    if outermost is None:
+        raise ConfigError(f"apply takes a model of transformers, not {type(model).__name__}")
+    name = type(outermost).__name__
+    if not outermost._can_set_attn_implementation():
+        raise ConfigError(f"{name} does not take its attention from transformers' AttentionInterface")
+    configs = _configs_to_switch(outermost)
+    if any(config.output_attentions for config in configs):
+        raise ConfigError(f"opreg's attention has no output_attentions, which the config of {name} asks for")
+    hook = partial(_before_forward, may_skip_padding=is_plain_decoder(outermost))
+
+    # `set_attn_implementation` misses the copies of a config that some modules hold, and enters sub-models that cannot
+    # be switched. Either way one implementation would get the masks of another.
+    for config in configs:
+        config._attn_implementation_internal = NAME
+    if not any(getattr(known, "func", None) is _before_forward for known in outermost._forward_pre_hooks.values()):
+        outermost.register_forward_pre_hook(hook, with_kwargs=True)
     return model
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # a mask is read on the host
-def _attend(
-    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **given: Any
-) -> tuple[Tensor, None]:
-    """query, key, value: [B, H, T, D]. The result is [B, T, H, D]."""
-    for name in UNSUPPORTED:
-        if isinstance(given.get(name), Tensor) or given.get(name):
-            raise InvalidInputError(f"opreg's attention has no {name}; use attn_implementation='eager' for that")
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    attention = registry.get("attention")
-    sinks = given.get("s_aux")
-    options = {
-        "scale": given.get("scaling"),
-        "soft_cap": given.get("softcap"),
-        "sinks": None if sinks is None else sinks.float(),
-    }
-    if attention_mask is not None:
-        return Packing.of(attention_mask, len(query), query.shape[1], key.shape[1]).attend(
-            attention, query, key, value, options
-        ), None
-    # Without a mask, transformers means what scaled_dot_product_attention does: one query sees every key,
-    # and several are the first tokens of their sequence, whatever room a static cache has after them.
-    causal = getattr(module, "is_causal", True) if given.get("is_causal") is None else given["is_causal"]
-    causal = bool(causal) and query.shape[1] > 1
-    if causal:
-        key, value = key[:, : query.shape[1]], value[:, : query.shape[1]]
-    return attention(query, key, value, causal=causal, **options), None
+def _configs_to_switch(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    kept = {id(config) for part in parts if not part._can_set_attn_implementation() for config in _configs(part)}
+    return [model.config, *(config for config in _configs(model) if id(config) not in kept)]
 
 
-def _mask(**arguments: Any) -> Any:
-    """The usual mask, but with a version even under inference mode, so that it is read once for all layers."""
-    with torch.inference_mode(False):
-        return sdpa_mask(**arguments)
+def _configs(model: nn.Module) -> Iterator[PreTrainedConfig]:
+    """Every config from which a module of `model` may choose its masks or its attention."""
+    waiting = [value for module in model.modules() for value in vars(module).values()]
+    seen = set()
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, PreTrainedConfig) and id(value) not in seen:
+            seen.add(id(value))
+            waiting += (getattr(value, name, None) for name in value.sub_configs)
+            yield value
 
 
-AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _mask)
+def _before_forward(
+    model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any], *, may_skip_padding: bool
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    if model.config._attn_implementation != NAME:  # it has been switched back
+        return None
+    if keywords.get("output_attentions"):  # not every model tells its attention
+        raise refusal("output_attentions")
+    return (args, keywords | padding_keywords(model, keywords)) if may_skip_padding else None

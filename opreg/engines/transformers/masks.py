@@ -1,102 +1,107 @@
-"""Reading an attention mask as padding, causality and a window, or finding that it is none of these."""
+"""The mask that a model gets from transformers under opreg: the one that it gets under `eager`.
 
-from collections.abc import Callable
+Models slice their mask, add to it, and hand it to attention of their own. So it has eager's values and dtype, and it is
+None only where eager's is. The usual masks follow from a rule and the padding. They are made only if the model computes
+with them.
+"""
+
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
 
-from opreg.core.errors import InvalidInputError
-
-_known: WeakIdKeyDictionary = WeakIdKeyDictionary()  # a model's layers share their masks
+UNLIMITED = 2**40  # further than any key
 
 
 @dataclass(frozen=True)
-class Packing:
-    """The queries and keys that take part: (sequence, token) indices [2, N], or a slice that all sequences share."""
+class Band:
+    """A query at position p sees the keys from p - before to p + after."""
 
-    queries: Tensor | slice
-    keys: Tensor | slice
-    options: dict[str, Any]
+    before: int
+    after: int
 
-    @classmethod
-    def of(cls, mask: Tensor, batch: int, queries: int, keys: int) -> "Packing":
-        """`mask` is [B, 1, queries, keys]: true, or 0, where a key is seen."""
 
-        def read() -> "Packing":
-            return cls._read(_as_boolean(mask)[:, 0, :, :keys].expand(batch, queries, keys))
+class LazyMask(Tensor):
+    """An additive mask [B, 1, queries, keys] that takes no memory until one of torch's operators reads it."""
 
-        if mask.is_inference():  # it has no version, so a change in place would go unnoticed
-            return read()
-        state = mask._version, batch, queries, keys, torch.is_inference_mode_enabled()
-        if mask not in _known or _known[mask][0] != state:
-            _known[mask] = state, read()
-        packing: Packing = _known[mask][1]
-        return packing
+    band: Band
+    arguments: dict[str, Any]  # those of `eager_mask`
+    dense: Tensor | None
 
-    @classmethod
-    def _read(cls, sees: Tensor) -> "Packing":
-        is_key = sees.any(dim=1)
-        if torch.equal(sees, is_key[:, None].expand_as(sees)):
-            return cls._compact(torch.ones_like(sees[:, :, 0]), is_key, causal=False, window=None)
-        # A query's own key is the last that any query sees. Where that is padding, so is the query.
-        at = torch.arange(sees.shape[1], device=sees.device)
-        first = sees.view(torch.uint8).argmax(dim=2)
-        last = sees.shape[2] - 1 - sees.flip(2).view(torch.uint8).argmax(dim=2)
-        own = at + (last - at)[sees.any(dim=2)].max()
-        is_query = is_key[:, own.clamp(0, sees.shape[2] - 1)] & (own >= 0) & (own < sees.shape[2])
-        rank = is_key.cumsum(dim=1)
-        position = rank[:, own.clamp(0, sees.shape[2] - 1)]
-        window = int((position - rank.gather(1, first))[is_query].max()) + 1
-        expected = (
-            is_key[:, None] & (rank[:, None] <= position[..., None]) & (rank[:, None] > position[..., None] - window)
-        )
-        if ((expected != sees).any(dim=2) & is_query).any() or (~is_query & (own >= sees.shape[2])).any():
-            raise InvalidInputError(
-                "opreg's attention has no arbitrary mask, and this one is more than padding, causality and a "
-                "sliding window; use attn_implementation='eager' for it"
-            )
-        return cls._compact(is_query, is_key, causal=True, window=window if window < position.max() else None)
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(band: Band, arguments: dict[str, Any]) -> "LazyMask":
+        shape = arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]
+        mask = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=arguments["dtype"], device=arguments["device"])
+        mask.band = band
+        mask.arguments = arguments
+        mask.dense = None
+        return mask
+
+    def materialize(self) -> Tensor:
+        if self.dense is None:
+            with torch.inference_mode(False):
+                self.dense = masking_utils.eager_mask(**self.arguments).contiguous()
+        return self.dense
 
     @classmethod
-    def _compact(cls, is_query: Tensor, is_key: Tensor, **options: Any) -> "Packing":
-        if (queries := _run(is_query)) and (keys := _run(is_key)):
-            return cls(queries, keys, options)
-        bounds = (torch.nn.functional.pad(mask.sum(dim=1).cumsum(0), (1, 0)) for mask in (is_query, is_key))
-        lengths = dict(zip(("cu_seqlens_q", "cu_seqlens_k"), bounds, strict=True))
-        return cls(is_query.nonzero().T, is_key.nonzero().T, options | lengths)
-
-    def attend(
-        self, attention: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
-    ) -> Tensor:
-        """query, key, value: [B, T, H, D]. A padding query's result is 0."""
-        rows, keys = (
-            (slice(None), part) if isinstance(part, slice) else tuple(part) for part in (self.queries, self.keys)
-        )
-        result: Tensor = attention(query[rows], key[keys], value[keys], **options, **self.options)
-        if result.shape[:-1] == query.shape[:-1]:
-            return result
-        whole = result.new_zeros(*query.shape[:-1], value.shape[-1])
-        whole[rows] = result
-        return whole
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
+        return operator(*args, **kwargs)
 
 
-def _as_boolean(mask: Tensor) -> Tensor:
-    if mask.dim() != 4 or mask.shape[1] != 1:
-        raise InvalidInputError(
-            f"opreg's attention needs one mask for all heads, [B, 1, T, keys], not {list(mask.shape)}"
-        )
-    if not mask.is_floating_point():
-        return mask.bool()
-    if ((mask != 0) & (mask > -1e4)).any():
-        raise InvalidInputError("opreg's attention has no bias, and this mask adds one to the scores")
-    return mask == 0
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def make_mask(**given: Any) -> Tensor | None:
+    """opreg's entry in transformers' AttentionMaskInterface."""
+    defaults = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"}
+    arguments = defaults | given
+    band = _band(arguments)
+    padding = arguments["attention_mask"]
+    is_usual_padding = padding is None or (
+        padding.shape[:-1] == (arguments["batch_size"],) and padding.dtype == torch.bool
+    )
+    # A static cache's decode step is the input of a compiled graph, and its one row is small.
+    is_static_decode = arguments["q_length"] == 1 and not arguments.get("allow_is_causal_skip", True)
+    # Outside inference mode a tensor has a version, which tells whether a mask that was read has changed since.
+    with torch.inference_mode(False):
+        if band is None or is_static_decode or not is_usual_padding or torch.jit.is_tracing():
+            return masking_utils.eager_mask(**arguments)
+        may_be_none = arguments.get("allow_is_bidirectional_skip")
+        if may_be_none and masking_utils.eager_mask(**arguments | {"q_length": 1}) is None:
+            return None
+        # These are copied because a static cache advances its offset in place, before the first layer attends.
+        copies = {name: value.clone() for name, value in arguments.items() if isinstance(value, Tensor)}
+        return LazyMask.of(band, arguments | copies)
 
 
-def _run(mask: Tensor) -> slice | None:
-    """The one run of true that every row of `mask` is, if there is such."""
-    at = mask[0].nonzero()[:, 0].tolist()
-    is_run = at and at[-1] - at[0] + 1 == len(at) and bool((mask == mask[0]).all())
-    return slice(at[0], at[-1] + 1) if is_run else None
+def _band(arguments: dict[str, Any]) -> Band | None:
+    """The band that the mask function is, if it is one of transformers' own four with nothing laid over it."""
+    function = arguments.get("mask_function", masking_utils.causal_mask_function)
+    if function is masking_utils.causal_mask_function:
+        return Band(UNLIMITED, 0)
+    if function is masking_utils.bidirectional_mask_function:
+        return Band(UNLIMITED, UNLIMITED)
+    size = arguments.get("local_size")
+    if isinstance(size, int) and 0 < size < UNLIMITED:
+        if _is_same(function, masking_utils.sliding_window_causal_mask_function(size)):
+            return Band(size - 1, 0)
+        if _is_same(function, masking_utils.sliding_window_bidirectional_mask_function(size)):
+            return Band(size, size)
+    return None
+
+
+def _is_same(given: Any, known: Any) -> bool:
+    """Whether two closures run the same code on the same integers and closures."""
+    if type(given) is not type(known):
+        return False
+    if isinstance(known, tuple):
+        return len(given) == len(known) and all(map(_is_same, given, known))
+    if isinstance(known, int):
+        return bool(given == known)
+    captured = (tuple(cell.cell_contents for cell in function.__closure__ or ()) for function in (given, known))
+    return given.__code__ is known.__code__ and _is_same(*captured)

@@ -1,0 +1,55 @@
+"""When the attention of a padding token may be skipped: only if no real token can depend on it.
+
+That is so in a plain decoder, where tokens meet only in causal attention, unless the caller reads the logits of a
+padding token. `generate` does after right padding, and a loss does after left padding.
+"""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from opreg.engines.transformers.masks import LazyMask
+
+# A model hands this keyword down to its attention: (the decoder's config, how many of the last tokens are read).
+KEYWORD = "opreg_padding"
+PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+def is_plain_decoder(model: PreTrainedModel) -> bool:
+    """Whether `model` returns one result for each token, and mixes its tokens by attention alone."""
+    config = model.config.get_text_config()
+    decoders = [part for part in model.modules() if isinstance(part, PreTrainedModel) and part.config is config]
+    return (
+        # transformers' own FlashAttention path gives padding 0, and the second flag says that keywords are handed down.
+        model._supports_flash_attn
+        and model._supports_attention_backend
+        and not model.config.is_encoder_decoder
+        and hasattr(config, "use_cache")
+        and (model.base_model is model or "logits_to_keep" in inspect.signature(model.forward).parameters)
+        and set(getattr(config, "layer_types", None) or ()) <= PLAIN_LAYERS
+        and bool(decoders)
+        and not any(isinstance(module, nn.Conv1d) for module in decoders[0].modules())
+    )
+
+
+def padding_keywords(model: PreTrainedModel, keywords: dict[str, Any]) -> dict[str, Any]:
+    """What to add to a plain decoder's call, for its attention to know which padding nobody reads."""
+    read_last = keywords.get("logits_to_keep", 0)
+    if keywords.get("labels") is not None or not isinstance(read_last, int):
+        return {}
+    return {KEYWORD: (model.config.get_text_config(), read_last)}
+
+
+def unread_queries(mask: Tensor, given: dict[str, Any]) -> int:
+    """How many of the first queries need no result if they are padding."""
+    config, read_last = given.get(KEYWORD, (None, 0))
+    if (
+        config is None
+        or not isinstance(mask, LazyMask)
+        or mask.arguments.get("config") is not config
+        or mask.band.after
+    ):
+        return 0
+    return max(0, mask.shape[2] - int(read_last))

@@ -1,0 +1,171 @@
+"""Masks of every shape, against the formula of eager attention: softmax(scores + mask)."""
+
+import pytest
+import torch
+from torch.nn.functional import pad
+
+from engines.tiny import assert_same, batch, pair, transformers
+from opreg import InvalidInputError, registry
+
+attention = pytest.importorskip("opreg.engines.transformers.attention")
+masks = pytest.importorskip("opreg.engines.transformers.masks")
+masking = transformers.masking_utils
+
+LOWEST = torch.finfo(torch.float32).min
+ROW, COLUMN = torch.arange(12)[:, None], torch.arange(12)
+PATTERNS = {  # and how many calls of the operator each may take
+    "causal": (COLUMN <= ROW, 1),
+    "a window": ((COLUMN <= ROW) & (COLUMN > ROW - 4), 1),
+    "packed sequences": ((COLUMN <= ROW) & (COLUMN // 5 == ROW // 5), 1),
+    "separate images": (COLUMN // 4 == ROW // 4, 1),
+    "one token ahead": (COLUMN <= ROW + 1, 2),
+    "a prefix": ((COLUMN <= ROW) | (COLUMN < 5), 2),
+    "an image among text": ((COLUMN <= ROW) | ((COLUMN // 4 == 1) & (ROW // 4 == 1)), 2),
+    "a window on both sides": ((COLUMN - ROW).abs() <= 2, 2),
+    "the future": (COLUMN >= ROW, 2),
+}
+
+
+def additive(sees, hidden=LOWEST):
+    return torch.zeros(sees.shape).masked_fill(~sees, hidden)
+
+
+def assert_is_eager(mask, shape, device="cpu", expected_mask=None):
+    """`shape` is (B, queries, keys)."""
+    query = torch.randn(shape[0], 4, shape[1], 64, device=device)
+    key, value = torch.randn(2, shape[0], 2, shape[2], 64, device=device)
+    actual = attention.attend(torch.nn.Module(), query, key, value, mask, scaling=0.1)[0]
+    key, value = (x.repeat_interleave(2, dim=1) for x in (key, value))
+    scores = query @ key.mT * 0.1 + (mask if expected_mask is None else expected_mask)
+    expected = (scores.softmax(-1).nan_to_num() @ value).transpose(1, 2)
+    torch.testing.assert_close(actual, expected, rtol=2e-3, atol=2e-3)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The masks that have been read."""
+    seen, read = [], attention._read
+    monkeypatch.setattr(attention, "_read", lambda mask, *rest: seen.append(mask) or read(mask, *rest))
+    return seen
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_a_common_pattern_is_right_in_few_calls(pattern, device):
+    sees, most_calls = PATTERNS[pattern]
+    mask = additive(sees).to(device)[None, None]
+    assert_is_eager(mask, (2, 12, 12), device)
+    assert len(attention._read(mask, (2, 12, 12), 0, device).parts) <= most_calls
+
+
+@pytest.mark.parametrize("hidden", [LOWEST, -1e9, -1e4, -torch.inf])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_no_query_of_a_4d_mask_is_taken_for_padding(pattern, hidden):
+    is_key = torch.rand(5, 1, 1, 12) < torch.tensor([0, 0.3, 0.6, 0.9, 1]).view(5, 1, 1, 1)
+    assert_is_eager(additive(PATTERNS[pattern][0] & is_key, hidden), (5, 12, 12))
+
+
+@pytest.mark.parametrize("at_once", [1, 2**16])
+def test_any_range_for_each_query_is_right(at_once, monkeypatch):
+    monkeypatch.setattr("opreg.engines.transformers.plan.KEYS_AT_ONCE", at_once)
+    monkeypatch.setattr("opreg.engines.transformers.ranges.ELEMENTS_AT_ONCE", at_once)
+    for _ in range(150):
+        size, queries, keys = torch.randint(1, 8, (3,)).tolist()
+        start, end = torch.randint(-1, 2, (2, size, 1, queries, 1)).cumsum(3) + torch.randint(keys + 1, (2, 1, 1, 1, 1))
+        sees = (start // 2 <= COLUMN[:keys]) & (COLUMN[:keys] < end) & (torch.rand(size, 1, 1, keys) < 0.9)
+        with registry.use(prefer="torch"):
+            assert_is_eager(additive(sees), (size, queries, keys))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        masking.causal_mask_function,
+        masking.bidirectional_mask_function,
+        masking.sliding_window_causal_mask_function(3),
+        masking.sliding_window_bidirectional_mask_function(3),
+        masking.sliding_window_causal_mask_function(5),
+        masking.chunked_causal_mask_function(3, torch.tensor([0, 1])),
+    ],
+    ids=["causal", "bidirectional", "window", "two-sided window", "a window other than the stated one", "chunks"],
+)
+def test_a_mask_function_is_right_at_any_offsets_and_padding(function):
+    for trial in range(60):
+        queries, keys, q_offset, kv_offset, known = (torch.randint(9, (5,)) + torch.tensor([1, 1, 0, 0, 1])).tolist()
+        padding = [None, torch.ones(2, known + 4, dtype=torch.bool), torch.rand(2, known + 4) < 0.7][trial % 3]
+        sizes = {
+            "batch_size": 2,
+            "q_length": queries,
+            "kv_length": keys,
+            "q_offset": q_offset,
+            "kv_offset": kv_offset // 3,
+        }
+        arguments = sizes | {"mask_function": function, "attention_mask": padding, "local_size": 3}
+        with registry.use(prefer="torch"):
+            assert_is_eager(masks.make_mask(**arguments), (2, queries, keys), "cpu", masking.eager_mask(**arguments))
+
+
+def test_a_model_that_computes_with_its_mask_gets_eagers():
+    sizes = {"batch_size": 1, "q_length": 5, "kv_length": 5}
+    mask, expected = masks.make_mask(**sizes), additive(COLUMN[:5] <= ROW[:5])[None, None]
+    assert torch.equal(pad(mask, (2, 0)), pad(expected, (2, 0)))
+    assert_is_eager(mask, (1, 5, 5), "cpu", expected)
+    mask[..., :2] = 0
+    expected[..., :2] = 0
+    assert_is_eager(mask, (1, 5, 5), "cpu", expected)
+
+
+def test_a_boolean_mask_is_true_where_a_key_is_seen():
+    sees = PATTERNS["a window"][0] & (COLUMN > 1)
+    assert_is_eager(sees[None, None], (1, 12, 12), "cpu", additive(sees, -torch.inf))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_changed_in_place_is_read_anew(mode):
+    models, tokens = pair("llama"), torch.arange(2, 7)[None]
+    with mode():
+        mask = torch.zeros(1, 1, 5, 5)
+        models[1](tokens, attention_mask=mask)
+        mask += torch.full((5, 5), -torch.inf).triu(1)
+        assert_same(models, lambda model: model(tokens, attention_mask=mask).logits)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_models_own_masks_are_read_once_for_all_layers_and_never_made(mode, padding, reads):
+    model = pair("gemma2", num_hidden_layers=4)[1]
+    with mode():
+        model(**batch(padding))
+    assert [mask.dense for mask in reads] == [None, None]  # that of the sliding layers, and that of the others
+
+
+def test_a_mask_that_each_layer_slices_is_read_once(reads):
+    mask = additive(COLUMN <= ROW)[None, None]
+    for _ in range(2):
+        assert_is_eager(mask[:, :, :6, :6], (1, 6, 6))
+    assert_is_eager(mask[:, :, 3:9, :6], (1, 6, 6))
+    assert len(reads) == 2
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [
+        (additive((COLUMN <= ROW) & ((COLUMN < 2) | (COLUMN > ROW - 3))), "no arbitrary mask.* query 5 of sequence 0"),
+        (torch.eye(12), "no bias"),
+        (torch.ones(12, 12, dtype=torch.long).tril(), "no bias"),
+        (torch.full((12, 12), torch.nan), "no bias"),
+        (torch.zeros(12, 12, requires_grad=True), "no bias"),
+        (torch.zeros(4, 12, 12), "one mask for all heads"),
+        (torch.zeros(12, 7), r"is \[1, 1, 12, 7\], but"),
+    ],
+    ids=["a gap", "a bias", "integers", "NaN", "a trained bias", "a mask for each head", "too few keys"],
+)
+def test_a_mask_that_it_cannot_express_is_refused(mask, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        pair("llama")[1](COLUMN[None], attention_mask=mask.view(1, -1, *mask.shape[-2:]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_that_would_freeze_the_padding_is_refused():
+    model, inputs = pair("llama")[1].requires_grad_(False), batch("left")
+    with pytest.raises(InvalidInputError, match="cannot record"):
+        torch.jit.trace(lambda *args: model(*args, use_cache=False).logits, tuple(inputs.values()))

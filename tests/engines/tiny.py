@@ -1,0 +1,58 @@
+"""Tiny models on eager and on opreg, and padded batches for them."""
+
+import copy
+
+import pytest
+import torch
+
+import opreg
+
+transformers = pytest.importorskip("transformers")
+
+TINY = {
+    "vocab_size": 100,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+VISION = {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2, "patch_size": 2}
+MODELS = {
+    "llama": TINY,
+    "gemma2": TINY | {"head_dim": 32, "sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "qwen3": TINY | {"head_dim": 64},
+    "gpt_oss": TINY | {"head_dim": 32, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
+    "qwen2_vl": {
+        "text_config": TINY | {"rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}},
+        "vision_config": VISION,
+        "image_token_id": 99,
+        "vision_start_token_id": 98,
+    },
+}
+
+
+def pair(model_type, device="cpu", **keys):
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MODELS[model_type]) | keys)
+    kind = transformers.AutoModelForImageTextToText if model_type == "qwen2_vl" else transformers.AutoModelForCausalLM
+    eager = kind.from_config(config, attn_implementation="eager").to(device).eval()
+    return eager, opreg.transformers.apply(copy.deepcopy(eager))
+
+
+def batch(padding, device="cpu"):
+    mask = torch.ones(3, 11, dtype=torch.long)
+    for row, pads in enumerate([0, 4, 9] if padding else []):
+        first = {"left": 0, "middle": 1, "right": 11 - pads}[padding]
+        mask[row, first : first + pads] = 0
+    return {"input_ids": (torch.randint(2, 90, (3, 11)) * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def assert_same(models, run):
+    """`run(model)` gives on the second model what it gives on the first."""
+    with torch.no_grad():
+        expected, actual = (run(model) for model in models)
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
