@@ -16,6 +16,7 @@ from opreg.core.workload import Workload
 from opreg.ops.attention.cases import paged as paged_attention
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.rope import cases as rope
+from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk
 
 Row = tuple[str, dict[str, Any]]  # cpp comes first, then the yardstick
@@ -40,7 +41,7 @@ def on(backend: str, op: str, arguments: dict[str, Any]) -> Thunk:
 
 def compiled(op: str, arguments: dict[str, Any]) -> Thunk:
     """The torch backend's own code, through Inductor."""
-    return partial(torch.compile(registry._catalog.implementations[op, "torch"].function), **arguments)
+    return partial(torch.compile(state.catalog.variants(state.catalog.spec(op), "torch")[0].function), **arguments)
 
 
 def operator_rows() -> Iterator[Row]:

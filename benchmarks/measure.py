@@ -14,6 +14,7 @@ from benchmarks.peers import PEERS, Peer
 from benchmarks.rows import Row
 from opreg import Tolerance, registry
 from opreg.runtime.comparison import bits, largest_error
+from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
 from opreg_reference.kv_cache import as_nhd
 
@@ -28,7 +29,7 @@ def ours(backend: str | None, op: str, a: SimpleNamespace) -> Thunk | None:
     if operator.explain(**arguments).backend is None:
         return None
     if backend == "flashinfer":  # it declines a capture, which is safe here since no length changes
-        implementation = registry._catalog.implementations[op, backend]
+        implementation = state.catalog.variants(state.catalog.spec(op), backend)[0]
         return partial(implementation.bind(implementation.spec.describe(arguments)), **arguments)
     return partial(operator, **arguments)
 
@@ -72,7 +73,7 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
 
 def _arguments(row: Row, seed: int) -> SimpleNamespace:
     torch.manual_seed(seed)
-    return SimpleNamespace(**registry._catalog.spec(row.op).bind(**row.make()))
+    return SimpleNamespace(**state.catalog.spec(row.op).bind(**row.make()))
 
 
 def _outputs(row: Row, kernel: Peer) -> list[Tensor]:

@@ -1,7 +1,8 @@
-"""LLM inference operators with interchangeable backends. Model code calls `registry.get("rope")`."""
+"""LLM inference operators with interchangeable backends. Model code calls `opreg.rope(...)` and its like."""
 
 from importlib import import_module
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from opreg.core.batch import PagedBatch
 from opreg.core.call import Call
@@ -16,7 +17,19 @@ from opreg.core.errors import (
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import (
+    attention,
+    attention_backward,
+    kv_cache_write,
+    merge_attention,
+    mrope,
+    paged_attention,
+    registry,
+    rope,
+    rope_kv_write,
+)
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Call",
@@ -34,14 +47,26 @@ __all__ = [
     "RotaryEmbedding",
     "Tolerance",
     "UnknownOpError",
+    "attention",
+    "attention_backward",
     "get_rope",
+    "kv_cache_write",
+    "merge_attention",
+    "mrope",
+    "paged_attention",
     "registry",
     "reshape_and_cache",
+    "rope",
+    "rope_kv_write",
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`opreg.transformers` is imported when it is first used, since that imports transformers."""
-    if name != "transformers":
-        raise AttributeError(f"module 'opreg' has no attribute {name!r}")
-    return import_module("opreg.transformers")
+if TYPE_CHECKING:
+    from opreg import transformers as transformers
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`opreg.transformers` is imported when it is first used, since that imports transformers."""
+        if name != "transformers":
+            raise AttributeError(f"module 'opreg' has no attribute {name!r}")
+        return import_module("opreg.transformers")

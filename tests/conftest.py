@@ -1,6 +1,5 @@
 """Markers and fixtures for the whole suite, and its isolation from the user's own opreg settings."""
 
-import dataclasses
 import os
 import sys
 import tempfile
@@ -12,6 +11,8 @@ import pytest
 import torch
 
 from opreg import cli, registry
+from opreg.runtime import operator
+from opreg.runtime.state import state
 from support import DEVICES, SMOLLM2
 
 # marker: (what a test that carries it needs, whether this process has that)
@@ -65,21 +66,20 @@ def scratch_registry(monkeypatch, tmp_path):
 
     The registry reads its settings anew at the test's first call, and has a config folder of its own.
     """
-    catalog = registry._catalog
-    catalog.discover()
+    state.editor.discover()
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
-    tables = [catalog.specs, catalog.backends, catalog.implementations, registry._operators, registry._served]
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
+    tables = [*vars(state.editor.tables).values(), state.served, operator._libraries]
     saved = [dict(table) for table in tables]
-    catalog.backends.update({name: dataclasses.replace(old) for name, old in catalog.backends.items()})
-    registry._served.clear()
-    registry._settings = None
-    registry._forget()
+    state.served.clear()
+    state._settings = None
+    state.forget()
     yield registry
     for table, contents in zip(tables, saved, strict=True):
         table.clear()
         table.update(contents)
-    registry._settings = None
-    registry._forget()
+    state._settings = None
+    state.forget()
 
 
 @pytest.fixture(scope="session")

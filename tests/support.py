@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from opreg import Inputs, NoBackendError, registry
+from opreg.runtime.state import state
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -24,10 +25,9 @@ def marks_for(backend, device):
 
 
 def implementations(op):
-    """The operator's implementations by backend, in the built-in order, without the reference."""
-    catalog = registry._catalog
-    found = {backend: catalog.implementations.get((op, backend)) for backend in catalog.order()}
-    return {backend: implementation for backend, implementation in found.items() if implementation}
+    """Each backend's first variant of the operator, in the built-in order, without the reference."""
+    found = {name: state.catalog.variants(state.catalog.spec(op), name) for name in state.catalog.backends()}
+    return {backend: variants[0] for backend, variants in found.items() if variants}
 
 
 def targets(op, *, interpreter=False):
@@ -58,14 +58,14 @@ def only(backend):
         with registry.use(prefer=[backend], strict=True):
             yield
     except NoBackendError as error:
-        if backend == "torch" or registry._catalog.backends[backend].failure:
+        if backend == "torch" or state.catalog.backend(backend).failure or state.editor.tables.failures:
             raise
         pytest.skip(next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line))
 
 
 def case_arguments(op, case=None, device="cpu", dtype=torch.float32):
     """The arguments of one of the operator's parity cases, by default its first."""
-    spec = registry._catalog.spec(op)
+    spec = state.catalog.spec(op)
     make = next(each.make for each in spec.cases if case in (None, each.name))
     return spec.bind(**make(Inputs(device, dtype)))
 

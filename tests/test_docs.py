@@ -5,6 +5,7 @@ import re
 import pytest
 
 from opreg import registry
+from opreg.runtime.state import state
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -24,7 +25,7 @@ def test_the_example_config_loads(scratch_registry, tmp_path):
     (text,) = blocks(ROOT / "docs" / "configuration.md", "toml")
     (tmp_path / "example.toml").write_text(text)
     registry.configure(tmp_path / "example.toml")
-    assert registry._policy()["prefer"] == ("triton",)
+    assert state.policy()["prefer"] == ("triton",)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,8 +1,8 @@
 """Attention, sequence by sequence. The lengths of packed and paged sequences are read on the host."""
 
-from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch import Tensor
 from opreg import Call, PagedBatch
 from opreg.kit import first_bad_bound
 from opreg_reference.kv_cache import as_nhd, gather
+from opreg_torch.claims import implement
 from opreg_torch.kv_cache import Scale, per_head
-from opreg_torch.softmax import Scoring, attend, merge
+from opreg_torch.softmax import Scoring, add_gradients, attend, merge
 
 Result = Tensor | tuple[Tensor, Tensor]
 
@@ -25,6 +26,7 @@ def declines(call: Call) -> str | None:
     )
 
 
+@implement("attention", features=["strided", "value_size"], declines=declines)
 def attention(
     query: Tensor,
     key: Tensor,
@@ -44,25 +46,51 @@ def attention(
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
     out, lse = _empty_result(query, value.shape[-1])
 
-    def sequences() -> Iterator[tuple[int | slice | None, int | slice]]:
-        """Each sequence's index into the queries, and into the keys."""
-        if query.dim() == 4:
-            yield from enumerate(range(len(query)))
-        elif cu_seqlens_q is None or cu_seqlens_k is None:
-            yield None if query.dim() == 2 else slice(None), slice(None)
-        else:
-            rows, keys = _slices(cu_seqlens_q, len(query)), _slices(cu_seqlens_k, len(key))
-            if rows is None or keys is None:
-                out[:] = lse[:] = torch.nan
-            else:
-                yield from zip(rows, keys, strict=True)
-
-    for rows, keys in sequences() if not query.is_meta else ():
+    sequences = _sequences(query, key, cu_seqlens_q, cu_seqlens_k)
+    if sequences is None:
+        out[:] = lse[:] = torch.nan
+    for rows, keys in sequences or ():
         fetch = partial(_cut, key[keys], value[keys])
         attend(query[rows], len(key[keys]), fetch, scoring, out[rows], lse[rows])
     return (out, lse) if return_lse else out
 
 
+@implement("attention_backward", features=["strided", "value_size"], declines=declines)
+def attention_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    grad_output: Tensor,
+    grad_lse: Tensor | None = None,
+    *,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    delta = (grad_output.float() * output).sum(dim=-1) - (0 if grad_lse is None else grad_lse)
+    lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # a row without keys has no weights
+    sequences = _sequences(query, key, cu_seqlens_q, cu_seqlens_k)
+    start = torch.nan if sequences is None else 0
+    grad_query, grad_key, grad_value = (x.new_full(x.shape, start, dtype=torch.float32) for x in (query, key, value))
+    for rows, keys in sequences or ():
+        by_query = [x[rows] for x in (query, grad_output, lse[..., None], delta[..., None], grad_query)]
+        add_gradients(scoring, by_query, [x[keys] for x in (key, value, grad_key, grad_value)])
+    grad_sinks = None
+    if sinks is not None:
+        grad_sinks = -((sinks.float() - lse).exp() * delta).reshape(-1, len(sinks)).sum(dim=0).to(sinks.dtype)
+    return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks
+
+
+@implement("paged_attention", features=["strided", "float8_cache", "value_size"], declines=declines)
 def paged_attention(
     query: Tensor,
     key_cache: Tensor,
@@ -90,7 +118,7 @@ def paged_attention(
         return _dequantised(gather(key_cache, *where), k_scale), _dequantised(gather(value_cache, *where), v_scale)
 
     def fill(rows: slice, table: Tensor, length: int) -> None:
-        first = scoring.first_seen(length - (rows.stop - rows.start))
+        first = scoring.mask(rows.stop - rows.start, length).key_range(0, 1).start
         used = table[first // block_size : -(-length // block_size)]
         if 0 <= length <= len(table) * block_size and ((used >= 0) & (used < num_blocks)).all():
             attend(query[rows], length, partial(fetch, table), scoring, out[rows], lse[rows])
@@ -107,6 +135,7 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
+@implement("merge_attention", features=["strided"])
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = merge(out_a, lse_a, out_b, lse_b)
     return out.to(out_a.dtype).contiguous(), lse.contiguous()
@@ -116,6 +145,20 @@ def _empty_result(query: Tensor, value_size: int) -> tuple[Tensor, Tensor]:
     """The result for rows that see no key."""
     rows = query.shape[:-1]
     return query.new_zeros(*rows, value_size), query.new_full(rows, -torch.inf, dtype=torch.float32)
+
+
+def _sequences(
+    query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> list[tuple[Any, Any]] | None:
+    """Each sequence's index into the queries, and into the keys. None if the bounds are bad."""
+    if query.is_meta:
+        return []
+    if query.dim() == 4:
+        return [(i, i) for i in range(len(query))]
+    if cu_seqlens_q is None or cu_seqlens_k is None:
+        return [(None if query.dim() == 2 else slice(None), slice(None))]
+    rows, keys = _slices(cu_seqlens_q, len(query)), _slices(cu_seqlens_k, len(key))
+    return None if rows is None or keys is None else list(zip(rows, keys, strict=True))
 
 
 def _slices(bounds: Tensor, rows: int) -> list[slice] | None:

@@ -8,10 +8,12 @@ from torch import Tensor
 from opreg.kit import FLOAT8, CacheShape, harmless_writes
 from opreg_reference.kv_cache import as_nhd
 from opreg_torch import rope
+from opreg_torch.claims import implement
 
 Scale = float | Tensor | None
 
 
+@implement("kv_cache_write", features=["strided", "float8_cache", "value_size"])
 def kv_cache_write(
     key: Tensor,
     value: Tensor,
@@ -36,6 +38,7 @@ def kv_cache_write(
         cache.index_put_(where, rows.where(any_valid, cache[0, 0]))
 
 
+@implement("rope_kv_write", features=["strided", "float8_cache", "value_size"])
 def rope_kv_write(
     positions: Tensor,
     query: Tensor,

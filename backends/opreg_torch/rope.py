@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opreg_torch.claims import implement
 
+
+@implement("rope", features=["strided"])
 def rope(
     positions: Tensor,
     query: Tensor,
@@ -19,6 +22,7 @@ def rope(
     return _rotate_both(angles(positions, cos_sin_cache), query, key, head_size, is_neox, inplace)
 
 
+@implement("mrope", features=["strided"])
 def mrope(
     positions: Tensor,
     query: Tensor,

@@ -1,4 +1,4 @@
-"""Attention over one sequence, a tile of queries and keys at a time, in float32."""
+"""Attention over one sequence and its gradients, a tile of queries and keys at a time, in float32."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opreg_torch.mask import Mask
+
 ELEMENTS_AT_ONCE = 2**23  # of a tile's scores, and of its keys: 32 MB each
+KEYS_IN_ONE_SUM = 1024  # a matrix product adds one term after another, so its error grows with their number
 
 Fetch = Callable[[int, int], tuple[Tensor, Tensor]]  # keys and values `start` to `stop`, float32 [n, Hk, D]
 
@@ -19,27 +22,34 @@ class Scoring:
     window: int | None
     sinks: Tensor | None
 
-    def first_seen(self, position: int) -> int:
-        return 0 if self.window is None else max(0, position - self.window + 1)
+    def mask(self, queries: int, keys: int) -> Mask:
+        return Mask(queries, keys, self.causal, self.window)
+
+    def scores(self, query: Tensor, key: Tensor) -> Tensor:
+        """Capped, but not masked: [Hk, Tq, group, keys], from `by_kv_head`'s query and a key [keys, Hk, D]."""
+        scores = _product(query.flatten(1, 2) * self.scale, key.permute(1, 2, 0))
+        if self.soft_cap:
+            scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+        return scores.unflatten(1, query.shape[1:3])
 
 
 def attend(query: Tensor, keys: int, fetch: Fetch, scoring: Scoring, out: Tensor, lse: Tensor) -> None:
     """Fill out [Tq, Hq, Dv] and lse [Tq, Hq] for query [Tq, Hq, D]."""
-    queries, heads, head_size = query.shape
+    (queries, heads, head_size), mask = query.shape, scoring.mask(len(query), keys)
     keys_at_once = max(1, min(keys, ELEMENTS_AT_ONCE // (heads * head_size)))
     queries_at_once = max(1, ELEMENTS_AT_ONCE // (heads * max(keys_at_once, head_size)))
     for row in range(0, queries, queries_at_once):
         rows = slice(row, row + queries_at_once)
-        tile, position = query[rows].float() * scoring.scale, keys - queries + row
-        total = tile.new_zeros(out[rows].shape)
-        total_lse = tile.new_full(lse[rows].shape, -torch.inf)
+        tile, seen = query[rows].float(), mask.key_range(rows.start, rows.stop)
+        accumulator = tile.new_zeros(out[rows].shape)
+        running_lse = tile.new_full(lse[rows].shape, -torch.inf)
         if scoring.sinks is not None:
-            total_lse[:] = scoring.sinks
-        stop = min(keys, position + len(tile)) if scoring.causal else keys
-        for start in range(scoring.first_seen(position), stop, keys_at_once):
-            key, value = fetch(start, min(stop, start + keys_at_once))
-            total, total_lse = merge(total, total_lse, *_tile(tile, key, value, position - start, scoring))
-        out[rows], lse[rows] = total, total_lse
+            running_lse[:] = scoring.sinks
+        for start in seen[::keys_at_once]:
+            key, value = fetch(start, min(seen.stop, start + keys_at_once))
+            scores = mask.apply(scoring.scores(_by_kv_head(tile, key.shape[1]), key), row, start)
+            accumulator, running_lse = merge(accumulator, running_lse, *_weighted(scores, value))
+        out[rows], lse[rows] = accumulator, running_lse
 
 
 def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,24 +59,49 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     return share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a), torch.logaddexp(lse_a, lse_b)
 
 
-def _tile(query: Tensor, key: Tensor, value: Tensor, position: int, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    """`position` is the first query's, counted from the first key. A KV head's queries share one product."""
-    (queries, heads, _), (keys, kv_heads, _) = query.shape, key.shape
-    grouped = query.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2)
-    # Products with `out=` are exempt from autocast.
-    scores = torch.bmm(grouped, key.permute(1, 2, 0), out=query.new_empty(*grouped.shape[:2], keys))
-    if scoring.soft_cap:
-        scores.div_(scoring.soft_cap).tanh_().mul_(scoring.soft_cap)
-    scores = scores.unflatten(1, (queries, -1))
-    if scoring.causal and (position < keys - 1 or scoring.first_seen(position + queries - 1) > 0):
-        at = torch.arange(position, position + queries, device=query.device)
-        behind = at[:, None, None] - torch.arange(keys, device=query.device)
-        reach = min(scoring.window or position + queries, position + queries)
-        scores = scores.masked_fill_((behind < 0) | (behind >= reach), -torch.inf)
-    peak = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
-    weights = scores.sub_(peak).exp_()
-    mass = weights.sum(dim=-1, keepdim=True)
-    out = query.new_empty(*grouped.shape[:2], value.shape[-1])
-    out = torch.bmm(weights.flatten(1, 2), value.transpose(0, 1), out=out).unflatten(1, (queries, -1)) / mass
-    lse = peak + mass.log()
-    return out.transpose(0, 1).reshape(queries, heads, -1), lse.transpose(0, 1).reshape(queries, heads)
+def add_gradients(scoring: Scoring, by_query: list[Tensor], by_key: list[Tensor]) -> None:
+    """Recompute one sequence's weights, and add to its float32 gradients.
+
+    by_query: query, grad_output, lse, delta and grad_query, each [Tq, Hq, ...]; a score's gradient is
+        `weight * (grad_weight - delta)`
+    by_key: key, value, grad_key and grad_value, each [Tk, Hk, ...]
+    """
+    (queries, heads, _), (keys, kv_heads, _) = by_query[0].shape, by_key[0].shape
+    mask, step = scoring.mask(queries, keys), max(1, int((ELEMENTS_AT_ONCE / heads) ** 0.5))
+    for row in range(0, queries, step):
+        query, grad_output, lse, delta, grad_query = (
+            _by_kv_head(x[row : row + step].float(), kv_heads) for x in by_query
+        )
+        seen = mask.key_range(row, row + step)
+        for start in seen[::step]:
+            key, value, grad_key, grad_value = (x[start : min(start + step, seen.stop)].float() for x in by_key)
+            scores = scoring.scores(query, key)
+            slope = scoring.scale * (1 - (scores / scoring.soft_cap).square()) if scoring.soft_cap else scoring.scale
+            weights = mask.apply(scores, row, start).sub_(lse).exp_()
+            grad_weights = _product(grad_output.flatten(1, 2), value.permute(1, 2, 0)).view_as(weights)
+            grad_scores = (weights * (grad_weights - delta) * slope).flatten(1, 2)
+            grad_query += _product(grad_scores, key.transpose(0, 1)).view_as(grad_query)
+            grad_key += _product(grad_scores.mT, query.flatten(1, 2)).transpose(0, 1)
+            grad_value += _product(weights.flatten(1, 2).mT, grad_output.flatten(1, 2)).transpose(0, 1)
+
+
+def _weighted(scores: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """One tile's out [Tq, Hq, Dv] and lse [Tq, Hq]. `scores` are overwritten."""
+    row_max = scores.amax(dim=-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+    weights = scores.sub_(row_max).exp_()
+    row_sum = weights.sum(dim=-1, keepdim=True)
+    parts = zip(weights.flatten(1, 2).split(KEYS_IN_ONE_SUM, dim=2), value.split(KEYS_IN_ONE_SUM), strict=True)
+    products = (_product(some, values.transpose(0, 1)) for some, values in parts)
+    out = sum(products, start=next(products)).unflatten(1, scores.shape[1:3]) / row_sum
+    lse = row_max + row_sum.log()
+    return out.transpose(0, 1).flatten(1, 2), lse.transpose(0, 1).flatten(1)
+
+
+def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
+    """A view [Hk, Tq, group, ...], so that a KV head's queries share one product."""
+    return rows.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """With `out=`, it is exempt from autocast."""
+    return torch.bmm(a, b, out=a.new_empty(*a.shape[:2], b.shape[2]))

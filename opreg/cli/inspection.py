@@ -11,12 +11,12 @@ from opreg.cli.model import MOST_TOKENS, Model, model
 from opreg.config.policy import Policy
 from opreg.config.schema import Config
 from opreg.core import machine
-from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
 from opreg.core.inputs import Inputs
 from opreg.core.spec import OpSpec
-from opreg.runtime.registry import registry
-from opreg.runtime.selection import Selector
+from opreg.runtime.operators import registry
+from opreg.runtime.state import state
 from opreg.tuning.measure import Step
 from opreg.tuning.profile import versions
 
@@ -25,7 +25,7 @@ from opreg.tuning.profile import versions
 def info(device: shared.Device = None, as_json: shared.Json = False) -> None:
     """Versions, devices, the config in force, and which backend has which operator."""
     place = shared.device_of(device)
-    policy, backends = registry._policy().on(place), registry._catalog.order()
+    policy, backends = state.policy().on(place), list(state.catalog.backends())
     facts: dict[str, Any] = {
         "versions": versions(),
         "devices": {str(each): machine.hardware(each) for each in machine.devices()},
@@ -97,9 +97,9 @@ def explain(
 
 
 def _support(spec: OpSpec, backend: str, device: torch.device, policy: Policy) -> dict[str, Any]:
-    gaps = {dtype: Selector(registry._catalog, spec).objection(backend, device, dtype) for dtype in FLOATS}
+    gaps = {dtype: state.selector(spec).verdict(backend, device, dtype).decline for dtype in spec.dtypes}
     if backend in policy["disable"]:
-        gaps = dict.fromkeys(FLOATS, f"disabled by {policy.origin('disable')}")
+        gaps = dict.fromkeys(spec.dtypes, f"disabled by {policy.origin('disable')}")
     served = [dtype_name(dtype) for dtype, gap in gaps.items() if not gap]
     # With no dtype served, a 16-bit one tells of the machine rather than of float32.
     return {"dtypes": served, "gap": next(filter(None, reversed(gaps.values())), None)}

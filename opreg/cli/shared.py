@@ -23,7 +23,8 @@ from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError, unknown
 from opreg.core.machine import is_device
 from opreg.core.spec import OpSpec
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import registry
+from opreg.runtime.state import state
 
 Item = TypeVar("Item")
 Command = Callable[..., None]
@@ -94,8 +95,7 @@ def dtype_of(name: str) -> torch.dtype:
 
 
 def specs_of(names: Sequence[str] | None) -> list[OpSpec]:
-    registry._catalog.discover()
-    return [registry._catalog.spec(name) for name in dict.fromkeys(lowered(names) or registry._catalog.specs)]
+    return [state.catalog.spec(name) for name in dict.fromkeys(lowered(names) or state.catalog.specs())]
 
 
 def lowered(names: Sequence[str] | None) -> list[str]:

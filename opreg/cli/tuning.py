@@ -16,7 +16,8 @@ from opreg.config.schema import NO_PROFILE
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import ConfigError
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import registry
+from opreg.runtime.state import state
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 
@@ -62,7 +63,7 @@ def tune(
     as_json: shared.Json = False,
 ) -> None:
     """Check the backends on a model's calls, time the right ones, and write a profile that prefers the fastest."""
-    place, named = shared.device_of(device), registry._policy()["profile"]
+    place, named = shared.device_of(device), state.policy()["profile"]
     if named == NO_PROFILE and not output:
         raise ConfigError(f"profile is {NO_PROFILE!r}, so none would be read; give --output")
     steps, path = _steps(model, place, dtype, op, tokens), output or profile_path(named)
@@ -101,7 +102,7 @@ def bench(
 ) -> None:
     """Check and time the installed backends on a model's calls. Exits with 1 if one is wrong."""
     for name in shared.lowered(backend):
-        registry._catalog.check_backend(name)
+        state.catalog.backend(name)
     contests = _contests(
         _steps(model, shared.device_of(device), dtype, op, tokens), shared.lowered(backend), eager=True
     )
@@ -150,7 +151,7 @@ def _print_times(contests: Sequence[Contest], unit: str) -> None:
             f" ({entry.eager.median:.1f})" if entry.eager and entry.timing.captured else ""
         )
 
-    backends = [name for name in registry._catalog.order() if any(name in contest.entries for contest in contests)]
+    backends = [name for name in state.catalog.backends() if any(name in contest.entries for contest in contests)]
     print(unit)
     shared.print_table(
         ["op", "dtype", "tokens", *backends],

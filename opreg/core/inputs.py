@@ -21,6 +21,7 @@ class Inputs:
         self.device, self.dtype = torch.device(device), dtype
         self._generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
         self._generator.manual_seed(seed)
+        self._home = self.device if self.device.type == "meta" else self._generator.device  # of random values
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """NaN, or -1, throughout."""
@@ -37,17 +38,17 @@ class Inputs:
         return self.tensor(values, dtype)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, device=self._generator.device)
+        values = torch.randn(shape, generator=self._generator, device=self._home)
         return self.tensor(values.mul_(std), dtype)
 
     def integers(self, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """Integers from 0 to `high - 1`."""
-        values = torch.randint(high, shape, generator=self._generator, device=self._generator.device)
+        values = torch.randint(high, shape, generator=self._generator, device=self._home)
         return self.tensor(values, dtype)
 
     def distinct(self, high: int, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """`count` different integers from 0 to `high - 1`, in random order."""
-        values = torch.randperm(high, generator=self._generator, device=self._generator.device)
+        values = torch.randperm(high, generator=self._generator, device=self._home)
         return self.tensor(values[:count], dtype)
 
     def misaligned(self, tensor: Tensor) -> Tensor:

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core import validation
+from opreg.core import tracing, validation
 from opreg.core.call import Bundle, Call, TensorInfo, map_tensors
-from opreg.core.dtypes import FLOAT8, FLOATS
+from opreg.core.dtypes import EVERY_DTYPE, FLOAT8, FLOATS
+from opreg.core.errors import ConfigError, unknown
 from opreg.core.inputs import Inputs
 from opreg.core.workload import Workload
 
@@ -45,7 +46,7 @@ class Case:
     name: str
     make: Callable[[Inputs], Arguments]
     _: KW_ONLY
-    dtypes: Sequence[torch.dtype] = FLOATS
+    dtypes: Sequence[torch.dtype] = EVERY_DTYPE  # of these, the case runs in those that the operator takes
     large: bool = False  # needs a GPU's memory or speed
     bad_indices: bool = False  # must be refused where indices are checked, and be harmless elsewhere
     replay: bool = False  # like the first case, also run it on a side stream and from a CUDA graph
@@ -58,15 +59,20 @@ class Gradient:
     of: the arguments that have a gradient
     compute: takes the operator, a call's arguments, and its results' gradients by name; returns those of `of`
     is_linear: the values of `of` play no part, so they are not kept, and `compute` gets only their shapes
+    backward: the name of an operator for the backward pass, which backends implement like any other.
+        `compute` gets it as a fourth argument
     """
 
     of: Sequence[str]
-    compute: Callable[[Callable[..., Any], Arguments, Mapping[str, Tensor]], Sequence[Tensor | None]]
+    compute: Callable[..., Sequence[Tensor | None]]
     is_linear: bool = False
+    backward: str | None = None
 
 
 def two_roundings(call: Call, output: str) -> Tolerance:
     """Twice the dtype's machine epsilon; float32 also leaves room for the order of long sums."""
+    if not call.dtype.is_floating_point:
+        return Tolerance(same_bits=True)
     return Tolerance(rtol=max(2 * torch.finfo(call.dtype).eps, 1e-5))
 
 
@@ -76,10 +82,14 @@ class OpSpec:
 
     primary: the argument whose device and dtype choose the backend
     cases: the parity cases; the first is the plainest call and serves as the example
+    dtypes: those that the primary argument may have
+    anywhere: the arguments that may lie on another device than the primary
     validate: raises InvalidInputError for a call whose metadata is wrong
     check_indices: takes the arguments by name, and raises InvalidInputError for an index out of range
     results: names for the tensors that it returns
     writes: the arguments that every call changes
+    caches: those of `writes` whose shapes never change. torch.compile writes them in place; other arguments go
+        through a temporary, so that their token count may vary
     tolerance: how far a result or a written argument may lie from the reference's
     required: options that no implementation may leave out
     features: further kinds of input that an implementation must opt in to
@@ -91,6 +101,8 @@ class OpSpec:
     gradient: the backward pass, for an operator without `writes`
     head_dims: given the arguments, the dimension of heads in each argument and result that has one
     bundles: the class of each argument that is a bundle
+    is_backward: it is another operator's backward pass, so `strict` and `disable` only move backends to the end
+    symbolic: `validate`, `features` and `tokens` may get symbolic sizes, as `Registry.implement` explains
     """
 
     name: str
@@ -98,10 +110,13 @@ class OpSpec:
     _: KW_ONLY
     primary: str
     cases: Sequence[Case]
+    dtypes: Sequence[torch.dtype] = FLOATS
+    anywhere: Sequence[str] = ()
     validate: Callable[[Call], None] | None = None
     check_indices: Callable[..., None] | None = None
     results: Sequence[str] = ("out",)
     writes: Sequence[str] = ()
+    caches: Sequence[str] = ()
     tolerance: Callable[[Call, str], Tolerance] = two_roundings
     required: Sequence[str] = ()
     features: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
@@ -113,6 +128,8 @@ class OpSpec:
     gradient: Gradient | None = None
     head_dims: Callable[[Arguments], Mapping[str, int]] | None = None
     bundles: Mapping[str, type[Bundle]] = field(default_factory=dict)
+    is_backward: bool = False
+    symbolic: bool = False
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -139,14 +156,8 @@ class OpSpec:
 
     def describe(self, arguments: Arguments) -> Call:
         """Check bound `arguments` as far as their metadata allows, and return that metadata."""
-        with validation.naming(self.name):
-            validation.check_types(arguments, self.annotations)
-            frozen = map_tensors(TensorInfo.of, arguments)
-            call = Call(frozen[self.primary].device, frozen[self.primary].dtype, MappingProxyType(frozen))
-            validation.check_tensors(call, self.primary)
-            if self.validate:
-                self.validate(call)
-            validation.check_writable(call, self.written(call))
+        check_types(self, arguments)
+        check_call(self, call := metadata_of(self, arguments))
         return call
 
     def destinations(self, arguments: Mapping[str, Any]) -> list[str]:
@@ -160,3 +171,41 @@ class OpSpec:
 
     def count_tokens(self, call: Call) -> int:
         return self.tokens(call) if self.tokens else next(iter(call.tensors[self.primary].shape), 1)
+
+
+def check_declaration(spec: OpSpec) -> None:
+    parameters = spec.signature.parameters
+    roles = [("primary", [spec.primary], parameters), ("written argument", spec.writes, parameters)]
+    roles += [("cache", spec.caches, dict.fromkeys(spec.writes)), ("argument", spec.anywhere, parameters)]
+    for role, names, known in roles:
+        if strangers := [name for name in names if name not in known]:
+            raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")
+    if not spec.dtypes or not all(isinstance(dtype, torch.dtype) for dtype in spec.dtypes):
+        raise ConfigError(f"{spec.name}: dtypes must list one or more of torch's dtypes, such as torch.float32")
+    if not spec.cases:
+        raise ConfigError(f"{spec.name}: an operator needs at least one case")
+
+
+def caches_of(spec: OpSpec) -> Sequence[str]:
+    """A spec that has `apart` or `compact` has caches. If it names none, all of `writes` but the primary are."""
+    implied = [name for name in spec.writes if name != spec.primary and (spec.apart or spec.compact)]
+    return spec.caches or implied
+
+
+def check_types(spec: OpSpec, arguments: Arguments) -> None:
+    with validation.naming(spec.name):
+        validation.check_types(arguments, spec.annotations)
+
+
+def metadata_of(spec: OpSpec, arguments: Arguments) -> Call:
+    frozen = map_tensors(TensorInfo.of, arguments)
+    return Call(frozen[spec.primary].device, frozen[spec.primary].dtype, MappingProxyType(frozen))
+
+
+def check_call(spec: OpSpec, call: Call) -> None:
+    with validation.naming(spec.name):
+        validation.need_dtype(spec.primary, call.tensors[spec.primary], *spec.dtypes)
+        validation.check_devices(call, spec.primary, spec.anywhere)
+        if spec.validate:
+            tracing.ask(spec.validate, call, spec.symbolic)
+        validation.check_writable(call, spec.written(call))

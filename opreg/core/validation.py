@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opreg.core.call import Bundle, Call, TensorInfo, named_tensors
-from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
 
 FEW = 64  # indices that Python compares sooner than torch starts a reduction
@@ -26,9 +26,10 @@ def naming(op: str) -> Iterator[None]:
         raise InvalidInputError(f"{op}: {error}") from None
 
 
-def need(holds: object, name: str, came: object, needed: str) -> None:
+def need(holds: object, name: str, came: object, needed: str, *sizes: object) -> None:
+    """`sizes` fill the `{}` in `needed`. An f-string would pin a symbolic size even when nothing is wrong."""
     if not holds:
-        raise InvalidInputError(f"{name} is {came}, but must be {needed}")
+        raise InvalidInputError(f"{name} is {came}, but must be {needed.format(*sizes) if sizes else needed}")
 
 
 def need_dtype(name: str, tensor: TensorInfo, *dtypes: torch.dtype) -> None:
@@ -73,10 +74,9 @@ def check_types(arguments: Mapping[str, Any], annotations: Mapping[str, Any], pr
         need(tensor.layout == torch.strided and not tensor.is_nested, name, "sparse or nested", "dense")
 
 
-def check_tensors(call: Call, primary: str) -> None:
-    need_dtype(primary, call.tensors[primary], *FLOATS)
+def check_devices(call: Call, primary: str, anywhere: Sequence[str]) -> None:
     for name, tensor in call.tensors.items():
-        if tensor.device != call.device:
+        if tensor.device != call.device and name.partition(".")[0] not in anywhere:
             need(False, name, f"on {tensor.device}", f"on {call.device}, like {primary}")
 
 

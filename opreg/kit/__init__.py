@@ -7,8 +7,10 @@ from opreg.core.call import TensorInfo
 from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
 from opreg.core.machine import Gpu, gpu_of, missing_device
 from opreg.kit.alignment import aligned, declines_strides, is_aligned
-from opreg.kit.build import Toolchain, anchored, find_program, output_of
+from opreg.kit.build import Toolchain, anchored, cxx_command, find_program, output_of
+from opreg.kit.call_path import use_native_call_path
 from opreg.kit.kernel import load_kernel
+from opreg.kit.modules import import_modules
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
 
@@ -24,13 +26,16 @@ __all__ = [
     "Toolchain",
     "aligned",
     "anchored",
+    "cxx_command",
     "declines_strides",
     "find_program",
     "first_bad_bound",
     "gpu_of",
     "harmless_writes",
+    "import_modules",
     "is_aligned",
     "load_kernel",
     "missing_device",
     "output_of",
+    "use_native_call_path",
 ]

@@ -12,6 +12,7 @@ import hashlib
 import logging
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -92,6 +93,15 @@ def anchored(word: str) -> str:
     if os.sep not in word and (program := shutil.which(word)):
         return word if Path(program).is_absolute() else located(program) or word
     return word if word.startswith("-") or not word else located(word) or word
+
+
+def cxx_command() -> list[str]:
+    """The user's C++ compiler. CXX may hold a launcher and flags too; unpaired quotes raise ValueError."""
+    named = os.environ.get("CXX", "").strip()
+    if " " in named and (whole := find_program(named)):  # a path with a space in it
+        return [whole]
+    words = shlex.split(named) or ["c++"]
+    return list(map(anchored, words)) if find_program(words[0]) else words
 
 
 def _cached(folder: Path, name: str, command: list[str], source: Path) -> Path:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from opreg.core import machine
 from opreg.kit.build import Toolchain, build
+from opreg.kit.call_path import use_native_call_path
 from opreg.kit.fields import header_of
 
 HEADERS = Path(__file__).parent / "include"
@@ -30,6 +31,7 @@ def load_kernel(
     """
     macros = tuple(f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in (defines or {}).items())
     module = _module(signature, Path(source), toolchain, macros, tuple(includes), machine.cache_folder())
+    use_native_call_path()
     return cast(_Kernel, module.run)
 
 

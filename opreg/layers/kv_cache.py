@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import kv_cache_write
 
 
 def reshape_and_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -16,4 +16,4 @@ def reshape_and_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping
     if not isinstance(kv_cache, Tensor) or kv_cache.dim() != 5 or kv_cache.shape[0] != 2:
         came = list(kv_cache.shape) if isinstance(kv_cache, Tensor) else type(kv_cache).__name__
         raise InvalidInputError(f"kv_cache must be a tensor [2, blocks, H, block_size, D], got {came}")
-    registry.get("kv_cache_write")(key, value, kv_cache[0], kv_cache[1], slot_mapping, layout="HND")
+    kv_cache_write(key, value, kv_cache[0], kv_cache[1], slot_mapping, layout="HND")

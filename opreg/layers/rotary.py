@@ -10,7 +10,11 @@ from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError
 from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec, shared_table
-from opreg.runtime.registry import registry
+from opreg.runtime import operators
+from opreg.runtime.operator import Operator, built_in
+
+_OPERATORS: dict[str, Operator] = {"rope": operators.rope, "mrope": operators.mrope}
+_REFERENCES = {name: built_in(name, "reference") for name in _OPERATORS}
 
 Key = TypeVar("Key", Tensor, None)
 
@@ -96,19 +100,19 @@ class RotaryEmbedding(nn.Module):
         positions: [T] or [B, S]; with MRoPE [3, T], [3, B, S], or [T] for text alone
         query, key: a row for each token, [..., H * head_size] or [..., H, head_size]; key may be None
         """
-        return self._rotate(registry.get(self._operator), positions, query, key, offsets, inplace)
+        return self._rotate(_OPERATORS[self._operator], positions, query, key, offsets, inplace)
 
     def forward_cuda(
         self, positions: Tensor, query: Tensor, key: Key, offsets: Tensor | None = None
     ) -> tuple[Tensor, Key]:
         """vLLM's name for the call in place. It runs on any device."""
-        return self._rotate(registry.get(self._operator), positions, query, key, offsets, True)
+        return self._rotate(_OPERATORS[self._operator], positions, query, key, offsets, True)
 
     def forward_native(
         self, positions: Tensor, query: Tensor, key: Key, offsets: Tensor | None = None
     ) -> tuple[Tensor, Key]:
         """The reference's result, in new tensors."""
-        reference = registry.get(self._operator, backend="reference")
+        reference = _REFERENCES[self._operator]
         return self._rotate(reference, positions, query, key, offsets, False)
 
     def _rotate(

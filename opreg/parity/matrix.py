@@ -6,18 +6,19 @@ from typing import Any, Literal
 
 import torch
 
+from opreg.config.policy import Policy
 from opreg.core import machine
-from opreg.core.call import named_tensors
-from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.call import Call, named_tensors
+from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError, NoBackendError, ParityError
 from opreg.core.inputs import Inputs
-from opreg.core.spec import Arguments, Case
+from opreg.core.spec import Arguments, Case, OpSpec
 from opreg.runtime import verification
 from opreg.runtime.comparison import bits
-from opreg.runtime.implementation import Implementation
-from opreg.runtime.operator import Operator
-from opreg.runtime.registry import registry
-from opreg.runtime.selection import Selector
+from opreg.runtime.implementation import REFERENCE, Implementation
+from opreg.runtime.operator import Operator, declarations
+from opreg.runtime.operators import registry
+from opreg.runtime.state import state
 
 Mode = Literal["eager", "on a side stream", "replayed from a graph"]
 
@@ -29,31 +30,42 @@ class Outcome:
     reason: str = ""
 
     @classmethod
-    def declined(cls, reason: str, backend: str) -> "Outcome":
-        """To decline is no fault, but a backend that did not import or build has failed."""
-        return cls("failed" if reason == registry._catalog.backends[backend].failure else "declined", 0.0, reason)
+    def declined(cls, reason: str, spec: OpSpec, backend: str) -> "Outcome":
+        """To decline is no fault, but an implementation that did not import or build has failed."""
+        failure = _failure(spec, backend)
+        return cls("failed", reason=failure) if failure else cls("declined", reason=reason)
 
     @classmethod
-    def of(cls, error: Exception, backend: str) -> "Outcome":
-        if isinstance(error, NoBackendError) and (failure := registry._catalog.backends[backend].failure):
+    def of(cls, error: Exception, spec: OpSpec, backend: str) -> "Outcome":
+        if isinstance(error, NoBackendError) and (failure := _failure(spec, backend)):
             return cls("failed", reason=failure)
         kind = "" if isinstance(error, ParityError) else f"{type(error).__name__}: "
         return cls("failed", reason=f"{kind}{error}")
 
 
+def _failure(spec: OpSpec, backend: str) -> str | None:
+    return next(filter(None, map(state.catalog.failure, state.catalog.variants(spec, backend))), None)
+
+
 @dataclass(frozen=True)
 class Cell:
-    """One case of one operator on one backend, device and dtype."""
+    """One case of one operator on one backend, device and dtype. It runs on each variant that takes it."""
 
-    implementation: Implementation
+    spec: OpSpec
+    backend: str
     device: torch.device
     dtype: torch.dtype
     case: Case
     mode: Mode = "eager"
 
     @property
+    def implementation(self) -> Implementation:
+        """The backend's first variant."""
+        return state.catalog.variants(self.spec, self.backend)[0]
+
+    @property
     def row(self) -> tuple[str, str, str, str]:
-        return (self.implementation.spec.name, self.implementation.backend, str(self.device), dtype_name(self.dtype))
+        return (self.spec.name, self.backend, str(self.device), dtype_name(self.dtype))
 
     @property
     def column(self) -> str:
@@ -63,23 +75,29 @@ class Cell:
         return "-".join([*self.row, self.column])
 
     def run(self) -> Outcome:
-        op, name = self.implementation.spec.name, self.implementation.backend
-        operator = registry.get(op, backend=name)
-        keys = {"verify": False, "check_indices": False, "graph_safe": self.mode == "replayed from a graph"}
         try:
-            with registry.use(**keys):
-                if not (reason := gap(self.implementation, self.device, self.dtype)):
-                    arguments = self._arguments(seed=0)
-                    if not (reason := operator.explain(**arguments).rejected.get(name)):
-                        return Outcome("passed", error=self._largest_error(operator, arguments))
+            with registry.use(verify=False, check_indices=False, graph_safe=self.mode == "replayed from a graph"):
+                if reason := declines_all(self.spec, self.backend, self.device, self.dtype):
+                    return Outcome.declined(reason, self.spec, self.backend)
+                arguments = self._arguments(seed=0)
+                call, policy = self.spec.describe(arguments), state.policy().on(self.device)
+                variants = state.catalog.variants(self.spec, self.backend)
+                takers = [each for each in variants if self._takes(each, policy, call)]
+                if takers and not _failure(self.spec, self.backend):
+                    return Outcome("passed", error=max(self._largest_error(each, arguments) for each in takers))
+                why = state.selector(self.spec, self.backend).explain(policy, call)
         except Exception as error:  # one crashing kernel must not hide the other cells
-            return Outcome.of(error, name)
-        return Outcome.declined(reason, name)
+            return Outcome.of(error, self.spec, self.backend)
+        return Outcome.declined(why.rejected.get(self.backend, ""), self.spec, self.backend)
+
+    def _takes(self, implementation: Implementation, policy: Policy, call: Call) -> bool:
+        return state.selector(self.spec, self.backend, implementation.variant).choose(policy, call) is implementation
 
     def _arguments(self, seed: int) -> Arguments:
-        return self.implementation.spec.bind(**self.case.make(Inputs(self.device, self.dtype, seed)))
+        return self.spec.bind(**self.case.make(Inputs(self.device, self.dtype, seed)))
 
-    def _largest_error(self, operator: Operator, arguments: Arguments) -> float:
+    def _largest_error(self, implementation: Implementation, arguments: Arguments) -> float:
+        operator = declarations[self.spec].operator(self.backend, implementation.variant)
         if self.case.bad_indices:
             self._expect_refusal(operator, arguments)
             if self.device.type == "cpu":
@@ -89,15 +107,15 @@ class Cell:
             "on a side stream": lambda copies: self._on_side_stream(operator, copies),
             "replayed from a graph": lambda copies: self._replayed(operator, copies),
         }
-        return verification.against_reference(self.implementation, arguments, runs[self.mode])
+        return verification.against_reference(implementation, arguments, runs[self.mode])
 
     def _expect_refusal(self, operator: Operator, arguments: Arguments) -> None:
-        copies = verification.scratch_copy(self.implementation.spec, arguments)
+        copies = verification.scratch_copy(self.spec, arguments)
         try:
             with registry.use(check_indices=True):
                 operator(**copies)
         except InvalidInputError:
-            verification.unchanged(copies, verification.scratch_copy(self.implementation.spec, arguments))
+            verification.unchanged(copies, verification.scratch_copy(self.spec, arguments))
         else:
             raise ParityError("an index out of range was not refused")
 
@@ -144,31 +162,30 @@ def cells(
     ops: Collection[str] = (), backends: Collection[str] = (), devices: Collection[torch.device] = ()
 ) -> Iterator[Cell]:
     """The matrix, or the part of it that is named. By default it spans this machine's devices."""
-    catalog = registry._catalog
+    catalog, specs = state.catalog, state.catalog.specs()
     for name in backends:
-        catalog.check_backend(name)
-        if not any(backend == name for _, backend in catalog.implementations):
-            raise NoBackendError(f"{name}: {catalog.backends[name].failure or 'implements no operator'}")
-    known = catalog.order()
-    for spec in [catalog.spec(op) for op in ops or catalog.specs]:
-        for backend in backends or known:
-            if implementation := catalog.implementations.get((spec.name, backend)):
+        failure = catalog.backend(name).failure
+        if name == REFERENCE or not any(catalog.variants(spec, name) for spec in specs.values()):
+            raise NoBackendError(f"{name}: {failure or 'implements no operator'}")
+    for spec in map(catalog.spec, ops or specs):
+        for backend in backends or catalog.backends():
+            if catalog.variants(spec, backend):
                 for device in devices or machine.devices():
-                    yield from _cells_on(implementation, device)
+                    yield from _cells_on(spec, backend, device)
 
 
-def gap(implementation: Implementation, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why it can serve no call on `device` in `dtype` here."""
-    selector = Selector(registry._catalog, implementation.spec)
-    return machine.missing_device(device) or selector.objection(implementation.backend, device, dtype)
+def declines_all(spec: OpSpec, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the backend declines every call on `device` in `dtype` here."""
+    return machine.missing_device(device) or state.selector(spec).verdict(backend, device, dtype).decline
 
 
-def _cells_on(implementation: Implementation, device: torch.device) -> Iterator[Cell]:
-    for dtype in FLOATS:
-        for number, case in enumerate(implementation.spec.cases):
+def _cells_on(spec: OpSpec, backend: str, device: torch.device) -> Iterator[Cell]:
+    for dtype in spec.dtypes:
+        declines_row = declines_all(spec, backend, device, dtype)
+        for number, case in enumerate(spec.cases):
             if dtype in case.dtypes and (device.type == "cuda" or not case.large):
-                yield (cell := Cell(implementation, device, dtype, case))
-                if gap(implementation, device, dtype):
+                yield (cell := Cell(spec, backend, device, dtype, case))
+                if declines_row:
                     break  # one cell gives the reason for the whole row
                 if device.type == "cuda" and (number == 0 or case.replay):
                     yield replace(cell, mode="on a side stream")

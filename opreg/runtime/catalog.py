@@ -1,8 +1,10 @@
-"""What has been declared and registered, and finding it through entry points."""
+"""What has been declared and registered. Everyone may read the `Catalog`; the registry alone uses its editor."""
 
 import logging
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib.metadata import EntryPoint, entry_points
 
 from opreg.config.schema import Names
@@ -13,94 +15,149 @@ from opreg.runtime.implementation import REFERENCE, Backend, Implementation
 log = logging.getLogger("opreg")
 
 
+@dataclass
+class Tables:
+    specs: dict[str, OpSpec] = field(default_factory=dict)
+    built_in: dict[str, OpSpec] = field(default_factory=dict)  # those too that a plugin's declaration shadows
+    backends: dict[str, Backend] = field(default_factory=dict)
+    variants: dict[tuple[OpSpec, str], tuple[Implementation, ...]] = field(default_factory=dict)
+    failures: dict[Implementation, str] = field(default_factory=dict)
+
+
 class Catalog:
+    def __init__(self, tables: Tables, discover: Callable[[], None]) -> None:
+        self._tables, self._discover = tables, discover
+
+    def specs(self) -> Mapping[str, OpSpec]:
+        self._discover()
+        return dict(self._tables.specs)
+
+    def spec(self, name: str, *, built_in: bool = False) -> OpSpec:
+        """`built_in` looks past a plugin's declaration of the same name."""
+        known = self._tables.built_in if built_in else self.specs()
+        if name not in known:
+            raise UnknownOpError(unknown("operator", name, known))
+        return known[name]
+
+    def is_built_in(self, spec: OpSpec) -> bool:
+        return self._tables.built_in.get(spec.name) is spec
+
+    def backends(self) -> Mapping[str, Backend]:
+        """In the built-in order: by rank, then by name."""
+        self._discover()
+        return dict(sorted(self._tables.backends.items(), key=lambda item: (item[1].rank, item[0])))
+
+    def backend(self, name: str) -> Backend:
+        if name == REFERENCE:
+            return Backend(name)
+        if name not in self._tables.backends and name not in self.backends():
+            raise NoBackendError(unknown("backend", name, [*self._tables.backends, REFERENCE]))
+        return self._tables.backends[name]
+
+    def variants(self, spec: OpSpec, backend: str) -> Sequence[Implementation]:
+        """The backend's implementations of the operator, in the order in which they are asked."""
+        if backend != REFERENCE:
+            self._discover()
+        return self._tables.variants.get((spec, backend), ())
+
+    def failure(self, implementation: Implementation) -> str | None:
+        """Why it, or its whole backend, is skipped from now on."""
+        return self.backend(implementation.backend).failure or self._tables.failures.get(implementation)
+
+    def names(self) -> Names:
+        return Names(backend=self.backends().keys(), operator=self.specs().keys())
+
+
+class CatalogEditor:
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self.specs: dict[str, OpSpec] = {}
-        self.backends: dict[str, Backend] = {}
-        self.implementations: dict[tuple[str, str], Implementation] = {}
+        self.tables = Tables()
+        self.catalog = Catalog(self.tables, self.discover)
         self._on_change = on_change
         self._discovery = threading.RLock()
         self._pending: list[EntryPoint] | None = None
+        self._depth, self._is_complete = 0, False
 
     def discover(self) -> None:
         """Import every installed backend, once. Other threads wait until all have registered.
 
         A plugin that asks the registry for something during its import comes back here, and finds the rest.
         """
+        if self._is_complete:
+            return
         with self._discovery:
             if self._pending is None:
                 self._pending = list(entry_points(group="opreg.backends"))
             while self._pending:
+                self._depth += 1
                 self._load(self._pending.pop(0))
+                self._depth -= 1
+            self._is_complete = self._depth == 0
 
     def _load(self, entry: EntryPoint) -> None:
-        before = set(self.implementations)
         try:
             entry.load()
         except (Exception, SystemExit) as error:  # a stranger's module may raise anything
             package = entry.module.partition(".")[0]
-            for key in set(self.implementations) - before:
-                if key[1] != REFERENCE and self.implementations[key].module.partition(".")[0] == package:
-                    del self.implementations[key]
-            self.mark_failed(entry.name, f"importing {entry.value} failed", error)
-
-    def mark_failed(self, name: str, what: str, error: BaseException) -> None:
-        backend = self.backends.setdefault(name, Backend(name))
-        if backend.failure is None:
-            backend.failure = f"{what}: {type(error).__name__}: {error}"
-            log.warning("opreg: skipping backend %r: %s", name, backend.failure)
+            for key, variants in list(self.tables.variants.items()):
+                if key[1] != REFERENCE:
+                    self.tables.variants[key] = tuple(each for each in variants if each.package != package)
+            failure = f"importing {entry.value} failed: {type(error).__name__}: {error}"
+            self.tables.backends[entry.name] = Backend(entry.name, failure=failure)
+            log.warning("opreg: skipping backend %r: %s", entry.name, failure)
             self._on_change()
 
-    def spec(self, name: str) -> OpSpec:
-        if name not in self.specs:
-            self.discover()
-        if name not in self.specs:
-            raise UnknownOpError(unknown("operator", name, self.specs))
-        return self.specs[name]
+    def mark_failed(self, implementation: Implementation, what: str, error: BaseException) -> str:
+        """Skip this one implementation from now on, and say so once."""
+        if implementation not in self.tables.failures:
+            failure = self.tables.failures[implementation] = f"{what} failed: {type(error).__name__}: {error}"
+            log.warning("opreg: skipping backend %r for %s: %s", implementation.name, implementation.spec.name, failure)
+            self._on_change()
+        return self.tables.failures[implementation]
 
-    def backend(self, name: str) -> Backend:
-        """The backend of that name, new if need be."""
-        _check_name("backend", name)
-        if name == REFERENCE:
-            raise ConfigError(f"the name {REFERENCE!r} belongs to the operators' references")
-        return self.backends.setdefault(name, Backend(name))
-
-    def add_spec(self, spec: OpSpec) -> None:
+    def add_spec(self, spec: OpSpec, *, built_in: bool) -> None:
         _check_name("operator", spec.name)
-        if spec.name in self.specs:
+        earlier = self.tables.specs.get(spec.name)
+        if earlier and (earlier is spec or not self.catalog.is_built_in(earlier)):
             raise ConfigError(f"the operator {spec.name!r} is declared already")
-        if spec.primary not in spec.signature.parameters:
-            raise ConfigError(f"{spec.name}: {unknown('primary', spec.primary, spec.signature.parameters)}")
-        if not spec.cases:
-            raise ConfigError(f"{spec.name}: an operator needs at least one case")
-        self.implementations[spec.name, REFERENCE] = Implementation(
-            spec, REFERENCE, spec.reference, features=spec.all_features, same_bits=True
+        reference = Implementation(
+            spec, REFERENCE, spec.reference, features=spec.all_features, same_bits=True, symbolic=True
         )
-        self.specs[spec.name] = spec
-
-    def add_implementation(self, implementation: Implementation) -> None:
-        op, name = implementation.spec.name, self.backend(implementation.backend).name
-        earlier = self.implementations.get((op, name))
-        # A notebook cell that runs again replaces its own function, but nobody replaces another's.
-        if earlier and earlier.module != implementation.module:
-            raise ConfigError(f"{earlier.module} implements {op} for backend {name!r} already")
         if earlier:
-            self.backends[name].failure = None
-        self.implementations[op, name] = implementation
+            self.discover()  # first, so that the installed backends implement the built-in operator
+            warnings.warn(
+                f"opreg has an operator {spec.name!r} built in. registry.get({spec.name!r}) now returns the one that "
+                f"{spec.reference.__module__} declares, while opreg.{spec.name} stays the built-in one. "
+                "Rename yours to end this warning.",
+                stacklevel=3,
+            )
+        self.tables.variants[spec, REFERENCE] = (reference,)
+        self.tables.specs[spec.name] = spec
+        if built_in:
+            self.tables.built_in[spec.name] = spec
+
+    def add_backend(self, backend: Backend) -> None:
+        _check_name("backend", backend.name)
+        if backend.name == REFERENCE:
+            raise ConfigError(f"the name {REFERENCE!r} belongs to the operators' references")
+        self.tables.backends[backend.name] = backend
         self._on_change()
 
-    def order(self) -> list[str]:
-        """The built-in order: by rank, then by name."""
-        self.discover()
-        return sorted(self.backends, key=lambda name: (self.backends[name].rank, name))
-
-    def check_backend(self, name: str, *others: str) -> None:
-        if name not in (known := [*self.order(), *others]):
-            raise NoBackendError(unknown("backend", name, known))
-
-    def names(self) -> Names:
-        self.discover()
-        return Names(backend=self.backends.keys(), operator=self.specs.keys())
+    def add_implementation(self, new: Implementation) -> None:
+        if new.variant is not None:
+            _check_name("variant", new.variant)
+        key = new.spec, new.backend
+        backend = self.tables.backends.get(new.backend) or Backend(new.backend)
+        variants = {each.variant: each for each in self.tables.variants.get(key, ())}
+        if (earlier := variants.get(new.variant)) and new.backend != REFERENCE:
+            # A notebook cell that runs again replaces its own function, but nobody replaces another's.
+            clash = f"{earlier.function_name} implements {new.spec.name} for backend {new.name!r} already"
+            if earlier.function.__module__ != new.function.__module__:
+                raise ConfigError(f"{clash}; to add a kernel, give it a variant= of its own")
+            if earlier.function_name != new.function_name:
+                warnings.warn(f"{clash}, and is replaced. To keep both, give each a variant=.", stacklevel=3)
+        self.add_backend(replace(backend, failure=None))
+        self.tables.variants[key] = tuple((variants | {new.variant: new}).values())
+        self._on_change()
 
 
 def _check_name(kind: str, name: str) -> None:

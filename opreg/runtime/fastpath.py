@@ -1,141 +1,184 @@
-"""The eager call path: a function of the operator's own signature, from a cached key to the kernel.
+"""The eager call path: a function of the operator's own signature, from remembered metadata to the kernel.
 
-It is generated, as a dataclass's `__init__` is, because binding `*args` and looping over them would
-cost more than a launch. Only parameter names, which are identifiers, enter the source. For a
-signature `(x: Tensor, *, eps: float = 0.1)` it is:
+It is generated, as a dataclass's `__init__` is, because binding `*args` and looping over them would cost more than
+a launch. Only parameter names, which are identifiers, enter the source. It looks in three places in turn:
 
-    def __call__(_op, x, *, eps=0.1):
-        if _is_compiling():
-            return _op._through_torch({"x": x, "eps": eps})
-        _memory = _op._memory
-        try:
-            _options = (_scope(), _type(x), x.requires_grad, eps, _type(eps),)
-            _route = _memory.latest.get(_options)
-        except _Exception:
-            _options = _route = None
-        try:
-            _result = _NotImplemented if _route is None else _route.run(x, eps=eps)
-        ...
-        if _result is _NotImplemented:
-            try:
-                _key = (_options, x.shape, x.stride(), x.dtype, x.device,)
-                _route = _memory.routes.get(_key)
-            ...
+1. the route of an earlier call with the very same metadata;
+2. a `Precedent`: the route of a call that differed only in sizes on which no check or choice depended;
+3. the router, which checks and chooses anew.
 
-The key holds all that checks and selection can see, so a remembered route is never a wrong one. Its
-tensor half is the costly half, and is skipped when the latest route with these options can tell by
-itself whether the tensors are still of its kind.
+The keys hold all that checks and selection can see, so a remembered route is never a wrong one.
 """
 
 import inspect
-from collections.abc import Callable, Hashable
+import typing
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch.autograd import forward_ad
 
-from opreg.core.call import kind_of
-from opreg.core.spec import OpSpec
+from opreg.core.spec import OUT, Arguments, OpSpec
+from opreg.core.tracing import Guard
+from opreg.runtime import metadata
 
-MOST_ROUTES = 4096  # token counts vary without end; a forgotten route only has to be found again
+# Options and sizes vary without end. What is forgotten only has to be found again.
+MOST_KINDS, MOST_PRECEDENTS, MOST_SIZES = 1024, 64, 4096
+
+Run = Callable[..., Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """How calls of one kind run. `written` picks the tensors that they change out of their arguments."""
+    """How a call runs. `written` picks the tensors that it changes out of its arguments."""
 
-    run: Callable[..., Any]
-    written: Callable[[tuple[Any, ...]], Any] | None
-    rechecks: bool
+    run: Run
+    written: Callable[[tuple[Any, ...]], Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Precedent:
+    """What was decided for one call, and holds for all whose sizes pass `guard`.
+
+    If code that needs plain sizes had a say, `confirm` asks it again, and returns the route or None.
+    """
+
+    guard: Guard
+    route: Route
+    confirm: Callable[[Arguments], Route | None] | None = None
+
+
+@dataclass(slots=True)
+class Routes:
+    """Those of the calls that differ only in their sizes."""
+
+    exact: dict[bytes, Route] = field(default_factory=dict)
+    precedents: tuple[Precedent, ...] = ()
+
+    def find(self, sizes: bytes, arguments: Callable[[], Arguments]) -> Route | None:
+        numbers = memoryview(sizes).cast("q").tolist()
+        precedents = self.precedents
+        for precedent in precedents:
+            if precedent.guard(numbers):
+                route = precedent.confirm(arguments()) if precedent.confirm else precedent.route
+                if route is not None:
+                    if precedent is not precedents[0]:  # the next call is probably like this one
+                        self.precedents = (precedent, *(other for other in precedents if other is not precedent))
+                    return self.keep(sizes, route)
+        return None
+
+    def keep(self, sizes: bytes, route: Route) -> Route:
+        if len(self.exact) >= MOST_SIZES:
+            self.exact = {}
+        self.exact[sizes] = route
+        return route
+
+    def add(self, precedent: Precedent) -> None:
+        self.precedents = (precedent, *self.precedents[: MOST_PRECEDENTS - 1])
 
 
 @dataclass(slots=True)
 class Memory:
-    """An operator's routes. To forget them it is replaced, so a call in flight cannot revive one."""
+    """An operator's routes. To forget them, `kinds` is replaced, so a call in flight cannot revive one."""
 
-    routes: dict[Hashable, Route] = field(default_factory=dict)
-    latest: dict[Hashable, Route | None] = field(default_factory=dict)
+    kinds: defaultdict[Hashable, Routes] = field(default_factory=lambda: defaultdict(Routes))
 
-    def keep(self, key: Hashable, route: Route) -> None:
-        if len(self.routes) >= MOST_ROUTES:
-            self.routes, self.latest = {}, {}
-        self.routes[key] = route
+    def forget(self) -> None:
+        self.kinds = defaultdict(Routes)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which of an operator's arguments go to `metadata.read`, and in which order. The others are plain options."""
+
+    names: Sequence[str]  # such as "query" and "batch.kv_lens"
+    writable: int  # a bit for each name
+
+    @classmethod
+    def of(cls, spec: OpSpec) -> "Layout":
+        names: list[str] = []
+        for name, annotation in spec.annotations.items():
+            if name in spec.bundles:
+                names += [f"{name}.{member}" for member in spec.bundles[name].annotations()]
+            elif annotation not in (bool, int, float, str) and typing.get_origin(annotation) is not Literal:
+                names.append(name)
+        written = {*spec.writes, *spec.results, OUT}
+        return cls(names, sum(1 << index for index, name in enumerate(names) if name in written))
+
+    def values(self, arguments: Arguments) -> list[Any]:
+        paths = (name.partition(".") for name in self.names)
+        return [getattr(arguments[name], member) if member else arguments[name] for name, _, member in paths]
+
+
+class Router(Protocol):
+    @property
+    def memory(self) -> Memory: ...
+    def through_torch(self, arguments: Arguments) -> Any: ...
+    def route(self, arguments: Arguments, routes: Routes, sizes: bytes) -> Route: ...
 
 
 _SOURCE = """
-def __call__(_op, {parameters}):
+def __call__(_self, {parameters}):
     if _is_compiling():
-        return _op._through_torch({by_name})
-    _memory = _op._memory
+        return _through_torch({by_name})
     try:
-        _options = (_scope(), {options},)
-        _route = _memory.latest.get(_options)
-    except _Exception:
-        _options = _route = None
-    try:
-        _result = _NotImplemented if _route is None else _route.run({forwarded})
-    except _Exception:  # a tensor may be too odd even to be compared, as one on `meta` is
-        _op._spec.describe({by_name})
-        raise
-    if _result is _NotImplemented:
-        try:
-            _key = _options and (_options, {tensors})
-            _route = _memory.routes.get(_key)
-        except _Exception:
-            _key = _route = None
-        if _route is None:
-            _route = _op._route({by_name})
-            if _key:
-                _memory.keep(_key, _route)
-        _result = _route.run({forwarded})
-        if _key:
-            _memory.latest[_options] = _route if _route.rechecks else None
+        _kind, _sizes = _metadata.read({writable}, {read})
+        _routes = _memory.kinds[_kind, _scope(), _forward_ad._current_level, {options}]
+    except _Exception:  # arguments too odd to be remembered, and most likely wrong
+        _routes, _sizes = _Routes(), b""
+    _route = _routes.exact.get(_sizes)
+    if _route is None:
+        _route = _find({names}, _routes, _sizes)
+    _result = _route.run({forwarded})
     if _route.written is not None:
-        _bump(_route.written(({names},)))
+        _metadata.bump(_route.written({names}))
     return _result
 """
 
 
-def generate(spec: OpSpec, scope: Callable[[], Hashable]) -> Callable[..., Any]:
-    parameters = list(spec.signature.parameters.values())
-    options, tensors = [], []
-    for name, annotation in spec.annotations.items():
-        identity = f"_type({name}), {name}.requires_grad"
-        layout = f"{name}.shape, {name}.stride(), {name}.dtype, {name}.device"
-        if annotation is Tensor:
-            options.append(identity)
-            tensors.append(layout)
-        elif annotation == Tensor | None:
-            options.append(f"{name} is None or ({identity})")
-            tensors.append(f"{name} is None or ({layout})")
-        elif annotation in (bool, int, float):
-            options.append(f"{name}, _type({name})")
-        else:
-            options.append(f"{name} is None or _kind_of({name})")
+def generate(spec: OpSpec, router: Router, scope: Callable[[], Hashable]) -> Run:
+    """The method `__call__`. It does not use its `self`."""
+    parameters, layout = list(spec.signature.parameters.values()), Layout.of(spec)
+    names = [parameter.name for parameter in parameters]
+    # 1, 1.0 and True are equal, but not equally valid.
+    options = [f"_type({name})" for name in names if name not in layout.names]
+    options += [name for name in names if name not in layout.names and name not in spec.bundles]
+
+    def find(values: tuple[Any, ...], routes: Routes, sizes: bytes) -> Route:
+        def arguments() -> Arguments:
+            return dict(zip(names, values, strict=True))
+
+        return routes.find(sizes, arguments) or router.route(arguments(), routes, sizes)
 
     bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters]
     source = _SOURCE.format(
         parameters=str(inspect.Signature(bare))[1:-1],
+        writable=layout.writable,
+        read=", ".join(layout.names),
         options=", ".join(options),
-        tensors=", ".join(tensors),
         forwarded=", ".join(f"{p.name}={p.name}" if p.kind == p.KEYWORD_ONLY else p.name for p in parameters),
-        by_name="{" + ", ".join(f"{p.name!r}: {p.name}" for p in parameters) + "}",
-        names=", ".join(p.name for p in parameters),
+        by_name="{" + ", ".join(f"{name!r}: {name}" for name in names) + "}",
+        names=f"({', '.join(names)},)",
     )
     namespace: dict[str, Any] = {
         "_is_compiling": torch.compiler.is_dynamo_compiling,
+        "_through_torch": router.through_torch,
+        "_metadata": metadata,
+        "_memory": router.memory,
         "_scope": scope,
-        "_kind_of": kind_of,
-        "_bump": torch.autograd.graph.increment_version,
+        "_forward_ad": forward_ad,
+        "_find": find,
+        "_Routes": Routes,
         "_type": type,
         "_Exception": Exception,
-        "_NotImplemented": NotImplemented,
     }
     exec(compile(source, f"<opreg {spec.name}>", "exec"), namespace)
-    function: Callable[..., Any] = namespace["__call__"]
+    function: Run = namespace["__call__"]
     optional = [p for p in parameters if p.default is not p.empty]
     function.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY)
     function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == p.KEYWORD_ONLY}
+    function.__annotations__ = dict(spec.reference.__annotations__)
     function.__qualname__, function.__doc__ = spec.name, spec.reference.__doc__
     return function

@@ -2,14 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from opreg.core import tracing
 from opreg.core.call import Call
-from opreg.core.dtypes import FLOATS, dtype_name
+from opreg.core.dtypes import EVERY_DTYPE, dtype_name
 from opreg.core.errors import ConfigError, unknown
 from opreg.core.machine import is_device
 from opreg.core.spec import OUT, OpSpec
@@ -18,17 +19,18 @@ REFERENCE = "reference"
 DEFAULT_RANK = 50
 
 
-@dataclass
+@dataclass(frozen=True)
 class Backend:
     name: str
     rank: int = DEFAULT_RANK
     unavailable: Callable[[torch.device], str | None] | None = None
     version: Callable[[], str] | None = None
-    failure: str | None = None  # why it could not be imported or built
+    failure: str | None = None  # why it could not be imported
 
-    def gap(self, device: torch.device) -> str | None:
-        """Why this backend can serve nothing on `device`."""
-        return self.failure or (self.unavailable(device) if self.unavailable else None)
+
+def qualified(backend: str | None, variant: str | None) -> str | None:
+    """Such as "cuda/decode"."""
+    return backend if variant is None else f"{backend}/{variant}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,29 +40,39 @@ class Implementation:
     spec: OpSpec
     backend: str
     function: Callable[..., Any]
+    _: KW_ONLY
+    variant: str | None = None
     devices: Collection[str] | None = None
-    dtypes: Collection[torch.dtype] = FLOATS
+    dtypes: Collection[torch.dtype] = EVERY_DTYPE
     features: Collection[str] = ()
     graph_safe: bool = False
     same_bits: bool = False
     declines: Callable[[Call], str | None] | None = None
     prepare: Callable[[Call], Any] | None = None
-    rechecks: bool = False
+    symbolic: bool = False
 
     def __post_init__(self) -> None:
         if fault := self._claims_fault() or self._signature_fault():
             raise ConfigError(f"cannot register {self.spec.name} for backend {self.backend!r}: {fault}")
 
     @property
-    def module(self) -> str:
-        return self.function.__module__
+    def name(self) -> str:
+        return str(qualified(self.backend, self.variant))
+
+    @property
+    def package(self) -> str:
+        return self.function.__module__.partition(".")[0]
+
+    @property
+    def function_name(self) -> str:
+        return f"{self.function.__module__}.{getattr(self.function, '__qualname__', type(self.function).__name__)}"
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
         """The function's parameters, without the one that receives what `prepare` returned."""
         return dict(list(inspect.signature(self.function).parameters.items())[1 if self.prepare else 0 :])
 
-    def gap(self, device: torch.device, dtype: torch.dtype) -> str | None:
+    def declines_all(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it serves no call on `device` in `dtype`."""
         if self.devices is not None and device.type not in self.devices:
             return f"runs on {', '.join(self.devices)}, not on {device.type}"
@@ -68,21 +80,23 @@ class Implementation:
             return f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
         return None
 
-    def objection(self, call: Call) -> str | None:
+    def declines_call(self, call: Call) -> str | None:
         """Why it declines `call`, given that it serves the call's device and dtype."""
         for name, parameter in self.spec.signature.parameters.items():
             if name not in self.parameters and name != OUT and call.arguments[name] != parameter.default:
                 return f"has no option {name}, and the call sets it to {call.arguments[name]!r}"
         for feature, is_used in self.spec.all_features.items():
-            if feature not in self.features and is_used(call):
+            if feature not in self.features and tracing.ask(is_used, call, self.spec.symbolic):
                 return f"does not claim the feature {feature!r}, which the call needs"
         if call.capturing and not self.graph_safe:
             return "is not safe inside a CUDA graph"
-        return self.declines(call) if self.declines else None
+        return tracing.ask(self.declines, call, self.symbolic) if self.declines else None
 
     def bind(self, call: Call) -> Callable[..., Any]:
         """Build what `call` needs; return a function of the operator's full signature for calls like it."""
-        function = partial(self.function, self.prepare(call)) if self.prepare else self.function
+        function = self.function
+        if self.prepare:
+            function = partial(function, self.prepare(call if self.symbolic else tracing.plain(call)))
         ours, theirs = self.parameters.values(), self.spec.signature.parameters.values()
         if [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]:
             return function
@@ -91,7 +105,7 @@ class Implementation:
             arguments = dict(zip(self.spec.signature.parameters, args, strict=False), **kwargs)
             result = function(**{name: arguments[name] for name in self.parameters})
             out = None if OUT in self.parameters else arguments.get(OUT)
-            if out is None or result is NotImplemented:
+            if out is None:
                 return result
             return (out.copy_(result[0]), *result[1:]) if isinstance(result, tuple) else out.copy_(result)
 
@@ -104,9 +118,9 @@ class Implementation:
         for device in self.devices or ():
             if not is_device(device) or torch.device(device).type != device:
                 return f"devices holds {device!r}, but must hold device types, such as 'cuda' or 'cpu'"
-        for dtype in self.dtypes:
-            if dtype not in FLOATS:
-                return f"dtypes holds {dtype!r}, but must hold {', '.join(map(str, FLOATS))}"
+        for dtype in () if self.dtypes is EVERY_DTYPE else self.dtypes:
+            if dtype not in self.spec.dtypes:
+                return f"dtypes holds {dtype!r}, but must hold {', '.join(map(str, self.spec.dtypes))}"
         for feature in self.features:
             if feature not in self.spec.all_features:
                 return unknown("feature", feature, self.spec.all_features)

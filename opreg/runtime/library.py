@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from opreg.core.call import as_tuple
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, OpSpec
+from opreg.core.spec import Arguments, OpSpec, caches_of
 from opreg.runtime.schema import Schema
 
 _LIBRARY = torch.library.Library("opreg", "FRAGMENT")
@@ -23,8 +23,9 @@ class LibraryOp:
     def __init__(
         self, spec: OpSpec, fetch: Callable[..., Callable[..., Any]], others: Mapping[str, "LibraryOp"]
     ) -> None:
-        """`fetch(backend=...)` returns the operator."""
-        self._spec, self._fetch, self._others = spec, fetch, others
+        """`fetch(backend)` returns the eager operator. `others` are those that the spec may name."""
+        self._spec, self.fetch, self._others = spec, fetch, others
+        self._caches = tuple(caches_of(spec))
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
         try:
             self.schema = Schema(spec)
@@ -37,7 +38,7 @@ class LibraryOp:
         if spec.gradient:
             parameters = f"Tensor[] gradients, {parameters}"
             self._backward_op = _define(
-                f"{spec.name}_backward", parameters, len(spec.gradient.of), self._backward, self._fake_backward
+                f"{spec.name}_gradients", parameters, len(spec.gradient.of), self._backward, self._fake_backward
             )
             torch.library.register_autograd(self.op, self._differentiate, setup_context=self._keep, lib=_LIBRARY)
             torch.library.register_autograd(self._backward_op, self._refuse_second_order, lib=_LIBRARY)
@@ -56,7 +57,7 @@ class LibraryOp:
                 )
         # Inductor copies the second of two written views of one storage and, with dynamic shapes, misplaces
         # them. So caches are made static and, if they share a storage, written one at a time.
-        caches = [arguments[name] for name in spec.writes if name != spec.primary and arguments[name] is not None]
+        caches = [arguments[name] for name in self._caches if arguments[name] is not None]
         if caches and torch.compiler.is_dynamo_compiling():
             for cache in caches:
                 torch._dynamo.mark_static(cache)
@@ -66,11 +67,12 @@ class LibraryOp:
 
     def record(self, backend: str | None, arguments: Arguments) -> Any:
         spec, given = self._spec, dict(arguments)
-        if spec.primary in spec.writes:  # its tokens vary, so it cannot be static
-            given[spec.primary] = arguments[spec.primary].clone()
+        varying = [name for name in spec.writes if name not in self._caches and arguments[name] is not None]
+        for name in varying:  # their tokens vary, so they cannot be static
+            given[name] = arguments[name].clone()
         returned = self.op(backend, *self.schema.flatten(given))
-        if spec.primary in spec.writes:
-            arguments[spec.primary].copy_(given[spec.primary])
+        for name in varying:
+            arguments[name].copy_(given[name])
         destinations = spec.destinations(arguments)
         results = list(as_tuple(returned))
         for number, name in enumerate(spec.results):
@@ -92,7 +94,7 @@ class LibraryOp:
     def _forward(self, backend: str | None, *values: Any) -> Any:
         arguments = self.schema.unflatten(values)
         with torch.no_grad():
-            return self._padded(self._fetch(backend=backend)(**arguments), len(self._spec.results), arguments)
+            return self._padded(self.fetch(backend)(**arguments), len(self._spec.results), arguments)
 
     def _fake(self, backend: str | None, *values: Any) -> Any:
         spec, arguments = self._spec, self.schema.unflatten(values)
@@ -117,8 +119,10 @@ class LibraryOp:
     def _backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:
         assert self._spec.gradient
         arguments, by_name = (self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True)))
+        gradient = self._spec.gradient
+        backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
         with torch.no_grad():
-            found = self._spec.gradient.compute(self._fetch(backend=backend), arguments, by_name)
+            found = gradient.compute(self.fetch(backend), arguments, by_name, *backward)
         return self._padded(tuple(found), len(self._differentiable), arguments)
 
     def _fake_backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:

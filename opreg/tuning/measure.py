@@ -12,9 +12,10 @@ from opreg.core.errors import InvalidInputError
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, OpSpec
 from opreg.core.workload import Workload
-from opreg.parity.matrix import Outcome, gap
+from opreg.parity.matrix import Outcome, declines_all
 from opreg.runtime import verification
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import registry
+from opreg.runtime.state import state
 from opreg.tuning.timing import Timing, device_time, eager_time, sets_needed
 
 
@@ -71,18 +72,21 @@ class Step:
         return Contest(self.spec.name, self.dtype, tokens, entries)
 
     def _entrants(self, named: Collection[str]) -> list[str]:
-        catalog, disabled = registry._catalog, registry._policy().on(self.device)["disable"]
-        found = [catalog.implementations.get((self.spec.name, name)) for name in catalog.order()]
+        found = [name for name in state.catalog.backends() if state.catalog.variants(self.spec, name)]
         if named:
-            return [each.backend for each in found if each and each.backend in named]
-        runnable = [each.backend for each in found if each and not gap(each, self.device, self.dtype)]
-        return [name for name in runnable if name not in disabled]
+            return [name for name in found if name in named]
+        disabled = state.policy().on(self.device)["disable"]
+        return [
+            name
+            for name in found
+            if name not in disabled and not declines_all(self.spec, name, self.device, self.dtype)
+        ]
 
     def _entry(self, backend: str, calls: list[Arguments], eager: bool) -> Entry:
         operator = registry.get(self.spec.name, backend=backend)
         for arguments in calls:
             if reason := operator.explain(**arguments).rejected.get(backend):
-                return Entry(Outcome.declined(reason, backend))
+                return Entry(Outcome.declined(reason, self.spec, backend))
         try:
             error = max(operator.check(**arguments) for arguments in calls)
             timings, eager_timings = [], []
@@ -95,7 +99,7 @@ class Step:
         except torch.OutOfMemoryError:
             return Entry(Outcome("declined", reason="out of memory"))
         except Exception as fault:  # a kernel that crashes loses, and the others go on
-            return Entry(Outcome.of(fault, backend))
+            return Entry(Outcome.of(fault, self.spec, backend))
         return Entry(Outcome("passed", error), _mean(timings), _mean(eager_timings) if eager else None)
 
 

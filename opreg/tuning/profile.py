@@ -15,14 +15,13 @@ from opreg.config.schema import FORMAT_VERSION, MadeOn, Rule
 from opreg.config.sources import read_profile
 from opreg.core import machine
 from opreg.core.errors import ConfigError
-from opreg.runtime.registry import registry
+from opreg.runtime.state import state
 
 
 def versions() -> dict[str, str]:
     """Those of opreg, torch and what each backend is built on."""
     found = {"opreg": metadata.version("opreg"), "torch": str(torch.__version__)}
-    for name in registry._catalog.order():
-        backend = registry._catalog.backends[name]
+    for name, backend in state.catalog.backends().items():
         if backend.version and not backend.failure:
             with suppress(Exception):  # what is not installed has no version
                 found.setdefault(name, str(backend.version()))
@@ -48,7 +47,7 @@ def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collect
     """
     made_on = MadeOn(device=device.type, hardware=machine.hardware(device), versions=versions())
     with suppress(ConfigError):
-        earlier = read_profile(path, registry._catalog.names())
+        earlier = read_profile(path, state.catalog.names())
         if earlier.made_on and earlier.made_on.hardware == made_on.hardware:
             rules = [*rules, *(rule for rule in earlier.rules if (rule.op, rule.dtype) not in tuned)]
     path = path.resolve()

@@ -1,7 +1,7 @@
 """Attention in float64, one sequence and one head at a time."""
 
 from itertools import pairwise
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -61,6 +61,56 @@ def attention(
         padding = slice(q_bounds[-1], None)
         result.put(padding, 0, -torch.inf)
     return result.deliver(query, return_lse, out)
+
+
+def attention_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    lse: Tensor,
+    grad_output: Tensor,
+    grad_lse: Tensor | None = None,
+    *,
+    soft_cap: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_q_len: int | None = None,
+    max_kv_len: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """DOC"""
+    shared = {"soft_cap": soft_cap, "causal": causal, "window": window, "scale": scale, "return_lse": True}
+    options: dict[str, Any] = shared | {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    packed = (
+        (bounds.tolist(), len(rows))
+        for bounds, rows in ((cu_seqlens_q, query), (cu_seqlens_k, key))
+        if bounds is not None
+    )
+    is_sound = all(_rises_from_zero(*each) for each in packed)
+    inputs = [query, key, value] if sinks is None else [query, key, value, sinks[:, None]]
+    totals = [x.new_full(x.shape, 0 if is_sound else torch.nan, dtype=torch.float64) for x in inputs]
+    for head in range(query.shape[-2] if is_sound and query.numel() else 0):  # one at a time, to bound memory
+        kv_head = head // (query.shape[-2] // key.shape[-2])
+        heads = (head, kv_head, kv_head, head)
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [
+                x.narrow(-2, h, 1).detach().double().requires_grad_() for x, h in zip(inputs, heads, strict=False)
+            ]
+            q, k, v, *sink = leaves
+            results = attention(q, k, v, sinks=sink[0][0] if sink else None, **options)
+            weights = (
+                grad_output.narrow(-2, head, 1),
+                (torch.zeros_like(lse) if grad_lse is None else grad_lse).narrow(-1, head, 1),
+            )
+            found = torch.autograd.grad(tuple(results), leaves, weights, materialize_grads=True)
+        for total, h, gradient in zip(totals, heads, found, strict=False):
+            total.narrow(-2, h, 1).add_(gradient)
+    grad_query, grad_key, grad_value = (total.to(query.dtype) for total in totals[:3])
+    return grad_query, grad_key, grad_value, None if sinks is None else totals[3][:, 0].to(sinks.dtype)
 
 
 def paged_attention(

@@ -6,10 +6,11 @@ import torch
 from opreg import registry, reshape_and_cache
 from opreg.core.call import as_tuple, map_tensors
 from opreg.runtime.comparison import largest_error
+from opreg.runtime.state import state
 from support import case_arguments
 
 pytestmark = pytest.mark.xla
-SPECS = registry._catalog.specs
+SPECS = state.catalog.specs()
 CASES = [(op, case.name) for op, spec in SPECS.items() for case in spec.cases if not case.large]
 
 

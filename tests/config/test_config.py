@@ -5,6 +5,7 @@ import torch
 
 from opreg import ConfigError, registry
 from opreg.core import machine
+from opreg.runtime.state import state
 from support import DATA, ROOT, case_arguments
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -99,7 +100,7 @@ def test_a_misspelt_variable_or_override_is_an_error(monkeypatch):
 )
 def test_a_ready_config_is_found_by_name_and_serves_a_call(name, key, value):
     registry.configure(name)
-    assert registry._policy()[key] == value
+    assert state.policy()[key] == value
     assert registry.get("rope")(**case_arguments("rope"))[0].isfinite().all()
 
 
@@ -128,7 +129,7 @@ def test_files_of_format_1_open_whole(monkeypatch):
     """These files stay as they are for good."""
     monkeypatch.setattr(machine, "hardware", lambda device: "AMD EPYC")
     registry.configure(DATA / "format-1" / "config.toml")
-    policy = registry._policy()
+    policy = state.policy()
     assert [policy[key] for key in ("disable", "strict", "verify", "check_indices", "graph_safe")] == [
         ("flashinfer",),
         False,
@@ -142,6 +143,6 @@ def test_files_of_format_1_open_whole(monkeypatch):
 
 def test_the_default_file_spells_out_the_defaults():
     keys = ("prefer", "disable", "strict", "verify", "check_indices", "graph_safe", "rules", "profile")
-    defaults = [registry._policy()[key] for key in keys]
+    defaults = [state.policy()[key] for key in keys]
     registry.configure(ROOT / "configs" / "default.toml")
-    assert [registry._policy()[key] for key in keys] == defaults
+    assert [state.policy()[key] for key in keys] == defaults

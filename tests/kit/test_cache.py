@@ -14,6 +14,7 @@ import pytest
 
 from opreg.core import machine
 from opreg.kit import build
+from opreg.runtime.state import state
 
 CODE = b"machine code\n"
 WRITE = 'for output; do :; done; echo machine code > "$output"'
@@ -137,7 +138,7 @@ def test_without_a_home_the_cache_is_temporary_and_the_config_loads(scratch_regi
     assert machine.cache_folder().is_dir()
     assert "home folder that is unknown" in caplog.text
     scratch_registry.configure()
-    assert scratch_registry._policy()["prefer"] == ()
+    assert state.policy()["prefer"] == ()
 
 
 def test_a_relative_program_is_still_found_after_a_change_of_folder(tmp_path, monkeypatch):

@@ -6,10 +6,11 @@ import torch
 import opreg_reference
 from opreg import InvalidInputError, RotaryEmbedding, registry
 from opreg.core.call import as_tuple
-from opreg.ops.attention import gradient as gradients
+from opreg.runtime.state import state
+from opreg_torch import softmax
 from support import case_arguments
 
-SPECS = registry._catalog.specs
+SPECS = state.catalog.specs()
 CALLS = [
     *(("rope", case) for case in ("plain", "partial GPT-J", "no key", "batch of sequences", "zero tokens")),
     *(("mrope", case) for case in ("plain", "interleaved GPT-J", "three text tokens")),
@@ -40,7 +41,7 @@ def gradients_of(function, arguments, names):
 
 @pytest.mark.parametrize(("op", "case"), CALLS)
 def test_gradients_equal_the_references(op, case, device, monkeypatch):
-    monkeypatch.setattr(gradients, "SCORES_AT_ONCE", 2000)  # so that small cases span several tiles
+    monkeypatch.setattr(softmax, "ELEMENTS_AT_ONCE", 2000)  # so that small cases span several tiles
     arguments, names = case_arguments(op, case, device), SPECS[op].gradient.of
     expected = gradients_of(getattr(opreg_reference, op), arguments, names)
     torch.testing.assert_close(gradients_of(registry.get(op), arguments, names), expected, rtol=1e-3, atol=1e-4)

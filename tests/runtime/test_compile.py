@@ -8,10 +8,12 @@ from torch.profiler import ProfilerActivity, profile
 
 from opreg import InvalidInputError, PagedBatch, get_rope, registry, reshape_and_cache
 from opreg.core.call import named_tensors
+from opreg.runtime.operator import declarations
+from opreg.runtime.state import state
 from opreg.runtime.verification import scratch_copy
 from support import case_arguments
 
-SPECS = registry._catalog.specs
+SPECS = state.catalog.specs()
 CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
     ("rope", "no key"),
     ("rope", "views of one QKV"),
@@ -38,7 +40,7 @@ def arguments_of(op, case, device):
 
 @pytest.mark.parametrize(("op", "case"), CALLS)
 def test_the_registered_operator_passes_opcheck(op, case, device):
-    library_op, arguments = registry._library_ops[op], arguments_of(op, case, device)
+    library_op, arguments = declarations[SPECS[op]].library, arguments_of(op, case, device)
     values = [x.clone() if torch.is_tensor(x) else x for x in library_op.schema.flatten(arguments)]
     for slot, value in zip(library_op.schema.slots, values, strict=True):
         if SPECS[op].gradient and slot.name in SPECS[op].gradient.of and value is not None:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from opreg import InvalidInputError, registry
 from opreg.core.call import map_tensors, named_tensors
+from opreg.runtime.state import state
 from support import ROOT, case_arguments, python
 
 
@@ -41,7 +42,7 @@ def check_on_this_rank():
     def whole(tensor):
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    for op, spec in registry._catalog.specs.items():
+    for op, spec in state.catalog.specs().items():
         plain = case_arguments(op)
         dims = {
             name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None

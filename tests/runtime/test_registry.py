@@ -10,6 +10,7 @@ import torch
 
 import opreg_reference as reference
 from opreg import ConfigError, InvalidInputError, NoBackendError, ParityError, UnknownOpError, registry
+from opreg.runtime.state import state
 from support import case_arguments, python
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
@@ -38,7 +39,7 @@ def test_importing_opreg_and_finding_its_backends_loads_nothing_heavy():
 
 def test_a_plugin_comes_after_the_fast_backends_and_before_torch():
     add("mine")
-    assert registry._catalog.order() == ["cuda", "triton", "flashinfer", "cpp", "mine", "torch"]
+    assert list(state.catalog.backends()) == ["cuda", "triton", "flashinfer", "cpp", "mine", "torch"]
 
 
 def test_an_option_that_a_function_lacks_never_reaches_it():

@@ -17,7 +17,7 @@ from opreg.engines.transformers.masks import LazyMask
 from opreg.engines.transformers.padding import unread_queries
 from opreg.engines.transformers.plan import Plan, plan_ranges, plan_unpadded
 from opreg.engines.transformers.ranges import read_band, read_dense, read_padding, refusal
-from opreg.runtime.registry import registry
+from opreg.runtime.operators import registry
 
 # Models give these in place of what they would have put into eager's mask, or expect more than the result for them.
 UNSUPPORTED = ("position_bias", "head_mask", "output_attentions", "indices", "block_indices", "cache")

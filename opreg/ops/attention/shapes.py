@@ -1,7 +1,6 @@
 """The sizes of a dense or paged attention call."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,44 +11,55 @@ from opreg.ops.kv_cache.shapes import CacheShape
 MOST_KEYS = 2**30  # for kernels that count positions and rows in 32 bits
 
 
-@dataclass(frozen=True)
 class Extent:
-    """What the metadata of a dense or paged call tells of its size."""
+    """What the metadata of a dense or paged call tells of its size.
 
-    sequences: int
-    tokens: int  # of all sequences
-    keys: int  # that a sequence has room for
-    longest_query: int  # by the hint or, without one, if no sequence is empty
-    longest_seen: int  # the most keys that a sequence's queries see, by the hint and the window
-    kv_heads: int
-    group: int  # query heads for each KV head
-    head_size: int
-    value_size: int
-    block_size: int | None
-    stored: torch.dtype
+    What takes a comparison is worked out only when asked for, since each narrows the calls that reuse a choice.
+    """
+
+    def __init__(self, call: Call) -> None:
+        *lead, heads, head_size = call.query.shape
+        self._call, self._lengths = call, call.arguments.get("batch") or call
+        self.block_size: int | None = None  # None if the keys are not paged
+        if batch := call.arguments.get("batch"):
+            value, (sequences, width) = call.value_cache, batch.block_table.shape
+            _, self.block_size, kv_heads, _ = CacheShape.of(value, call.layout)
+            keys = width * self.block_size
+        else:
+            value = call.value
+            keys, kv_heads, _ = value.shape[-3:]
+            sequences = call.cu_seqlens_q.numel() - 1 if call.cu_seqlens_q else math.prod(lead[:-1])
+        self.sequences: int = sequences
+        self.tokens: int = math.prod(lead)  # of all sequences
+        self.keys: int = keys  # that a sequence has room for
+        self.kv_heads: int = kv_heads
+        self.group: int = heads // kv_heads  # query heads for each KV head
+        self.head_size: int = head_size
+        self.value_size: int = value.shape[-1]
+        self.stored: torch.dtype = value.dtype
 
     @classmethod
     def of(cls, call: Call) -> "Extent":
-        *lead, heads, head_size = call.query.shape
-        tokens = math.prod(lead)
-        if batch := call.arguments.get("batch"):
-            value, lengths, (sequences, width) = call.value_cache, batch, batch.block_table.shape
-            _, block_size, kv_heads, _ = CacheShape.of(value, call.layout)
-            keys = width * block_size
-        else:
-            value, lengths, block_size = call.value, call, None
-            keys, kv_heads, _ = value.shape[-3:]
-            sequences = call.cu_seqlens_q.numel() - 1 if call.cu_seqlens_q else math.prod(lead[:-1])
-        queries = tokens // max(sequences, 1)
-        if lengths.cu_seqlens_q:
-            queries = min(tokens, lengths.max_q_len or max(tokens - sequences + 1, 1))
-        seen = min(keys, lengths.max_kv_len or keys, (call.window or keys) + queries)
-        sizes = kv_heads, heads // kv_heads, head_size, value.shape[-1], block_size
-        return cls(sequences, tokens, keys, queries, seen, *sizes, value.dtype)
+        return cls(call)
+
+    @property
+    def longest_query(self) -> int:
+        """By the hint or, without one, if no sequence is empty."""
+        if self._lengths.cu_seqlens_q:
+            return min(self.tokens, self._lengths.max_q_len or max(self.tokens - self.sequences + 1, 1))
+        shape: tuple[int, ...] = self._call.query.shape
+        queries = shape[-3] if self.block_size is None and len(shape) > 2 else 1
+        return queries if self.sequences else 0
+
+    @property
+    def longest_seen(self) -> int:
+        """The most keys that a sequence's queries see, by the hint and the window."""
+        keys = min(self.keys, self._lengths.max_kv_len or self.keys)
+        return keys if self._call.window is None else min(keys, self._call.window + self.longest_query)
 
     def excess(self) -> str | None:
         """Why a kernel that counts in 32 bits must decline."""
-        if max(self.keys, self.tokens * self.kv_heads * self.group) > MOST_KEYS:
+        if self.keys > MOST_KEYS or self.tokens * self.kv_heads * self.group > MOST_KEYS:
             return f"takes at most {MOST_KEYS} keys in a sequence, and as many query heads in a call"
         return None
 

@@ -1,6 +1,8 @@
-"""`attention`, `paged_attention` and `merge_attention`."""
+"""`attention`, its backward pass, `paged_attention` and `merge_attention`."""
 
 import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,21 +13,21 @@ from opreg.core.batch import PagedBatch
 from opreg.core.call import Call, TensorInfo
 from opreg.core.dtypes import INDICES
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Gradient, OpSpec, Tolerance
+from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
 from opreg.core.validation import need, need_dtype, need_range, need_shape
-from opreg.ops.attention import gradient
-from opreg.ops.attention.cases import dense, merge, paged
+from opreg.ops.attention.cases import backward, dense, merge, paged
 from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache import spec as kv_cache
 from opreg.ops.kv_cache.shapes import CacheShape
 
+DIFFERENTIABLE = ("query", "key", "value", "sinks")
 HEAD_DIMS = {"query": -2, "sinks": 0, "out": -2, "lse": -1}
 
 
 def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
     query, cap, scale, window = call.query, call.soft_cap, call.scale, call.window
     heads = query.shape[-2]
-    need(heads > 0 and heads % kv_heads == 0, "query", query, f"a multiple of the keys' {kv_heads} heads")
+    need(heads > 0 and heads % kv_heads == 0, "query", query, "a multiple of the keys' {} heads", kv_heads)
     need(cap is None or 0 <= cap < math.inf, "soft_cap", cap, "positive and finite, or 0 or None for no cap")
     need(scale is None or math.isfinite(scale), "scale", scale, "finite")
     need(window is None or window > 0, "window", window, "positive, or None for no window")
@@ -33,9 +35,10 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
     if call.sinks:
         need_dtype("sinks", call.sinks, torch.float32, call.dtype)
         need_shape("sinks", call.sinks, heads)
-    if call.out:
-        need_dtype("out", call.out, call.dtype)
-        need_shape("out", call.out, *query.shape[:-1], value_size)
+    for name in ("out", "output", "grad_output"):
+        if rows := call.arguments.get(name):
+            need_dtype(name, rows, call.dtype)
+            need_shape(name, rows, *query.shape[:-1], value_size)
 
 
 def validate_indices(name: str, indices: TensorInfo, *shape: int | str) -> None:
@@ -54,10 +57,14 @@ def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
         raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
 
 
+def _epsilon(call: Call) -> float:
+    """float32 kernels sum many terms, and cannot keep float32's own."""
+    return max(torch.finfo(call.dtype).eps, 5e-5)
+
+
 def tolerance(call: Call, output: str) -> Tolerance:
-    """16-bit kernels round the softmax's weights as well as the result; float32 ones sum many terms."""
-    eps = max(torch.finfo(call.dtype).eps, 5e-5)
-    return Tolerance(rtol=1e-5, atol=eps) if output == "lse" else Tolerance(rtol=2 * eps)
+    """16-bit kernels round the softmax's weights as well as the result."""
+    return Tolerance(rtol=1e-5, atol=_epsilon(call)) if output == "lse" else Tolerance(rtol=2 * _epsilon(call))
 
 
 def allocate(query: Tensor, value: Tensor, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
@@ -73,7 +80,7 @@ def _validate_dense(call: Call) -> None:
     need_shape("key", key, *query.shape[:-3], "Tk", "Hk", query.shape[-1])
     need_shape("value", value, *key.shape[:-1], "Dv")
     for name, tensor in (("key", key), ("value", value)):
-        need(min(tensor.shape[-2:]) > 0, name, tensor, "of at least one head and one lane")
+        need(all(size > 0 for size in tensor.shape[-2:]), name, tensor, "of at least one head and one element")
     validate_options(call, key.shape[-2], value.shape[-1])
     validate_hints(max_q_len=call.max_q_len, max_kv_len=call.max_kv_len)
     if call.cu_seqlens_q or call.cu_seqlens_k:
@@ -93,6 +100,16 @@ def _check_dense_indices(
         check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0])
 
 
+def _gradients(
+    forward: Callable[..., Any], arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]
+) -> Any:
+    """Every option is passed on, so the backward operator cannot miss a new one in silence."""
+    options = {name: value for name, value in arguments.items() if name not in ("return_lse", "out")}
+    output, lse = forward(**options, return_lse=True)
+    grad_lse = gradients["lse"] if arguments["return_lse"] else None
+    return backward(**options, output=output, lse=lse, grad_output=gradients["out"], grad_lse=grad_lse)
+
+
 ATTENTION = OpSpec(
     "attention",
     opreg_reference.attention,
@@ -107,8 +124,38 @@ ATTENTION = OpSpec(
     tokens=lambda call: math.prod(call.query.shape[:-2]),
     workload=dense.workload,
     allocate=lambda query, value, return_lse, **_: allocate(query, value, return_lse),
-    gradient=Gradient(("query", "key", "value", "sinks"), gradient.of_attention),
+    gradient=Gradient(DIFFERENTIABLE, _gradients, backward="attention_backward"),
     head_dims=lambda arguments: HEAD_DIMS | {"key": -2, "value": -2},
+    symbolic=True,
+)
+
+
+def _validate_backward(call: Call) -> None:
+    _validate_dense(call)
+    for name in ("lse", "grad_lse"):
+        if rows := call.arguments[name]:
+            need_dtype(name, rows, torch.float32)
+            need_shape(name, rows, *call.query.shape[:-1])
+
+
+def _allocate_gradients(**arguments: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if (x := arguments[name]) is None else x.new_empty(x.shape) for name in DIFFERENTIABLE)
+
+
+ATTENTION_BACKWARD = replace(
+    ATTENTION,
+    name="attention_backward",
+    reference=opreg_reference.attention_backward,
+    cases=backward.ATTENTION_BACKWARD,
+    validate=_validate_backward,
+    results=[f"grad_{name}" for name in DIFFERENTIABLE],
+    # The saved output was rounded, and enters every term. `atol` is for gradients that cancel to 0.
+    tolerance=lambda call, output: Tolerance(rtol=4 * _epsilon(call), atol=_epsilon(call)),
+    workload=None,
+    allocate=_allocate_gradients,
+    gradient=None,
+    head_dims=None,
+    is_backward=True,
 )
 
 
@@ -124,8 +171,8 @@ def _validate_paged(call: Call) -> None:
     if batch.cu_seqlens_q:
         validate_indices("batch.cu_seqlens_q", batch.cu_seqlens_q, sequences + 1)
     else:
-        needed = f"one token for each of the {sequences} sequences, or come with batch.cu_seqlens_q"
-        need(call.query.shape[0] == sequences, "query", call.query, needed)
+        needed = "one token for each of the {} sequences, or come with batch.cu_seqlens_q"
+        need(call.query.shape[0] == sequences, "query", call.query, needed, sequences)
 
 
 def _check_paged_indices(
@@ -161,6 +208,7 @@ PAGED_ATTENTION = OpSpec(
     allocate=lambda query, value_cache, return_lse, **_: allocate(query, value_cache, return_lse),
     head_dims=lambda arguments: HEAD_DIMS | kv_cache.cache_head_dims(arguments),
     bundles={"batch": PagedBatch},
+    symbolic=True,
 )
 
 
@@ -186,4 +234,5 @@ MERGE_ATTENTION = OpSpec(
     workload=merge.workload,
     allocate=lambda out_a, **_: allocate(out_a, out_a, return_lse=True),
     head_dims=lambda arguments: HEAD_DIMS | {"out_a": -2, "out_b": -2, "lse_a": -1, "lse_b": -1},
+    symbolic=True,
 )

@@ -40,7 +40,7 @@ def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int
         need(call.key_cache.dtype in FLOAT8, name, scale, "None: only a float8 cache has a scale")
         if isinstance(scale, TensorInfo):
             need_dtype(name, scale, torch.float32)
-            need(scale.shape in ((), (1,), (shape.heads,)), name, scale, f"of shape [1] or [{shape.heads}]")
+            need(scale.shape in ((), (1,), (shape.heads,)), name, scale, "of shape [1] or [{}]", shape.heads)
         else:
             need(_FLOAT32.tiny <= scale <= _FLOAT32.max, name, scale, "a positive, finite float32")
     return shape
@@ -49,7 +49,7 @@ def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int
 def validate_slots(call: Call, tokens: int) -> None:
     slots = call.slot_mapping
     need_dtype("slot_mapping", slots, *INDICES)
-    need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, f"of shape [{tokens}] or shorter")
+    need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, "of shape [{}] or shorter", tokens)
 
 
 def check_slots(slot_mapping: Tensor, key_cache: Tensor, layout: str, **_: Any) -> None:
@@ -111,12 +111,14 @@ KV_CACHE_WRITE = OpSpec(
     check_indices=check_slots,
     results=(),
     writes=("key_cache", "value_cache"),
+    caches=("key_cache", "value_cache"),
     tolerance=lambda call, output: Tolerance(same_bits=True),
     features={"value_size": caches_differ_in_size},
     workload=write.workload,
     compact=touched_blocks,
     apart=write_apart,
     head_dims=lambda arguments: {"key": 1, "value": 1} | cache_head_dims(arguments),
+    symbolic=True,
 )
 
 
@@ -130,7 +132,7 @@ def _validate_fused(call: Call) -> None:
     value_size = call.value_cache.shape[-1]
     need_dtype("value", call.value, call.dtype)
     value_heads = count_heads("value", call.value, tokens, value_size)
-    need(value_heads == heads, "value", call.value, f"{heads} heads of {value_size}, like value_cache")
+    need(value_heads == heads, "value", call.value, "{} heads of {}, like value_cache", heads, value_size)
     validate_slots(call, tokens[0])
     for name in ("q_norm", "k_norm"):
         if weight := call.arguments[name]:
@@ -178,10 +180,12 @@ ROPE_KV_WRITE = OpSpec(
     check_indices=_check_fused_indices,
     results=(),
     writes=("query", "key_cache", "value_cache"),
+    caches=("key_cache", "value_cache"),
     tolerance=_fused_tolerance,
     features={"value_size": caches_differ_in_size},
     workload=rope_write.workload,
     compact=touched_blocks,
     apart=_rotate_and_write_apart,
     head_dims=lambda arguments: {"query": 1, "key": 1, "value": 1} | cache_head_dims(arguments),
+    symbolic=True,
 )

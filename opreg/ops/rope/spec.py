@@ -24,14 +24,14 @@ def validate_rotation(call: Call) -> None:
     need_shape("cos_sin_cache", table, "max_position", "rotary_dim")
     rows, rotary_dim = table.shape
     fits = rows > 0 and rotary_dim % 2 == 0 and 0 < rotary_dim <= call.head_size
-    need(fits, "cos_sin_cache", table, f"of 1 or more rows, and of an even width up to {call.head_size}")
+    need(fits, "cos_sin_cache", table, "of 1 or more rows, and of an even width up to {}", call.head_size)
     if sections is None:
         need(positions.ndim in (1, 2), "positions", positions, "of shape [T] or [B, S]")
     else:
         fits = positions.ndim == 1 or (positions.ndim in (2, 3) and positions.shape[0] == 3)
         need(fits, "positions", positions, "of shape [3, T], [3, B, S] or [T]")
         fits = len(sections) == 3 and min(sections) >= 0 and sum(sections) == rotary_dim // 2
-        need(fits, "sections", list(sections), f"three counts that sum to rotary_dim / 2 = {rotary_dim // 2}")
+        need(fits, "sections", list(sections), "three counts that sum to rotary_dim / 2 = {}", rotary_dim // 2)
     for name in ("query", "key"):
         if tensor := call.arguments[name]:
             need_dtype(name, tensor, call.dtype)
@@ -70,6 +70,7 @@ ROPE = OpSpec(
     allocate=_allocate,
     gradient=Gradient(("query", "key"), gradient.of_rotation, is_linear=True),
     head_dims=_head_dims,
+    symbolic=True,
 )
 
 MROPE = replace(ROPE, name="mrope", reference=opreg_reference.mrope, cases=cases.MROPE, workload=cases.mrope_workload)

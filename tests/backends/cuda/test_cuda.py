@@ -11,6 +11,7 @@ from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.kv_cache.cases import write as kv_cache
 from opreg.ops.rope import cases as rope
 from opreg.runtime.comparison import bits
+from opreg.runtime.state import state
 from opreg_cuda import attention, nvcc, preamble
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel
@@ -35,7 +36,7 @@ CALLS = [
     ],
 )
 def test_the_sources_compile(op, case, architecture):
-    call = registry._catalog.spec(op).describe(case_arguments(op, case, dtype=torch.bfloat16))
+    call = state.catalog.spec(op).describe(case_arguments(op, case, dtype=torch.bfloat16))
     if "attention" in op:
         signature, (source, defines) = AttentionKernel, attention.build_of(call)
     else:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opreg import registry
+from opreg.runtime.state import state
 from opreg_triton import launch
 from opreg_triton.launch import INTERPRETED, Target
 from support import case_arguments
@@ -51,7 +51,7 @@ def compile_call(op, case, dtype, gpu, monkeypatch):
         def launch(self, kernel, programs, **arguments):
             compiled.append(getattr(kernels, kernel).warmup(grid=(programs,), **arguments, SM=self.sm))
 
-    implementation = registry._catalog.implementations[op, "triton"]
+    implementation = state.catalog.variants(state.catalog.spec(op), "triton")[0]
     sm = target[1] if target[0] == "cuda" else 0
     arguments = case_arguments(op, case, dtype=dtype)
     monkeypatch.setattr(launch, "target_of", lambda device: Compiling(device, sm, 132, shared_bytes))
@@ -62,7 +62,6 @@ def compile_call(op, case, dtype, gpu, monkeypatch):
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(("op", "case"), CALLS)
 def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, gpu, monkeypatch):
-    registry._catalog.discover()
     compiled = compile_call(op, case, torch.bfloat16, gpu, monkeypatch)
     assert compiled
     for kernel in compiled:

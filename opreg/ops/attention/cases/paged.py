@@ -64,10 +64,13 @@ def _place(inputs: Inputs, first_seen: Sequence[int], kv_lens: Sequence[int], bl
     tokens = torch.arange(width * block_size, device=inputs.device).view(width, block_size)
     sees = (tokens >= first) & (tokens < length)
     is_used = sees.any(dim=-1)
-    count = int(is_used.sum())
-    blocks = inputs.distinct(count + 1, count)
-    is_seen = sees.new_zeros(count + 1, block_size).index_put_((blocks,), sees[is_used])
-    return blocks.new_full(is_used.shape, NO_BLOCK).masked_scatter_(is_used, blocks), is_seen
+    # Counted from the lists, so that this works on `meta` too.
+    spans = zip(first_seen, kv_lens, strict=True)
+    count = sum(-(-stop // block_size) - start // block_size for start, stop in spans if start < stop)
+    blocks = inputs.distinct(count + 1, count + 1)  # the last is used by no sequence
+    ranks = (is_used.flatten().cumsum(0).view(is_used.shape) - 1).where(is_used, count)
+    is_seen = sees.new_zeros(count + 1, block_size).index_put_((blocks[ranks],), sees)
+    return blocks[ranks].where(is_used, NO_BLOCK), is_seen
 
 
 def _changing_lengths(inputs: Inputs) -> Arguments:

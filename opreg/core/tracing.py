@@ -1,0 +1,158 @@
+"""Finding out which sizes a decision depends on, so that it need not be made again for each token count.
+
+Input checks and the choice of a kernel run once, on a call whose sizes are `Size` objects. These compute like ints
+and note every comparison. The notes become a guard: a later call that passes it would take the same branches,
+and so gets the same verdict. Code that has not opted in is asked again instead, with plain ints.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from opreg.core.call import Call
+
+Answer = TypeVar("Answer")
+Guard = Callable[[Sequence[int]], bool]
+
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
+_COMPARISONS = {"eq": ("==", "!="), "ne": ("!=", "=="), "lt": ("<", ">="), "le": ("<=", ">")}
+_COMPARISONS |= {"gt": (">", "<="), "ge": (">=", "<")}
+_PINNING = ("truediv", "pow", "lshift", "rshift", "xor")
+
+
+@dataclass(frozen=True)
+class Question:
+    """What code that needs plain ints was asked, and what mattered of its answer."""
+
+    ask: Callable[[Call], object]
+    capturing: bool
+    answer: object
+
+
+@dataclass
+class Trace:
+    """All that has been learnt about one call's sizes. In the notes, size number `i` is `si`."""
+
+    values: Sequence[int]
+    notes: dict[str, frozenset[int]] = field(default_factory=dict)  # Python conditions, and the sizes in each
+    pinned: set[int] = field(default_factory=set)  # the sizes that must keep their values
+    questions: list[Question] = field(default_factory=list)
+    is_open: bool = True
+
+    def size(self, index: int) -> Any:
+        """Typed `Any`, since it stands where an int is expected."""
+        return Size(self, self.values[index], f"s{index}", frozenset([index]))
+
+    def close(self) -> Guard:
+        """Only numbers and operators enter the guard's source."""
+        self.is_open = False
+        conditions = [f"s{index} == {self.values[index]}" for index in sorted(self.pinned)]
+        conditions += [note for note, sizes in self.notes.items() if not sizes <= self.pinned]
+        names = "".join(f"s{index}, " for index in range(len(self.values)))
+        source = f"def guard(sizes):\n    ({names}) = sizes\n    return {' and '.join(conditions) or True}"
+        exec(compile(source, "<opreg guard>", "exec"), namespace := dict[str, Guard]())
+        return namespace["guard"]
+
+
+class Size:
+    """An int whose uses are noted. Turning it into a real int, a float, a hash or text pins its value."""
+
+    __slots__ = ("_sizes", "_source", "_trace", "_value")
+
+    def __init__(self, trace: Trace, value: int, source: str, sizes: frozenset[int]) -> None:
+        self._trace, self._value, self._source, self._sizes = trace, value, source, sizes
+
+    def _note(self, relation: str, other: "Size") -> None:
+        trace, sizes = self._trace, self._sizes | other._sizes
+        if not trace.is_open and not sizes <= trace.pinned:
+            raise RuntimeError("a size from `declines` or `prepare` was kept for later calls; keep int(size) instead")
+        if relation == "==" and self._source.isidentifier() and not other._sizes:
+            trace.pinned |= sizes
+        elif self._source != other._source:
+            trace.notes[f"{self._source} {relation} {other._source}"] = sizes
+
+    def _operand(self, other: object) -> "Size | None":
+        if isinstance(other, int):
+            return Size(self._trace, int(other), f"({int(other)})", frozenset())
+        return other if isinstance(other, Size) else None
+
+    def __index__(self) -> int:
+        self._note("==", Size(self._trace, self._value, str(self._value), frozenset()))
+        return self._value
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return repr(int(self))
+
+    def __format__(self, style: str) -> str:
+        return format(int(self), style)
+
+    def __neg__(self) -> "Size":
+        return Size(self._trace, -self._value, f"(-{self._source})", self._sizes)
+
+    def __abs__(self) -> "Size":
+        return Size(self._trace, abs(self._value), f"abs({self._source})", self._sizes)
+
+    def bit_length(self) -> int:
+        return int(self).bit_length()
+
+
+def _binary(name: str, reflected: bool) -> Callable[[Size, Any], Any]:
+    compute = getattr(operator, f"__{name}__")
+
+    def method(self: Size, given: Any) -> Any:
+        other = self._operand(given)
+        if other is None and not isinstance(given, float):
+            return NotImplemented
+        if other is None or name in _PINNING:
+            plain = given if other is None else int(given)
+            return compute(plain, int(self)) if reflected else compute(int(self), plain)
+        left, right = (other, self) if reflected else (self, other)
+        value = compute(left._value, right._value)
+        if name in _COMPARISONS:
+            left._note(_COMPARISONS[name][not value], right)
+            return value
+        if name == "mul" and left._source == "(1)":  # as `math.prod` begins
+            return right
+        source = f"({left._source} {_ARITHMETIC[name]} {right._source})"
+        return Size(self._trace, value, source, left._sizes | right._sizes)
+
+    return method
+
+
+for _name in (*_ARITHMETIC, *_PINNING, *_COMPARISONS):
+    setattr(Size, f"__{_name}__", _binary(_name, reflected=False))
+    if _name not in _COMPARISONS:
+        setattr(Size, f"__r{_name}__", _binary(_name, reflected=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TracedCall(Call):
+    """A call whose `arguments` hold `Size`s."""
+
+    _trace: Trace
+    _plain_arguments: Mapping[str, Any]
+
+
+def plain(call: Call) -> Call:
+    """The call with ints for sizes. What is done with it is not noted."""
+    if isinstance(call, TracedCall):
+        return Call(call.device, call.dtype, call._plain_arguments, call.capturing)
+    return call
+
+
+def ask(
+    function: Callable[[Call], Answer], call: Call, symbolic: bool, gist: Callable[[Answer], object] = bool
+) -> Answer:
+    """`function(call)`. Unless it is `symbolic`, it gets ints, and later calls must get the same `gist`."""
+    if symbolic or not isinstance(call, TracedCall):
+        return function(call)
+    answer = function(plain(call))
+    call._trace.questions.append(Question(lambda later: gist(function(later)), call.capturing, gist(answer)))
+    return answer

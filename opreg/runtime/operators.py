@@ -1,0 +1,159 @@
+"""The process's registry, and the built-in operators under their own names, with their types.
+
+The classes are for type checkers alone. Most have their reference's type. Those whose result depends on an argument
+spell their signature out, and tests/runtime/test_operators.py holds them to the reference's.
+"""
+
+# mypy: disable-error-code="empty-body, overload-overlap"
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, cast, overload
+
+import torch
+from torch import Tensor
+
+import opreg_reference as reference
+from opreg.core.batch import PagedBatch
+from opreg.runtime.operator import Operator, built_in
+from opreg.runtime.registry import Registry
+
+Key = TypeVar("Key", bound=Tensor | None)
+
+
+class Rope(Operator):
+    def __call__(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Key,
+        head_size: int,
+        cos_sin_cache: Tensor,
+        is_neox: bool = True,
+        *,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Key]: ...
+
+
+class Mrope(Operator):
+    def __call__(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Key,
+        head_size: int,
+        cos_sin_cache: Tensor,
+        is_neox: bool = True,
+        *,
+        sections: Sequence[int],
+        interleaved: bool = False,
+        inplace: bool = False,
+    ) -> tuple[Tensor, Key]: ...
+
+
+class AttentionOptions(TypedDict, total=False):
+    soft_cap: float | None
+    causal: bool
+    window: int | None
+    scale: float | None
+    sinks: Tensor | None
+    out: Tensor | None
+
+
+class DenseOptions(AttentionOptions, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_q_len: int | None
+    max_kv_len: int | None
+
+
+class PagedOptions(AttentionOptions, total=False):
+    layout: Literal["NHD", "HND"]
+    k_scale: float | Tensor | None
+    v_scale: float | Tensor | None
+
+
+# fmt: off
+class Attention(Operator):
+    @overload
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor,
+                 *, return_lse: Literal[False] = False, **options: Unpack[DenseOptions]) -> Tensor: ...
+    @overload
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor,
+                 *, return_lse: Literal[True], **options: Unpack[DenseOptions]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor,
+                 *, return_lse: bool, **options: Unpack[DenseOptions]) -> Tensor | tuple[Tensor, Tensor]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class PagedAttention(Operator):
+    @overload
+    def __call__(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: PagedBatch,
+                 *, return_lse: Literal[False] = False, **options: Unpack[PagedOptions]) -> Tensor: ...
+    @overload
+    def __call__(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: PagedBatch,
+                 *, return_lse: Literal[True], **options: Unpack[PagedOptions]) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def __call__(self, query: Tensor, key_cache: Tensor, value_cache: Tensor, batch: PagedBatch,
+                 *, return_lse: bool, **options: Unpack[PagedOptions]) -> Tensor | tuple[Tensor, Tensor]: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+# fmt: on
+
+
+class KvCacheWrite(Operator):
+    __call__ = staticmethod(reference.kv_cache_write)
+
+
+class RopeKvWrite(Operator):
+    __call__ = staticmethod(reference.rope_kv_write)
+
+
+class MergeAttention(Operator):
+    __call__ = staticmethod(reference.merge_attention)
+
+
+class AttentionBackward(Operator):
+    __call__ = staticmethod(reference.attention_backward)
+
+
+class Choice(TypedDict, total=False):
+    backend: str | None
+    variant: str | None
+    device: torch.device | str | None
+    dtype: torch.dtype | str | None
+
+
+class TypedRegistry(Registry):
+    if TYPE_CHECKING:
+
+        @overload  # type: ignore[override]
+        def get(self, op: Literal["rope"], **choice: Unpack[Choice]) -> Rope: ...
+        @overload
+        def get(self, op: Literal["mrope"], **choice: Unpack[Choice]) -> Mrope: ...
+        @overload
+        def get(self, op: Literal["kv_cache_write"], **choice: Unpack[Choice]) -> KvCacheWrite: ...
+        @overload
+        def get(self, op: Literal["rope_kv_write"], **choice: Unpack[Choice]) -> RopeKvWrite: ...
+        @overload
+        def get(self, op: Literal["attention"], **choice: Unpack[Choice]) -> Attention: ...
+        @overload
+        def get(self, op: Literal["paged_attention"], **choice: Unpack[Choice]) -> PagedAttention: ...
+        @overload
+        def get(self, op: Literal["merge_attention"], **choice: Unpack[Choice]) -> MergeAttention: ...
+        @overload
+        def get(self, op: Literal["attention_backward"], **choice: Unpack[Choice]) -> AttentionBackward: ...
+        @overload
+        def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
+        def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
+
+
+registry = cast(TypedRegistry, Registry())
+
+rope: Rope = built_in("rope")
+mrope: Mrope = built_in("mrope")
+kv_cache_write: KvCacheWrite = built_in("kv_cache_write")
+rope_kv_write: RopeKvWrite = built_in("rope_kv_write")
+attention: Attention = built_in("attention")
+paged_attention: PagedAttention = built_in("paged_attention")
+merge_attention: MergeAttention = built_in("merge_attention")
+attention_backward: AttentionBackward = built_in("attention_backward")
