@@ -1,5 +1,6 @@
 """`opreg compare rope`."""
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -66,14 +67,18 @@ def rope(
         if name is not None
     ]
 
-    findings = Port(spec, pairing, torch.arange(tokens) + first_position, *heads, *tables).examine()
+    port = Port(spec, pairing, torch.arange(tokens) + first_position, *heads, *tables)
+    findings = port.examine()
+    matches = all(finding.matches for finding in findings)
+    for blind_spot in port.blind_spots() if matches else ():
+        print(f"warning: {blind_spot}", file=sys.stderr)
     if plot:
         draw(findings, first_position, plot)
     if as_json:
         shared.print_json([_facts(finding) for finding in findings])
     else:
         print("\n".join(map(_in_words, findings)))
-    raise typer.Exit(not all(finding.matches for finding in findings))
+    raise typer.Exit(0 if matches else 1)
 
 
 def _facts(finding: Finding) -> dict[str, object]:

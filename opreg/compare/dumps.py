@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy
 import safetensors
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from opreg.core.dtypes import FLOATS, dtype_name
 from opreg.core.errors import InvalidInputError, unknown
+from opreg.core.paths import expanded
 
 MOST_ELEMENTS = 2**27  # the comparison holds about ten float32 copies
 SAFETENSORS = ".safetensors"
@@ -26,6 +28,7 @@ def read(
     file, _, name = source.rpartition(":")
     path, name = (Path(file), name) if file.lower().endswith(SAFETENSORS) else (Path(source), "")
     try:
+        path = expanded(path)
         if path.is_dir():
             raise ValueError("it is a folder")
         if path.suffix.lower() == SAFETENSORS:
@@ -49,7 +52,7 @@ def read(
 def _from_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Tensor:
     size = path.stat().st_size
     if not (shape and dtype):
-        raise ValueError("a raw dump needs --shape and --dtype")
+        raise ValueError("only .npy and .safetensors files describe themselves; a raw dump needs --shape and --dtype")
     if size != (expected := math.prod(shape) * dtype.itemsize):
         raise ValueError(f"{dtype_name(dtype)} {list(shape)} takes {expected} bytes, but the file has {size}")
     _check_size(shape)
@@ -57,7 +60,10 @@ def _from_raw(path: Path, shape: Sequence[int] | None, dtype: torch.dtype | None
 
 
 def _from_npy(path: Path, dtype: torch.dtype | None) -> Tensor:
-    array = numpy.lib.format.open_memmap(path, mode="r")
+    try:
+        array = numpy.lib.format.open_memmap(path, mode="r")
+    except (TokenError, SyntaxError, OverflowError, RecursionError):  # numpy lets these through
+        raise ValueError("its header is damaged") from None
     _check_size(array.shape)
     if dtype == torch.bfloat16 and array.itemsize == 2 and array.dtype.kind in "uiV":  # numpy has no such type
         return _native(array.view("<i2") if array.dtype.kind == "V" else array).view(dtype)

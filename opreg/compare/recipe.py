@@ -52,11 +52,22 @@ class Recipe:
         return halves if self.pairing == "neox" else adjacent, adjacent if self.pairing == "gptj" else halves
 
 
+def gross_mistakes(right: Recipe) -> Iterator[tuple[str, Recipe]]:
+    """Dumps that fit one of these as well as the right recipe have checked nothing."""
+    yield "nothing is rotated", replace(right, frequencies=torch.zeros_like(right.frequencies))
+    yield "the rotation goes the wrong way", replace(right, frequencies=-right.frequencies)
+
+
+def mistakes_of_design(right: Recipe, spec: RopeSpec) -> Iterator[tuple[str, Recipe]]:
+    """The single mistakes that good dumps rule out, whatever their dtype."""
+    if len(right.frequencies) > 1:  # one pair has only one pairing
+        yield from ((words, replace(right, pairing=name)) for words, name in _other_pairings(right))
+    yield from _wrong_scalings(right, spec)
+
+
 def mistakes(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[tuple[str, Recipe]]:
     """The usual mistakes in words, each with its recipe; single ones first."""
-    pairings = [
-        (f"the lanes are paired as {name}, not as {right.pairing}", name) for name in PAIRINGS if name != right.pairing
-    ]
+    pairings = _other_pairings(right)
     yield from ((words, replace(right, pairing=name)) for words, name in pairings)
     for words, recipe in (others := list(_wrong_tables(right, spec, likely_shift))):
         yield words, recipe
@@ -64,7 +75,12 @@ def mistakes(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[tuple
         yield f"{words}; and {more}", replace(recipe, pairing=name)
 
 
-def _wrong_tables(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[tuple[str, Recipe]]:
+def _other_pairings(right: Recipe) -> list[tuple[str, str]]:
+    others = [name for name in PAIRINGS if name != right.pairing]
+    return [(f"the lanes are paired as {name}, not as {right.pairing}", name) for name in others]
+
+
+def _wrong_scalings(right: Recipe, spec: RopeSpec) -> Iterator[tuple[str, Recipe]]:
     plain = Unscaled(max_position_embeddings=1).frequencies(spec.base, spec.rotary_dim, 1)
     if right.multiplier != 1:
         yield f"the multiplier {right.multiplier:.4f} is left out", replace(right, multiplier=1)
@@ -84,6 +100,10 @@ def _wrong_tables(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[
     if not torch.equal(plain, right.frequencies):
         yield "the scaling is left out", replace(right, frequencies=plain, multiplier=1)
         yield "the frequencies are not scaled", replace(right, frequencies=plain)
+
+
+def _wrong_tables(right: Recipe, spec: RopeSpec, likely_shift: int) -> Iterator[tuple[str, Recipe]]:
+    yield from _wrong_scalings(right, spec)
     for shift in dict.fromkeys((1, -1, likely_shift)):
         yield f"the positions are shifted by {shift:+}", replace(right, shift=shift)
     yield "the rotation goes the wrong way", replace(right, frequencies=-right.frequencies)

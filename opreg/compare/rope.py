@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from opreg.compare.recipe import Recipe, mistakes
+from opreg.compare.recipe import Recipe, gross_mistakes, mistakes, mistakes_of_design
+from opreg.core.errors import InvalidInputError
 from opreg.layers.table import RopeSpec
 
 FARTHEST_SHIFT = 2**16  # that is searched for
+SAMPLE = 64  # positions, which rule out most mistakes without a pass over the whole dump
 
 Deviation = tuple[Tensor, Tensor]  # the error and the allowed error, each [batch, heads, positions, lanes]
 
@@ -53,7 +55,7 @@ class Port:
 
     def examine(self) -> list[Finding]:
         """The result against the model and, if they are given, the tables and the rotation on their own."""
-        right = Recipe(self.spec.frequencies(), self.spec.scaling.multiplier, self.pairing)
+        right = self._right()
         findings = [self._judge("result", right, self._of_result)]
         if self.cos is not None and self.sin is not None:
             given = self.cos.float(), self.sin.float()
@@ -62,6 +64,46 @@ class Port:
                 self._judge("rotation by the given tables", right, lambda recipe: self._of_rotation(recipe, *given))
             )
         return findings
+
+    def blind_spots(self) -> list[str]:
+        """What a match of these dumps leaves open. Raises InvalidInputError if it shows nothing at all."""
+        right = self._right()
+        for words, recipe in gross_mistakes(right):
+            if self._fits(recipe):
+                raise InvalidInputError(
+                    f"the dumps cannot tell a right port from one in which {words}, since {self._why_blind()}; "
+                    "dump ordinary values at several positions"
+                )
+        fitting = (words for words, recipe in mistakes_of_design(right, self.spec) if self._fits(recipe))
+        spots = [f"the dumps would also match a port in which {words}" for words in fitting]
+        if not (is_usable := self._usable_pairs().any(dim=(0, 1, 2))).all():
+            spots.append(f"{int((~is_usable).sum())} of {len(is_usable)} frequencies meet no input, and are unchecked")
+        if count := int((~self.before.isfinite()).sum()):
+            spots.append(
+                f"{count} of the input's {self.before.numel()} elements are NaN or infinite, and check nothing"
+            )
+        return spots
+
+    def _right(self) -> Recipe:
+        return Recipe(self.spec.frequencies(), self.spec.scaling.multiplier, self.pairing)
+
+    def _fits(self, recipe: Recipe) -> bool:
+        before, after = (heads[:1, :1, -SAMPLE:] for heads in (self.before, self.after))
+        sample = replace(self, positions=self.positions[-SAMPLE:], before=before, after=after)
+        return all(torch.le(*port._of_result(recipe)).all() for port in (sample, self))
+
+    def _usable_pairs(self) -> Tensor:
+        """Bool [batch, heads, positions, pairs]: where a wrong angle can show."""
+        (first, second), _ = self._right().lanes()
+        size = torch.hypot(self.before[..., first].float(), self.before[..., second].float())
+        return size.isfinite() & (size > torch.finfo(self.after.dtype).tiny) & (self.positions[:, None] > 0)
+
+    def _why_blind(self) -> str:
+        if not self.positions.any():
+            return "they hold only position 0, which is not rotated"
+        if not self._usable_pairs().any():
+            return "all that they rotate is 0, nearly 0, NaN or infinite"
+        return "the rotation that they show is within the tolerance"
 
     def _judge(self, subject: str, right: Recipe, deviation: Callable[[Recipe], Deviation]) -> Finding:
         error, allowed = deviation(right)

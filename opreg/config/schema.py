@@ -10,7 +10,7 @@ import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
 from opreg.core.dtypes import dtype_name, parse_dtype
-from opreg.core.errors import ConfigError, unknown
+from opreg.core.errors import ConfigError, quoted, unknown
 from opreg.core.machine import is_device
 
 FORMAT_VERSION = 1
@@ -52,7 +52,7 @@ def _profile(value: object) -> object:
     return str(value.absolute()) if isinstance(value, Path) else value
 
 
-Backends = Annotated[tuple[Annotated[str, _known("backend")], ...], BeforeValidator(_split)]
+Backends = Annotated[tuple[Annotated[str, _known("backend")], ...], Field(fail_fast=True), BeforeValidator(_split)]
 
 
 class _Table(BaseModel):
@@ -89,7 +89,7 @@ class Rule(_Table):
     @pydantic.model_validator(mode="after")
     def _bounds_in_order(self) -> Self:
         if self.max_tokens is not None and self.max_tokens < self.min_tokens:
-            raise ValueError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+            raise ValueError(f"min_tokens ({quoted(self.min_tokens)}) is above max_tokens ({quoted(self.max_tokens)})")
         return self
 
     def matches(self, op: str, device: torch.device, dtype: torch.dtype, tokens: int) -> bool:
@@ -111,7 +111,7 @@ class Config(_Table):
     verify: bool = False
     check_indices: bool = False
     graph_safe: bool = False
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[Rule, ...] = Field(default=(), fail_fast=True)
     profile: Annotated[str, BeforeValidator(_profile)] | None = None
 
 
@@ -134,6 +134,8 @@ _Model = TypeVar("_Model", bound=Config)
 def parse(model: type[_Model], keys: Mapping[str, Any], source: str, names: Names) -> _Model:
     try:
         return model.model_validate(keys, context=names)
+    except RecursionError:
+        raise ConfigError(f"{source}: a value is nested too deeply") from None
     except pydantic.ValidationError as invalid:
         error = invalid.errors()[0]
         key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])
@@ -141,5 +143,5 @@ def parse(model: type[_Model], keys: Mapping[str, Any], source: str, names: Name
             cause = str(error["ctx"]["error"])
         else:
             cause = error["msg"].replace("valid tuple", "list")
-            cause += "" if error["type"] == "missing" else f"; got {error['input']!r}"
+            cause += "" if error["type"] == "missing" else f"; got {quoted(error['input'])}"
         raise ConfigError(": ".join(filter(None, [source, key.lstrip("."), cause]))) from None

@@ -1,6 +1,7 @@
 """Reading a config from the environment or from a file."""
 
 import os
+import re
 import tomllib
 from difflib import get_close_matches
 from importlib import resources
@@ -9,9 +10,12 @@ from pathlib import Path
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from opreg.config.schema import FORMAT_VERSION, NO_PROFILE, Config, ConfigFile, Names, parse
-from opreg.core.errors import ConfigError, unknown
+from opreg.core.errors import ConfigError, quoted, unknown
+from opreg.core.paths import expanded
 
 LARGEST_FILE = 2**20  # characters
+MOST_DOTS = 64  # in a line; the time and memory that tomllib takes grow with the square of a dotted key's depth
+_DOTS = re.compile(r"\.+")  # a run of them, as in a comment's ruler, counts once
 
 
 class _Environment(BaseSettings):
@@ -52,7 +56,7 @@ def locate(path_or_name: str | os.PathLike[str]) -> Path:
         if name not in ready:
             raise ConfigError(f"{unknown('config', path_or_name, ready)} (a path needs a '/' or '.toml')")
         return ready[name]
-    return Path(path_or_name).expanduser().absolute()
+    return expanded(path_or_name).absolute()
 
 
 def read_file(path: Path, names: Names) -> ConfigFile:
@@ -61,6 +65,7 @@ def read_file(path: Path, names: Names) -> ConfigFile:
             text = file.read(LARGEST_FILE + 1)
         if len(text) > LARGEST_FILE:
             raise ConfigError(f"{path}: a config may have at most {LARGEST_FILE} characters")
+        _check_depth(path, text)
         keys = tomllib.loads(text)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
@@ -69,11 +74,20 @@ def read_file(path: Path, names: Names) -> ConfigFile:
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
     if isinstance(version := keys.get("version"), int) and version > FORMAT_VERSION:
-        raise ConfigError(f"{path}: version {version} needs a newer opreg; this one reads {FORMAT_VERSION}")
+        raise ConfigError(f"{path}: version {quoted(version)} needs a newer opreg; this one reads {FORMAT_VERSION}")
     config = parse(ConfigFile, keys, str(path), names)
     if config.profile and config.profile != NO_PROFILE:  # relative to the file that names it
-        return config.model_copy(update={"profile": str(path.parent / Path(config.profile).expanduser())})
+        try:
+            return config.model_copy(update={"profile": str(path.parent / expanded(config.profile))})
+        except ConfigError as error:
+            raise ConfigError(f"{path}: profile: {error}") from None
     return config
+
+
+def _check_depth(path: Path, text: str) -> None:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.lstrip().startswith("#") and len(_DOTS.findall(line)) > MOST_DOTS:
+            raise ConfigError(f"{path}: line {number} has more than {MOST_DOTS} dots, and no key is nested that deeply")
 
 
 def read_profile(path: Path, names: Names) -> ConfigFile:

@@ -32,9 +32,10 @@ def file(tmp_path):
         TEXT.replace("\n", "\r\n"),
         "\ufeff" + TEXT,
         TEXT.upper(),
+        "# A sentence. " * 100 + "\n" + TEXT.replace("7", "7  # " + "." * 100),
         TEXT.replace("float16", "fp16").replace("max_", "max-"),
     ],
-    ids=["clean", "CRLF", "BOM", "upper case", "other spellings"],
+    ids=["clean", "CRLF", "BOM", "upper case", "many dots", "other spellings"],
 )
 def test_a_rule_matches_by_operator_dtype_and_tokens(content, file):
     registry.configure(file(content))
@@ -71,6 +72,13 @@ def test_the_nearer_source_wins(file, monkeypatch):
         ("version = 2", "needs a newer opreg"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
         ("#" * 2**21, "at most"),
+        ('profile = "~no-such-user/p.toml"', "profile: .*home folder that is unknown"),
+        ('profile = "a\\u0000b"', "profile: .*NUL"),
+        ("\nverify" + ".a" * 500_000 + " = 1", "line 2 has more than 64 dots"),
+        ("verify = " + "{a = " * 200 + "1" + "}" * 200, "verify: .*boolean"),
+        ("[[rules]]\ndevice = " + ("[\n{" + "a." * 60 + "a = ") * 30 + "1" + "}]" * 30, "nested too deeply"),
+        ("version = 0x" + "f" * 9000, "needs a newer opreg"),
+        ("prefer = [" + '"x",' * 200_000 + "]", r"prefer\[0\]: unknown backend"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -79,6 +87,25 @@ def test_a_bad_file_is_named_and_leaves_the_old_config_in_force(content, cause, 
     with pytest.raises(ConfigError, match=f"a config.toml.*{cause}"):
         registry.configure(file(content))
     assert chosen() == "torch"
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['prefer = ["{}"]', "{} = 1", 'verify = "{}"', '[[rules]]\ndtype = "{}"', 'profile = "~{}"', "[{}]\n[{}]"],
+)
+def test_a_huge_name_is_not_echoed_whole(content, file):
+    with pytest.raises(ConfigError, match=r"a config\.toml") as raised:
+        registry.configure(file(content.replace("{}", "x" * 500_000)))
+    assert len(str(raised.value)) <= 1000
+
+
+@pytest.mark.parametrize(("path", "cause"), [("~no-such-user/c.toml", "home folder"), ("a\0.toml", "NUL")])
+def test_a_path_that_names_no_file_is_refused_for_a_config_and_reported_for_a_profile(path, cause, caplog):
+    with pytest.raises(ConfigError, match=cause):
+        registry.configure(path)
+    with registry.use(profile=path):
+        assert chosen() == "cpp"
+    assert cause in caplog.text
 
 
 def test_a_misspelt_variable_or_override_is_an_error(monkeypatch):
