@@ -1,5 +1,6 @@
 """Reaching FlashInfer, which is imported by the first call, and what all of its kernels ask of a tensor."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -12,7 +13,12 @@ from torch import Tensor
 from opreg import Call, kit
 from opreg.kit import declines_strides, is_aligned
 
+DTYPES = (torch.float16, torch.bfloat16)
 HEAD_SIZES = (64, 128, 256)
+INDEX_LIMIT = 2**31  # the kernels compute offsets in 32 bits
+MOST_HEADS = 2**16 - 1  # heads lie along a grid's y or z axis
+TOKEN_ELEMENTS = 8192  # for kernels that give a token one block: 1024 threads with 8 elements each
+LN_2 = math.log(2)  # FlashInfer's lse is in base 2
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -44,11 +50,17 @@ def declines_layout(call: Call, head_size: int, *names: str) -> str | None:
 
 
 def declines_size(call: Call, *names: str) -> str | None:
+    """An expanded tensor counts in full, since its result or its copy is that large."""
     for name in names:
         tensor = call.tensors[name]
-        if sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True)) >= 2**31:
+        span = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides, strict=True))
+        if span >= INDEX_LIMIT or tensor.numel() > INDEX_LIMIT:
             return f"has 32-bit offsets, and {name} spans more elements"
     return None
+
+
+def declines_heads(heads: int) -> str | None:
+    return f"takes at most {MOST_HEADS} heads" if heads > MOST_HEADS else None
 
 
 def aligned_pair(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,108 +1,83 @@
-"""`paged_attention`, planned once for each `PagedBatch` and set of options."""
+"""Attention over a paged cache, planned once for each `PagedBatch` and set of options."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg import Call, PagedBatch
-from opreg.kit import CacheShape, TensorInfo
-from opreg_flashinfer import library, planning
-from opreg_flashinfer.planning import Result, Rows
+from opreg import PagedBatch
+from opreg.kit import MOST_KEYS, CacheShape
+from opreg_flashinfer.planning import Result, Rows, Scoring, bounds_of, new_workspace, new_wrapper
 
 
-def declines(call: Call) -> str | None:
-    if isinstance(call.k_scale, TensorInfo) or isinstance(call.v_scale, TensorInfo):
-        return "takes k_scale and v_scale as numbers, not as tensors"
-    if call.key_cache.strides != call.value_cache.strides:
-        return "needs both caches to have the same strides"
-    layout = library.declines_layout(call, call.query.shape[-1], "query", "key_cache", "value_cache")
-    return layout or library.declines_size(call, "query", "key_cache") or planning.declines_options(call)
+@dataclass(frozen=True)
+class Plan:
+    rows: Rows
+    parts: list[tuple[slice, Any]]  # a run of the computed rows, and the wrapper that was planned for it
+
+    @classmethod
+    def of(
+        cls, kernel: str, query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, scoring: Scoring
+    ) -> "Plan":
+        cache, heads = CacheShape.of(key_cache, layout), query.shape[1]
+        table, keys = batch.block_table.cpu(), batch.kv_lens.cpu().long()
+        bounds = torch.arange(len(query) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.cpu().long()
+        is_used = _used_blocks(table.shape[1], cache.block_size, keys, bounds.diff(), scoring.window)
+        has_bad_block = (is_used & ((table < 0) | (table >= cache.blocks))).any(dim=1)
+        is_spoilt = has_bad_block | (keys < 0) | (keys > table.shape[1] * cache.block_size)
+        rows = Rows.of(query, bounds, keys, is_spoilt, scoring.causal)
+        if not rows.counts.any():
+            return cls(rows, [])
+        blocks, workspace = is_used.sum(dim=1), new_workspace(query.device)
+        parts, first_row = [], 0
+        for sequences in _runs(rows.counts.nonzero()[:, 0], blocks * cache.block_size):
+            counts = rows.counts[sequences]
+            wrapper = new_wrapper("Paged", kernel, layout, workspace, counts, heads, cache.heads)
+            wrapper.plan(
+                bounds_of(counts),
+                bounds_of(blocks[sequences]),
+                table[sequences][is_used[sequences]].int(),
+                ((keys[sequences] - 1) % cache.block_size + 1).int(),
+                heads,
+                cache.heads,
+                cache.head_size,
+                cache.block_size,
+                causal=scoring.causal,
+                q_data_type=query.dtype,
+                kv_data_type=key_cache.dtype,
+                **scoring.options(),
+            )
+            end = first_row + int(counts.sum())
+            parts.append((slice(first_row, end), wrapper))
+            first_row = end
+        return cls(rows, parts)
+
+    def attend(
+        self,
+        query: Tensor,
+        caches: tuple[Tensor, Tensor],
+        k_scale: float | None,
+        v_scale: float | None,
+        return_lse: bool,
+    ) -> Result:
+        def run(queries: Tensor, out: Tensor, lse: Tensor | None) -> None:
+            for part, wrapper in self.parts:
+                results = {} if lse is None else {"lse": lse[part], "return_lse": True, "lse_base": "ln"}
+                wrapper.run(queries[part], caches, k_scale=k_scale, v_scale=v_scale, out=out[part], **results)
+
+        return self.rows.fill(query, run, return_lse)
 
 
-def prepare(call: Call) -> str:
-    kernel = planning.kernel_for(call)
-    planning.build_batch_module(call, kernel, call.key_cache.dtype)
-    return kernel
+def _used_blocks(width: int, block_size: int, keys: Tensor, queries: Tensor, window: int | None) -> Tensor:
+    """Bool [sequences, width]. Blocks before a window are left out, since their entries may be anything."""
+    unseen = (keys - queries - window + 1).clamp(min=0) if window else torch.zeros_like(keys)
+    starts = torch.arange(width) * block_size
+    return (starts < keys[:, None]) & (starts + block_size > unseen[:, None])
 
 
-def paged_attention(
-    kernel: str,
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    batch: PagedBatch,
-    *,
-    layout: str = "NHD",
-    soft_cap: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    scale: float | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
-    return_lse: bool = False,
-) -> Result:
-    key = (
-        "flashinfer",
-        kernel,
-        query.shape,
-        query.dtype,
-        key_cache.shape,
-        key_cache.dtype,
-        layout,
-        soft_cap,
-        causal,
-        window,
-        scale,
-    )
-    if key not in batch.plans:
-        options = planning.scoring(soft_cap, window, scale)
-        batch.plans[key] = _plan(kernel, query, key_cache, batch, layout, causal, window, options)
-    rows, wrapper = batch.plans[key]
-    caches = library.aligned_pair(key_cache, value_cache)
-
-    def run(queries: Tensor, **results: Any) -> Any:
-        return wrapper.run(queries, caches, k_scale=k_scale, v_scale=v_scale, **results)
-
-    result: Result = rows.fill(query, run, return_lse)
-    return result
-
-
-def _plan(
-    kernel: str,
-    query: Tensor,
-    key_cache: Tensor,
-    batch: PagedBatch,
-    layout: str,
-    causal: bool,
-    window: int | None,
-    options: dict[str, Any],
-) -> tuple[Rows, Any]:
-    """Blocks before a window are left out, since their entries may be anything."""
-    cache = CacheShape.of(key_cache, layout)
-    table, keys = batch.block_table.cpu(), batch.kv_lens.cpu().long()
-    bounds = torch.arange(len(query) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.cpu().long()
-    unseen = (keys - bounds.diff() - window + 1).clamp(min=0) if window else torch.zeros_like(keys)
-    starts = torch.arange(table.shape[1]) * cache.block_size
-    is_used = (starts < keys[:, None]) & (starts + cache.block_size > unseen[:, None])
-    has_bad_block = (is_used & ((table < 0) | (table >= cache.blocks))).any(dim=1)
-    is_spoilt = has_bad_block | (keys < 0) | (keys > table.shape[1] * cache.block_size)
-    rows = Rows.of(query, bounds, keys, is_spoilt, causal)
-    if not (is_live := rows.counts > 0).any():
-        return rows, None
-    wrapper = planning.new_wrapper("Paged", query.device, layout, kernel)
-    wrapper.plan(
-        planning.bounds_of(rows.counts[is_live]),
-        planning.bounds_of(is_used[is_live].sum(dim=1)),
-        table[is_used & is_live[:, None]].int(),
-        ((keys[is_live] - 1) % cache.block_size + 1).int(),
-        query.shape[1],
-        cache.heads,
-        cache.head_size,
-        cache.block_size,
-        causal=causal,
-        q_data_type=query.dtype,
-        kv_data_type=key_cache.dtype,
-        **options,
-    )
-    return rows, wrapper
+def _runs(sequences: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+    """`sequences` in runs whose blocks hold at most 2**31 slots, which FA2 counts in 32 bits. One run is usual."""
+    before = slots[sequences].cumsum(0) - slots[sequences]
+    _, lengths = torch.unique_consecutive(before // MOST_KEYS, return_counts=True)
+    return sequences.split_with_sizes(lengths.tolist())

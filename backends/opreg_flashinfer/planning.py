@@ -1,46 +1,66 @@
-"""What FlashInfer's planned kernels share. Planning reads the lengths on the host, and checks them there."""
+"""What FlashInfer's attention kernels share. Planning reads the lengths on the host, and checks them there."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opreg import Call
-from opreg.kit import Extent, aligned, first_bad_bound, gpu_of
+from opreg.kit import MOST_KEYS, aligned, first_bad_bound
 from opreg_flashinfer import library
 
-WORKSPACE_BYTES = 2**27  # the size that FlashInfer recommends
-LONGEST_SHORT_QUERY = 128  # the Hopper kernel never splits the keys, so short queries leave it idle
+DECODE, FA2, FA3 = "decode", "fa2", "fa3"
+
+# The size that FlashInfer recommends. It splits the keys only while that fills the SMs, so partial results take about
+# 130 KB for each SM and 1 KB for each head, whatever the batch.
+WORKSPACE_BYTES = 2**27
+DEFAULT_PLAN_BYTES = 2**23  # what a wrapper allocates by itself
 
 Result = Tensor | tuple[Tensor, Tensor]
 
 
-def declines_options(call: Call) -> str | None:
-    return (
-        "takes a row's maximum before scaling, so needs a positive scale"
-        if call.scale is not None and call.scale <= 0
-        else None
-    )
+class Scoring(NamedTuple):
+    """How a query scores and masks the keys."""
+
+    soft_cap: float
+    causal: bool
+    window: int | None
+    scale: float | None
+
+    @classmethod
+    def of(cls, soft_cap: float | None, causal: bool, window: int | None, scale: float | None) -> "Scoring":
+        """No sequence has more than MOST_KEYS, and a larger window would overflow."""
+        return cls(float(soft_cap or 0), causal, window and min(window, MOST_KEYS), scale and float(scale))
+
+    def options(self) -> dict[str, Any]:
+        """Under FlashInfer's names."""
+        return {"logits_soft_cap": self.soft_cap, "window_left": (self.window or 0) - 1, "sm_scale": self.scale}
 
 
-def kernel_for(call: Call) -> str:
-    """Only "fa2" starts reading at the window's first key, and takes a float8 cache with a wider query."""
-    extent = Extent.of(call)
-    is_plain = call.window is None and extent.stored == call.dtype
-    is_hopper = gpu_of(call.device).sm == 90
-    return "fa3" if is_hopper and is_plain and extent.longest_query > LONGEST_SHORT_QUERY else "fa2"
+def new_workspace(device: torch.device) -> Tensor:
+    return torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
-def scoring(soft_cap: float | None, window: int | None, scale: float | None) -> dict[str, Any]:
-    window_left = -1 if window is None else min(window - 1, 2**30)
-    return {"logits_soft_cap": float(soft_cap or 0), "window_left": window_left, "sm_scale": scale}
+def new_wrapper(
+    kind: str, kernel: str, layout: str, workspace: Tensor, counts: Tensor, heads: int, kv_heads: int
+) -> Any:
+    """A "Paged" or "Ragged" wrapper, with room for the plan of sequences that have `counts` queries."""
+    wrapper = getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(workspace, layout, backend=kernel)
+    if (size := plan_bytes(kernel, int(counts.sum()), len(counts), heads, kv_heads)) > DEFAULT_PLAN_BYTES:
+        wrapper.reset_workspace_buffer(workspace, workspace.new_empty(size))
+    return wrapper
 
 
-def new_wrapper(kind: str, device: torch.device, layout: str, kernel: str) -> Any:
-    workspace = torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-    return getattr(library.flashinfer(), f"BatchPrefillWith{kind}KVCacheWrapper")(workspace, layout, backend=kernel)
+def plan_bytes(kernel: str, tokens: int, sequences: int, heads: int, kv_heads: int) -> int:
+    """An upper bound on the int32 arrays that FlashInfer's scheduler.cuh makes."""
+    if kernel == FA3:  # seven for each tile of 128 queries; up to 4096 tiles, each head has a schedule of its own
+        tiles = tokens // 128 + sequences
+        entries = 7 * max(tiles, heads * min(tiles, 4096))
+    else:  # three for each tile of 16 or more rows of a GQA group, one for each sequence and one for each token
+        tiles = tokens * (heads // kv_heads) // 16 + sequences
+        entries = 3 * tiles + sequences + tokens
+    return 4 * entries + 2**16  # the rest grows only with the number of SMs
 
 
 def bounds_of(counts: Tensor) -> Tensor:
@@ -73,11 +93,14 @@ class Rows:
         every = torch.arange(len(query), device=query.device)
         return cls(torch.zeros(0), every[:0], every)
 
-    def fill(self, query: Tensor, run: Callable[..., Any], return_lse: bool) -> Result:
-        """The whole result, with `run` as a wrapper's, but for its keys and values."""
+    def fill(self, query: Tensor, run: Callable[[Tensor, Tensor, Tensor | None], None], return_lse: bool) -> Result:
+        """The whole result. `run` takes the computed rows of the query, and fills in their `out` and any `lse`."""
 
         def compute(rows: Tensor, return_lse: bool) -> Any:
-            return run(rows, out=rows.new_empty(rows.shape), return_lse=return_lse, lse_base="ln")
+            out = rows.new_empty(rows.shape)
+            lse = rows.new_empty(rows.shape[:-1], dtype=torch.float32) if return_lse else None
+            run(rows, out, lse)
+            return (out, lse) if return_lse else out
 
         if self.computed is None and len(query):
             result: Result = compute(aligned(query), return_lse)
@@ -92,10 +115,3 @@ class Rows:
 
 def keyless(query: Tensor) -> tuple[Tensor, Tensor]:
     return query.new_zeros(query.shape), query.new_full(query.shape[:-1], -torch.inf, dtype=torch.float32)
-
-
-def build_batch_module(call: Call, kernel: str, kv_dtype: torch.dtype) -> None:
-    size, has_window = call.query.shape[-1], call.window is not None
-    dtypes = call.dtype, kv_dtype, call.dtype, torch.int32
-    variant = *dtypes, size, size, 0, has_window, bool(call.soft_cap), False, False
-    library.flashinfer().prefill.get_batch_prefill_module(kernel, *variant)

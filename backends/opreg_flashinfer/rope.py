@@ -1,11 +1,12 @@
 """`rope`. The kernel gets a table of just the call's rows, with NaN for a position that has none."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg import Call
+from opreg import Call, registry
 from opreg_flashinfer import library
 
 
@@ -17,9 +18,21 @@ def declines(call: Call) -> str | None:
     for rows in (call.query, call.key) if call.positions.ndim == 2 and call.inplace else ():
         if rows.stride(0) != rows.shape[1] * rows.stride(1):
             return "needs the sequences of a batch to follow each other in memory"
-    return library.declines_layout(call, call.head_size, "query", "key")
+    heads = sum(math.prod(rows.shape[call.positions.ndim :]) for rows in (call.query, call.key)) // call.head_size
+    return library.declines_layout(call, call.head_size, "query", "key") or library.declines_heads(heads)
 
 
+@registry.implement(
+    "rope",
+    backend="flashinfer",
+    devices=["cuda"],
+    dtypes=library.DTYPES,
+    features=["strided"],
+    graph_safe=True,
+    symbolic=True,
+    declines=declines,
+    prepare=library.with_module("rope"),
+)
 def rope(
     flashinfer: Any,
     positions: Tensor,
