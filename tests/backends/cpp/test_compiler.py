@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from opreg import registry
+from opreg import kit, registry
 from opreg_cpp import compiler
 from support import case_arguments
 
@@ -27,7 +27,7 @@ def test_cxx_means_the_same_in_the_builds_own_folder(tmp_path, monkeypatch, name
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("CXX", named)
-    assert compiler.command() == [word.format(tmp_path) for word in words]
+    assert kit.cxx_command() == [word.format(tmp_path) for word in words]
     assert compiler.unavailable(torch.device("cpu")) is None
 
 
