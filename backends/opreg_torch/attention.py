@@ -137,6 +137,7 @@ def paged_attention(
 
 @implement("merge_attention", features=["strided"])
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    lse_a, lse_b = (lse.masked_fill(lse == torch.inf, -torch.inf) for lse in (lse_a, lse_b))
     out, lse = merge(out_a, lse_a, out_b, lse_b)
     return out.to(out_a.dtype).contiguous(), lse.contiguous()
 

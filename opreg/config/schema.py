@@ -23,6 +23,7 @@ class Names:
 
     backend: Collection[str]
     operator: Collection[str]
+    dtypes: Collection[torch.dtype]
 
 
 def _known(kind: str) -> AfterValidator:
@@ -40,6 +41,11 @@ def _device(name: object) -> str:
     if not is_device(plain):
         raise ValueError(unknown("device", str(name), ["cpu", "cuda", "mps", "xla", "xpu"]))
     return plain
+
+
+def _dtype(name: Any, info: ValidationInfo) -> str:
+    assert isinstance(info.context, Names)
+    return dtype_name(parse_dtype(name, info.context.dtypes))
 
 
 def _split(names: object) -> object:
@@ -81,7 +87,7 @@ class Rule(_Table):
 
     op: Annotated[str, _known("operator")] | None = None
     device: Annotated[str, BeforeValidator(_device)] | None = None
-    dtype: Annotated[str, BeforeValidator(lambda name: dtype_name(parse_dtype(name)))] | None = None
+    dtype: Annotated[str, BeforeValidator(_dtype)] | None = None
     min_tokens: int = Field(default=0, ge=0, strict=True)
     max_tokens: int | None = Field(default=None, ge=0, strict=True)
     prefer: Backends = Field(min_length=1)

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opreg.core.call import Bundle
@@ -26,3 +27,10 @@ class PagedBatch(Bundle):
     max_q_len: int | None = None
     max_kv_len: int | None = None
     plans: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
+    # A compiled graph passes only tensors and numbers. This one empty tensor carries `plans` through it.
+    _token: list[Tensor] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling() and isinstance(self.kv_lens, Tensor):
+            self._token.append(token := self.kv_lens.new_empty(0))
+            vars(token)["plans"] = self.plans

@@ -95,7 +95,7 @@ def kind_of(value: Any) -> Any:
     if isinstance(value, Bundle):
         return value.kind
     if isinstance(value, (list, tuple)):
-        return *value, *map(type, value)
+        return tuple, *value, *map(type, value)
     return value, type(value)  # 1, 1.0 and True are equal, but not equally valid
 
 

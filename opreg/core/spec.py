@@ -3,7 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any
@@ -97,7 +97,9 @@ class OpSpec:
     workload: the arguments with which a model calls it, for tuning and warm-up; None if it never would
     compact: an equivalent call without the parts of a huge written argument that it does not touch
     allocate: takes the arguments by name, and returns empty results; by default torch.compile runs `reference`
-    apart: for torch.compile, has the same effect through calls `run(op, arguments)` that each write one cache
+    apart: has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
+        overlap and, under torch.compile, those that are views of one tensor
+    caches_agree: given the arguments, whether caches that overlap get the same values wherever they do
     gradient: the backward pass, for an operator without `writes`
     head_dims: given the arguments, the dimension of heads in each argument and result that has one
     bundles: the class of each argument that is a bundle
@@ -125,6 +127,7 @@ class OpSpec:
     compact: Callable[[Arguments], Arguments] | None = None
     allocate: Callable[..., Any] | None = None
     apart: Callable[[Run, Arguments], None] | None = None
+    caches_agree: Callable[[Arguments], bool] | None = None
     gradient: Gradient | None = None
     head_dims: Callable[[Arguments], Mapping[str, int]] | None = None
     bundles: Mapping[str, type[Bundle]] = field(default_factory=dict)
@@ -197,8 +200,17 @@ def check_types(spec: OpSpec, arguments: Arguments) -> None:
         validation.check_types(arguments, spec.annotations)
 
 
-def metadata_of(spec: OpSpec, arguments: Arguments) -> Call:
-    frozen = map_tensors(TensorInfo.of, arguments)
+def check_option_types(spec: OpSpec, arguments: Arguments) -> None:
+    """For a traced call, whose tensors and sizes may be torch's stand-ins."""
+    with validation.naming(spec.name):
+        validation.check_options(arguments, spec.annotations)
+
+
+def metadata_of(spec: OpSpec, arguments: Arguments, device: torch.device | None = None) -> Call:
+    """With `device`, as if every tensor lay there."""
+    frozen = map_tensors(
+        TensorInfo.of if device is None else lambda x: replace(TensorInfo.of(x), device=device), arguments
+    )
     return Call(frozen[spec.primary].device, frozen[spec.primary].dtype, MappingProxyType(frozen))
 
 

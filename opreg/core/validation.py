@@ -15,6 +15,8 @@ from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
 
 FEW = 64  # indices that Python compares sooner than torch starts a reduction
+MOST_WOVEN = 2**18  # elements of a view whose offsets are listed to see whether one repeats
+FLOAT32 = torch.finfo(torch.float32)
 
 
 @contextmanager
@@ -62,16 +64,22 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def check_types(arguments: Mapping[str, Any], annotations: Mapping[str, Any], prefix: str = "") -> None:
-    for name, value in arguments.items():
-        if not _fits(value, annotations[name]):
-            came = TensorInfo.of(value) if isinstance(value, Tensor) else reprlib.repr(value)
-            need(False, prefix + name, f"{came} ({type(value).__name__})", _in_words(annotations[name]))
-        if isinstance(value, Bundle):
-            check_types(value.members(), value.annotations(), f"{name}.")
+def check_types(arguments: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
+    check_options(arguments, annotations)
     for name, tensor in named_tensors(arguments):
         need(is_plain(tensor), name, f"a {type(tensor).__name__}", "a plain tensor")
         need(tensor.layout == torch.strided and not tensor.is_nested, name, "sparse or nested", "dense")
+
+
+def check_options(arguments: Mapping[str, Any], annotations: Mapping[str, Any], prefix: str = "") -> None:
+    for name, value in arguments.items():
+        if not _fits(value, annotations[name]):
+            came = (
+                f"{dtype_name(value.dtype)} {list(value.shape)}" if isinstance(value, Tensor) else reprlib.repr(value)
+            )
+            need(False, prefix + name, f"{came} ({type(value).__name__})", _in_words(annotations[name]))
+        if isinstance(value, Bundle):
+            check_options(value.members(), value.annotations(), f"{name}.")
 
 
 def check_devices(call: Call, primary: str, anywhere: Sequence[str]) -> None:
@@ -83,8 +91,26 @@ def check_devices(call: Call, primary: str, anywhere: Sequence[str]) -> None:
 def check_writable(call: Call, written: Iterable[str]) -> None:
     for name in written:
         tensor = call.tensors[name]
-        repeats = any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True))
-        need(not repeats or tensor.numel() == 0, name, "an expanded view", "writable: clone it first")
+        if _repeats_an_element(tensor):
+            kind = "an expanded view" if 0 in tensor.strides else "a view whose elements share memory"
+            need(False, name, kind, "writable: clone it first")
+
+
+def _repeats_an_element(tensor: TensorInfo) -> bool:
+    reach = 0
+    for size, stride in sorted(zip(tensor.shape, tensor.strides, strict=True), key=lambda dim: dim[1]):
+        if stride <= reach and size > 1:
+            break
+        reach += (size - 1) * stride
+    else:
+        return False
+    # The dimensions do not nest, but may still weave past each other.
+    if (count := int(tensor.numel())) == 0 or count > MOST_WOVEN:
+        return count > 0
+    offsets = {0}
+    for size, stride in zip(map(int, tensor.shape), map(int, tensor.strides), strict=True):
+        offsets = {offset + index * stride for offset in offsets for index in range(size)}
+    return len(offsets) < count
 
 
 def _fits(value: object, annotation: Any) -> bool:
@@ -96,7 +122,7 @@ def _fits(value: object, annotation: Any) -> bool:
     if origin is Sequence:
         return isinstance(value, (list, tuple)) and all(_fits(item, options[0]) for item in value)
     if annotation in (int, float):
-        return isinstance(value, (int, annotation)) and not isinstance(value, bool)
+        return isinstance(value, (int, annotation, torch.SymInt)) and not isinstance(value, bool)
     return annotation is Any or isinstance(value, origin or annotation)
 
 

@@ -65,7 +65,8 @@ class Catalog:
         return self.backend(implementation.backend).failure or self._tables.failures.get(implementation)
 
     def names(self) -> Names:
-        return Names(backend=self.backends().keys(), operator=self.specs().keys())
+        dtypes = {dtype for spec in self.specs().values() for dtype in spec.dtypes}
+        return Names(self._tables.backends.keys(), self._tables.specs.keys(), dtypes)
 
 
 class CatalogEditor:

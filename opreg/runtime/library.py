@@ -1,9 +1,10 @@
-"""An operator as `torch.ops.opreg.NAME`, which torch.compile and autograd can record.
+"""An operator as `torch.ops.opreg.NAME`, which torch's compiler, tracers, autograd and vmap can see.
 
 Its kernel is the ordinary eager call, so checks and selection happen when it runs, not when it is traced.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -11,34 +12,41 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from opreg.core.call import as_tuple
+from opreg.core.call import Bundle, as_tuple, named_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, OpSpec, caches_of
+from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
+from opreg.runtime import transforms
 from opreg.runtime.schema import Schema
+from opreg.runtime.staging import through_temporaries
 
 _LIBRARY = torch.library.Library("opreg", "FRAGMENT")
 
 
 class LibraryOp:
     def __init__(
-        self, spec: OpSpec, fetch: Callable[..., Callable[..., Any]], others: Mapping[str, "LibraryOp"]
+        self, spec: OpSpec, fetch: Callable[[str | None], Callable[..., Any]], others: Mapping[str, "LibraryOp"]
     ) -> None:
         """`fetch(backend)` returns the eager operator. `others` are those that the spec may name."""
         self._spec, self.fetch, self._others = spec, fetch, others
-        self._caches = tuple(caches_of(spec))
+        self._names, self._caches = tuple(spec.signature.parameters), tuple(caches_of(spec))
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
         try:
             self.schema = Schema(spec)
         except KeyError as error:
-            self._obstacle: str | None = f"torch.library has no type for an argument annotated {error}"
+            self.obstacle: str | None = f"torch.library has no type for an argument annotated {error}"
             return
-        self._obstacle = None
-        parameters = f"str? backend, {self.schema.declaration(spec.writes)}"
-        self.op = _define(spec.name, parameters, len(spec.results), self._forward, self._fake)
+        self.obstacle = None
+        parameters, results = f"str? backend, {self.schema.declaration(())}", len(spec.results)
+        writing = f"str? backend, {self.schema.declaration(spec.writes)}"
+        self.op = _define(spec.name, writing, results, self._forward, self._fake)
+        torch.library.register_vmap(self.op, self._map, lib=_LIBRARY)
+        if spec.writes:  # `torch.func.functionalize` takes no operator that writes
+            twins = (partial(self._on_copies, run) for run in (self._forward, self._fake))
+            self._functional_op = _define(f"{spec.name}_functional", parameters, results + len(spec.writes), *twins)
         if spec.gradient:
-            parameters = f"Tensor[] gradients, {parameters}"
+            parameters, results = f"Tensor[] gradients, {parameters}", len(spec.gradient.of)
             self._backward_op = _define(
-                f"{spec.name}_gradients", parameters, len(spec.gradient.of), self._backward, self._fake_backward
+                f"{spec.name}_gradients", parameters, results, self._backward, self._fake_backward
             )
             torch.library.register_autograd(self.op, self._differentiate, setup_context=self._keep, lib=_LIBRARY)
             torch.library.register_autograd(self._backward_op, self._refuse_second_order, lib=_LIBRARY)
@@ -46,40 +54,63 @@ class LibraryOp:
     def __call__(self, backend: str | None, arguments: Arguments) -> Any:
         """torch.compile traces this."""
         spec = self._spec
-        if self._obstacle:
-            raise InvalidInputError(f"{spec.name} runs only eagerly, on plain tensors: {self._obstacle}")
-        for slot, value in zip(self.schema.slots, self.schema.flatten(arguments), strict=True):
-            is_wanted = isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()
-            if is_wanted and slot.name not in self._differentiable:
+        if self.obstacle:
+            raise InvalidInputError(f"{spec.name} runs only eagerly, on plain tensors: {self.obstacle}")
+        for name, tensor in named_tensors(arguments):
+            if tensor.requires_grad and torch.is_grad_enabled() and name not in self._differentiable and name != OUT:
                 raise InvalidInputError(
-                    f"{spec.name}: {slot.name} requires a gradient, which this operator does not compute; "
+                    f"{spec.name}: {name} requires a gradient, which this operator does not compute; "
                     "detach it, or call under torch.no_grad() or torch.inference_mode()"
                 )
         # Inductor copies the second of two written views of one storage and, with dynamic shapes, misplaces
         # them. So caches are made static and, if they share a storage, written one at a time.
         caches = [arguments[name] for name in self._caches if arguments[name] is not None]
-        if caches and torch.compiler.is_dynamo_compiling():
-            for cache in caches:
+        if caches and torch.compiler.is_compiling():
+            for cache in caches if torch.compiler.is_dynamo_compiling() else ():
                 torch._dynamo.mark_static(cache)
             if spec.apart and len(_storages(caches)) < len(caches):
-                return spec.apart(lambda op, given: self._others[op].record(backend, given), arguments)
-        return self.record(backend, arguments)
+                return spec.apart(partial(self._record_part, backend), arguments)
+        return self._record(backend, arguments)
 
-    def record(self, backend: str | None, arguments: Arguments) -> Any:
-        spec, given = self._spec, dict(arguments)
-        varying = [name for name in spec.writes if name not in self._caches and arguments[name] is not None]
-        for name in varying:  # their tokens vary, so they cannot be static
-            given[name] = arguments[name].clone()
-        returned = self.op(backend, *self.schema.flatten(given))
-        for name in varying:
-            arguments[name].copy_(given[name])
-        destinations = spec.destinations(arguments)
-        results = list(as_tuple(returned))
-        for number, name in enumerate(spec.results):
-            if name in destinations:
-                results[number] = _deliver(spec.name, name, results[number], arguments[name])
+    def _record(self, backend: str | None, arguments: Arguments) -> Any:
+        return through_temporaries(self._spec, arguments, self._caches, partial(self._call_op, backend))
+
+    def apart(self, backend: str | None, arguments: Arguments) -> None:
+        """Write one cache at a time, eagerly."""
+
+        def run(op: str, given: Arguments) -> None:
+            other, named, own = self._part(backend, op, given)
+            other.fetch(named)(**own)
+
+        assert self._spec.apart
+        self._spec.apart(run, arguments)
+
+    def _record_part(self, backend: str | None, op: str, given: Arguments) -> None:
+        other, named, own = self._part(backend, op, given)
+        other._record(named, own)
+
+    def _part(self, backend: str | None, op: str, given: Arguments) -> tuple["LibraryOp", str | None, Arguments]:
+        """Who does a part of this operator's work, on what. A variant's name means nothing to another operator."""
+        other = self._others[op]
+        named = backend if backend is None or other is self else backend.partition("/")[0]
+        return other, named, {name: value for name, value in given.items() if name in other._names}
+
+    def _call_op(self, backend: str | None, arguments: Arguments) -> Any:
+        spec = self._spec
+        values = [*self.schema.flatten(arguments), *(_token_of(arguments[name]) for name in spec.bundles)]
+        written = [arguments[name] for name in spec.writes]
+        if not torch.compiler.is_dynamo_compiling() and any(
+            x is not None and transforms.is_functional(x) for x in written
+        ):
+            results = as_tuple(self._functional_op(backend, *values))
+            for tensor, contents in zip(written, results[len(spec.results) :], strict=True):
+                if tensor is not None:
+                    tensor.copy_(contents)
+            results = results[: len(spec.results)]
+        else:
+            results = as_tuple(self.op(backend, *values))
         if spec.allocate is None:
-            return tuple(results) if len(results) > 1 else results[0] if results else None
+            return results if len(results) > 1 else results[0] if results else None
         form = spec.allocate(**arguments)
         if not isinstance(form, tuple):
             return results[0]
@@ -101,6 +132,28 @@ class LibraryOp:
         results = (spec.allocate or spec.reference)(**arguments) if spec.results else None
         return self._padded(results, len(spec.results), arguments)
 
+    def _on_copies(self, run: Callable[..., Any], backend: str | None, *values: Any) -> Any:
+        """The results, and then what the written arguments would become."""
+        spec, arguments = self._spec, self.schema.unflatten(values)
+        copies = {name: None if arguments[name] is None else arguments[name].clone() for name in spec.writes}
+        results = as_tuple(run(backend, *self.schema.flatten(arguments | copies)))
+        return self._padded((*results, *copies.values()), len(results) + len(copies), arguments)
+
+    def _map(self, info: Any, dims: Sequence[Any], backend: str | None, *values: Any) -> tuple[Any, Any]:
+        """vmap, as a loop over the mapped dimension."""
+        spec, slots = self._spec, list(zip(self.schema.slots, values, dims[1:], strict=False))
+        for slot, value, dim in slots:
+            if slot.name in spec.writes and value is not None and dim is None:
+                raise InvalidInputError(f"{spec.name}: under vmap, {slot.name} must be mapped too, since it is written")
+        if info.batch_size == 0:
+            raise InvalidInputError(f"{spec.name}: vmap's dimension is empty, but must have at least one element")
+        results = []
+        for index in range(info.batch_size):
+            arguments = self.schema.unflatten([x.select(dim, index) if type(dim) is int else x for _, x, dim in slots])
+            results.append(as_tuple(self._padded(self.fetch(backend)(**arguments), len(spec.results), arguments)))
+        stacked = tuple(map(torch.stack, zip(*results, strict=True)))
+        return (stacked, (0,) * len(stacked)) if len(stacked) > 1 else (stacked[0], 0) if stacked else (None, None)
+
     def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         assert self._spec.gradient
         values = list(inputs)
@@ -113,13 +166,13 @@ class LibraryOp:
     def _differentiate(self, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         found = dict(zip(self._differentiable, as_tuple(self._backward_op(list(gradients), *values)), strict=True))
-        wanted = zip(self.schema.slots, ctx.needs_input_grad[1:], strict=True)
-        return None, *(found[slot.name] if is_needed is True else None for slot, is_needed in wanted)
+        names = dict(enumerate((slot.name for slot in self.schema.slots), start=1))
+        return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
     def _backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:
-        assert self._spec.gradient
-        arguments, by_name = (self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True)))
         gradient = self._spec.gradient
+        assert gradient
+        arguments, by_name = self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True))
         backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
         with torch.no_grad():
             found = gradient.compute(self.fetch(backend), arguments, by_name, *backward)
@@ -148,11 +201,21 @@ def _one_for_each_storage(tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_empty(len({StorageWeakRef(tensor.untyped_storage()) for tensor in tensors}))
 
 
+def _empty_beside(tensors: list[Tensor]) -> Tensor:
+    return tensors[0].new_empty(0)
+
+
 # Traced code cannot see storages, but it can see the length of this operator's result.
 _storages = _define("count_storages", "Tensor[] tensors", 1, _one_for_each_storage, _one_for_each_storage)
+# Opaque, so that a compiler cannot give two bundles the same buffer.
+_new_token = _define("new_token", "Tensor[] tensors", 1, _empty_beside, _empty_beside)
 
 
-def _deliver(op: str, name: str, result: Tensor, destination: Tensor) -> Tensor:
-    if destination.shape != result.shape or destination.dtype != result.dtype:
-        raise InvalidInputError(f"{op}: {name} must have the shape and the dtype of the result")
-    return destination.copy_(result)
+def _token_of(bundle: Bundle) -> Tensor | None:
+    """See `PagedBatch`. A bundle that was made in compiled code gets its token there, anew in each run."""
+    token: list[Tensor] | None = getattr(bundle, "_token", None)
+    if token is None:
+        return None
+    if not token:
+        token.append(_new_token([tensor for _, tensor in named_tensors(bundle.members())]))
+    return token[0]

@@ -6,12 +6,14 @@
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import combinations
+from operator import mul
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opreg.core.call import kind_of
+from opreg.core.validation import is_plain
 
 
 def read_in_python(writable: int, *values: Any) -> tuple[Hashable, bytes]:
@@ -20,23 +22,35 @@ def read_in_python(writable: int, *values: Any) -> tuple[Hashable, bytes]:
     The sizes are each tensor's shape and strides and each int, in turn, and then the distance of each of `neighbours`.
     The kind is everything else: dtypes, devices, other values, and the modes and transforms that torch is in.
     """
-    kind: list[Any] = [torch._C._dispatch_tls_local_include_set().raw_repr(), torch.is_grad_enabled()]
-    sizes = array("q")
+    kind: list[Any] = [active_keys().raw_repr(), torch.is_grad_enabled()]
+    sizes: list[int] = []
     for value in values:
         if isinstance(value, Tensor):
-            if (keys := torch._C._dispatch_keys(value)).has(torch.DispatchKey.Python):
+            if type(value) is not Tensor and not is_plain(value):
                 raise TypeError("not a plain tensor")  # its sizes may be symbols, which reading them would fix
-            kind.append((keys.raw_repr(), value.dtype, value.device, value.dim(), value.requires_grad))
-            sizes.extend((*value.shape, *value.stride()))
+            shape = value.shape
+            kind += (
+                torch._C._dispatch_keys(value).raw_repr(),
+                value.dtype,
+                value.device,
+                len(shape),
+                value.requires_grad,
+            )
+            sizes += *shape, *value.stride()
         elif is_size(value):
             kind.append(int)
             sizes.append(value)
         else:
-            kind.append(value is None or kind_of(value))
+            kind.append(None if value is None else kind_of(value))
     for first, second, distance in neighbours(writable, values):
         kind.append((first, second))
         sizes.append(distance)
-    return tuple(kind), sizes.tobytes()
+    return tuple(kind), array("q", sizes).tobytes()
+
+
+def active_keys() -> torch.DispatchKeySet:
+    """The dispatch keys that this thread's modes and transforms add to every call."""
+    return torch._C._dispatch_tls_local_include_set() - torch._C._dispatch_tls_local_exclude_set()
 
 
 def is_size(value: object) -> bool:
@@ -45,19 +59,21 @@ def is_size(value: object) -> bool:
 
 def neighbours(writable: int, values: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
     """The pairs of tensors, one at least writable, whose address ranges meet: two indices and the bytes between."""
-    ranges = [(index, *found) for index, value in enumerate(values) if writable and (found := _address_range(value))]
-    for (first, device, start, stop), (second, other_device, other_start, other_stop) in combinations(ranges, 2):
-        is_written = writable >> first & 1 or writable >> second & 1
-        if is_written and start < other_stop and other_start < stop and device == other_device:
+    ranges = []
+    for index, value in enumerate(values if writable else ()):
+        if (
+            isinstance(value, Tensor)
+            and (value.is_cpu or value.is_cuda)
+            and value.numel()
+            and (start := value.data_ptr())
+        ):
+            strides = value.stride()
+            elements = sum(map(mul, value.shape, strides)) - sum(strides) + 1
+            ranges.append((index, start, start + elements * value.itemsize))
+    for (first, start, stop), (second, other_start, other_stop) in combinations(ranges, 2):
+        meet = start < other_stop and other_start < stop
+        if meet and (writable >> first | writable >> second) & 1 and values[first].device == values[second].device:
             yield first, second, other_start - start
-
-
-def _address_range(value: object) -> tuple[torch.device, int, int] | None:
-    if not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda) or value.numel() == 0:
-        return None
-    last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-    start = value.data_ptr()
-    return (value.device, start, start + (last + 1) * value.itemsize) if start else None
 
 
 read: Callable[..., tuple[Hashable, bytes]] = read_in_python

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 
 from opreg.core.errors import NoBackendError, unknown
-from opreg.core.spec import Arguments, OpSpec
-from opreg.runtime import sharding, verification
+from opreg.core.spec import OpSpec
 from opreg.runtime.implementation import REFERENCE, qualified
 from opreg.runtime.library import LibraryOp
-from opreg.runtime.router import Router, reads_values
+from opreg.runtime.router import Router
 from opreg.runtime.selection import Explanation
 from opreg.runtime.state import state
 
@@ -37,12 +35,7 @@ class Operator:
         """Run this call on copies; return its largest error against the reference, or raise ParityError."""
         if backend is not None:
             return self._declaration.operator(backend).check(*args, **kwargs)
-        arguments = self._router.spec.bind(*args, **kwargs)
-        call = self._router.spec.describe(arguments)
-        policy = state.policy().on(call.device)
-        if reads_values(policy, call):
-            self._router.check_values(arguments)
-        return verification.bounded(self._router.build(policy, call)[0], arguments)
+        return self._router.verify(self._router.spec.bind(*args, **kwargs))
 
     def __repr__(self) -> str:
         named = qualified(self._router.selector.backend, self._router.selector.variant)
@@ -84,15 +77,10 @@ class Declaration:
                 cause = unknown("variant", variant, known) if known else "variant= needs a backend= that has variants"
                 raise NoBackendError(f"{self.spec.name}: {cause}")
         selector = state.selector(self.spec, backend, variant)
-        router = Router(selector, partial(self._through_torch, qualified(backend, variant)))
+        router = Router(selector, self.library)
         members = {"__call__": router.call, "__doc__": self.spec.reference.__doc__, "__module__": "opreg"}
         operator: Operator = type(self.spec.name, (Operator,), members)(self, router)
         return operator
-
-    def _through_torch(self, name: str | None, arguments: Arguments) -> Any:
-        if sharding.is_sharded(arguments):
-            return sharding.call(self._operators[name], self.spec, arguments)
-        return self.library(name, arguments)
 
 
 declarations: dict[OpSpec, Declaration] = {}

@@ -39,6 +39,7 @@ class ConfigKeys(TypedDict, total=False):
 class Registry:
     """Knows the operators and their implementations, and picks one for each call.
 
+    >>> from opreg import registry
     >>> rope = registry.get("rope")
     >>> with registry.use(prefer=["torch"]):
     ...     q, _ = rope(torch.tensor([0]), torch.ones(1, 2), None, 2, torch.tensor([[0.0, 1.0]]))

@@ -1,6 +1,7 @@
 """The slow path of a call: check it, choose an implementation, build it, and note what all that depended on."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -12,31 +13,48 @@ from torch import Tensor
 
 from opreg.config.policy import Policy
 from opreg.core import tracing
-from opreg.core.call import Call, TensorInfo, named_tensors
+from opreg.core.call import Call, TensorInfo, map_tensors, named_tensors
+from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, check_call, check_types, metadata_of
+from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, metadata_of
 from opreg.core.tracing import Question, Trace, TracedCall
-from opreg.runtime import fastpath, metadata, transforms, verification
+from opreg.core.validation import is_plain
+from opreg.runtime import fastpath, metadata, sharding, staging, transforms, verification
 from opreg.runtime.fastpath import Layout, Precedent, Route, Routes, Run
-from opreg.runtime.implementation import Implementation
-from opreg.runtime.selection import Selector
+from opreg.runtime.implementation import REFERENCE, Implementation, qualified
+from opreg.runtime.library import LibraryOp
+from opreg.runtime.selection import Explanation, Selector
+from opreg.runtime.staging import without_destinations
 from opreg.runtime.state import state
 
 
 class Router:
     """Makes the routes of one operator.
 
-    through_torch: runs the calls that torch must see
     capturing: whether its calls are captured in a CUDA graph; None if they may be either
     """
 
-    def __init__(
-        self, selector: Selector, through_torch: Callable[[Arguments], Any], capturing: bool | None = None
-    ) -> None:
-        self.selector, self.spec, self.through_torch = selector, selector.spec, through_torch
-        self.memory = state.new_memory()
+    def __init__(self, selector: Selector, library: LibraryOp, capturing: bool | None = None) -> None:
+        self.selector, self.spec, self.memory = selector, selector.spec, state.new_memory()
+        self._library, self._named = library, qualified(selector.backend, selector.variant)
         self._capturing, self._layout = capturing, Layout.of(self.spec)
         self.call = fastpath.generate(self.spec, self, state.scope.get)
+
+    def through_torch(self, arguments: Arguments) -> Any:
+        """The way for calls that torch must see. torch.compile traces this."""
+        if sharding.is_sharded(arguments):
+            return sharding.call(partial(self.call, None), self.spec, arguments)
+        if transforms.is_differentiated(arguments):
+            return self._by_reference(arguments)
+        if torch.compiler.is_dynamo_compiling():
+            return self._library(self._named, arguments)
+        if self._library.obstacle and all(is_plain(tensor) for _, tensor in named_tensors(arguments)):
+            return self._by_reference(arguments)
+        try:
+            return self._library(self._named, arguments)
+        except (RuntimeError, AttributeError, TypeError):  # torch's words for a wrong type do not name the cause
+            check_option_types(self.spec, arguments)
+            raise
 
     def route(self, arguments: Arguments, routes: Routes, sizes: bytes) -> Route:
         if len(self.memory.kinds) > fastpath.MOST_KINDS:
@@ -46,19 +64,45 @@ class Router:
             routes.add(Precedent(lambda sizes: True, route))
             return routes.keep(sizes, route)
 
-        trace, call = self._traced(arguments)
-        check_call(self.spec, call)
-        policy = state.policy().on(call.device)
-        if self._depends_on_capture(policy, call):
-            route, rebuild = Route(self._branch_on_capture), None
+        trace, call, overlaps = self._checked(arguments)
+        policy, rebuild = state.policy().on(call.device), None
+        if copied := self._to_copy(arguments, overlaps):
+            route = Route(self._by_name(partial(self._staged, copied)))
+        elif self._depends_on_capture(policy, call):
+            route = Route(self._branch_on_capture)
         else:
-            route, rebuild = self._served(policy, call)
+            route, rebuild = self._served(policy, call, caches_overlap=bool(overlaps))
         if not policy["verify"]:  # which checks each shape once
             confirm = partial(self._confirm, trace.questions, route, rebuild) if trace.questions or rebuild else None
             routes.add(Precedent(trace.close(), route, confirm))
         return routes.keep(sizes, route)
 
-    def build(self, policy: Policy, call: Call) -> tuple[Implementation, Run]:
+    def verify(self, arguments: Arguments) -> float:
+        """Run the call on copies, and return its largest error against the reference."""
+        _, traced, overlaps = self._checked(arguments)
+        call = tracing.plain(traced)
+        policy = state.policy().on(call.device)
+        if _reads_values(policy, call):
+            self._check_values(arguments)
+        if copied := self._to_copy(arguments, overlaps):
+            arguments = without_destinations(_with_copies(arguments, copied))
+            call = self.spec.describe(arguments)
+        if any(pair <= set(caches_of(self.spec)) for pair in overlaps) and not self._writes_at_once(arguments):
+            arguments = _with_copies(arguments, caches_of(self.spec))
+        return verification.bounded(self._build(policy, call)[0], arguments)
+
+    def _by_reference(self, arguments: Arguments) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            call = self.spec.describe(arguments)
+            rejected = {"all others": "torch's transform cannot see into a kernel"}
+            why = Explanation(self.spec.name, str(call.device), dtype_name(call.dtype), REFERENCE, rejected)
+            state.served.setdefault((why.op, why.device, why.dtype, why.backend), why)
+            if call.device.type == "cpu":
+                with suppress(RuntimeError):  # under vmap, values cannot be read
+                    self._check_values(arguments)
+        return transforms.by_reference(self.spec, arguments)
+
+    def _build(self, policy: Policy, call: Call) -> tuple[Implementation, Run]:
         while True:
             implementation = self.selector.demand(policy, call)
             try:
@@ -66,15 +110,15 @@ class Router:
             except Exception as error:  # from an import or a compiler; no kernel has run
                 state.editor.mark_failed(implementation, f"preparing {self.spec.name}", error)
 
-    def check_values(self, arguments: Arguments) -> None:
+    def _check_values(self, arguments: Arguments) -> None:
         try:  # not `validation.naming`, which costs a microsecond of every call on the CPU
             if self.spec.check_indices:
                 self.spec.check_indices(**arguments)
         except InvalidInputError as error:
             raise InvalidInputError(f"{self.spec.name}: {error}") from None
 
-    def _traced(self, arguments: Arguments) -> tuple[Trace, TracedCall]:
-        """The call with a `Size` for each number that `metadata.read` gives."""
+    def _checked(self, arguments: Arguments) -> tuple[Trace, TracedCall, list[set[str]]]:
+        """The checked call, with a `Size` for each number that `metadata.read` gives, and its overlaps."""
         check_types(self.spec, arguments)
         plain = metadata_of(self.spec, arguments)
         trace, given = Trace(numbers := list[int]()), self._layout.values(arguments)
@@ -94,9 +138,29 @@ class Router:
                 continue
             name, _, member = path.partition(".")
             traced[name] = replace(traced[name], **{member: symbol}) if member else symbol
-        sizes(distance for *_, distance in metadata.neighbours(self._layout.writable, given))
+        names, found = self._layout.names, metadata.neighbours(self._layout.writable, given)
+        neighbours = [(names[first], names[second], *sizes([distance])) for first, second, distance in found]
         facts = plain.device, plain.dtype, MappingProxyType(traced), bool(self._capturing)
-        return trace, TracedCall(*facts, _trace=trace, _plain_arguments=plain.arguments)
+        check_call(self.spec, call := TracedCall(*facts, _trace=trace, _plain_arguments=plain.arguments))
+        return trace, call, staging.overlaps(call, self.spec.written(call), neighbours)
+
+    def _to_copy(self, arguments: Arguments, overlaps: list[set[str]]) -> set[str]:
+        """The arguments that a kernel cannot be given as they are. Of an overlap, one is enough, and never a cache."""
+        spec, caches = self.spec, set(caches_of(self.spec))
+        written = {*spec.writes, *spec.destinations(arguments)} - caches
+        lazy = {name for name, tensor in named_tensors(arguments) if staging.is_lazy(tensor)}
+        return {name.partition(".")[0] for name in lazy.union(*(pair & written or pair - caches for pair in overlaps))}
+
+    def _staged(self, copied: set[str], arguments: Arguments) -> Any:
+        spec = self.spec
+        in_place, inputs = set(caches_of(spec)) - copied, copied - set(spec.writes)
+        return staging.through_temporaries(
+            spec, arguments, in_place, lambda given: self.call(None, **_with_copies(given, inputs))
+        )
+
+    def _writes_at_once(self, arguments: Arguments) -> bool:
+        """Whether one kernel may write caches that overlap."""
+        return self.spec.apart is None or (self.spec.caches_agree is not None and self.spec.caches_agree(arguments))
 
     def _depends_on_capture(self, policy: Policy, call: Call) -> bool:
         if call.device.type != "cuda" or self._capturing is not None:
@@ -110,23 +174,28 @@ class Router:
 
     @cached_property
     def _branches(self) -> dict[bool, "Router"]:
-        return {capturing: Router(self.selector, self.through_torch, capturing) for capturing in (False, True)}
+        return {capturing: Router(self.selector, self._library, capturing) for capturing in (False, True)}
 
-    def _served(self, policy: Policy, call: Call) -> tuple[Route, Callable[[Call], Route] | None]:
+    def _served(self, policy: Policy, call: Call, caches_overlap: bool) -> tuple[Route, Callable[[Call], Route] | None]:
         """The route, and how to make that of other sizes if its `prepare` must see each."""
-        implementation, run = self.build(policy, call)
-        key = self.spec.name, str(call.device), str(call.dtype), implementation.name
+        implementation, run = self._build(policy, call)
+        key = self.spec.name, str(call.device), dtype_name(call.dtype), implementation.name
         if key not in state.served:
             state.served[key] = self.selector.explain(policy, tracing.plain(call))
         verifies = policy["verify"] and not call.capturing and call.device.type != "meta"
-        checks_values = self.spec.check_indices is not None and reads_values(policy, call)
+        checks_values = self.spec.check_indices is not None and _reads_values(policy, call)
+        may_have_tangents = transforms.may_have_tangents()
         written = [list(call.arguments).index(name) for name in self.spec.written(call)]
 
         def guarded(run: Run) -> Route:
             if verifies:
                 run = self._after(_until_passed(partial(verification.bounded, implementation)), run)
+            if caches_overlap:
+                run = self._unless(self._writes_at_once, partial(self._library.apart, self._named), run)
+            if may_have_tangents:
+                run = self._unless(lambda arguments: not transforms.has_tangent(arguments), self.through_torch, run)
             if checks_values:
-                run = self._after(self.check_values, run)
+                run = self._after(self._check_values, run)
             return Route(run, itemgetter(*written) if written else None)
 
         is_reusable = implementation.symbolic or implementation.prepare is None
@@ -147,6 +216,9 @@ class Router:
         names = list(self.spec.signature.parameters)
         return lambda *args, **kwargs: function(dict(zip(names, args, strict=False), **kwargs))
 
+    def _unless(self, is_usual: Callable[[Arguments], bool], detour: Callable[[Arguments], Any], run: Run) -> Run:
+        return self._by_name(lambda arguments: run(**arguments) if is_usual(arguments) else detour(arguments))
+
     def _after(self, guard: Callable[[Arguments], object], run: Run) -> Run:
         def guarded(arguments: Arguments) -> Any:
             guard(arguments)
@@ -155,10 +227,14 @@ class Router:
         return self._by_name(guarded)
 
 
-def reads_values(policy: Policy, call: Call) -> bool:
+def _reads_values(policy: Policy, call: Call) -> bool:
     """Whether indices are checked. Reading them from a GPU synchronises, which a capture forbids."""
     asked = policy["check_indices"] and not call.capturing and call.device.type != "meta"
     return bool(asked or call.device.type == "cpu")
+
+
+def _with_copies(arguments: Arguments, names: Collection[str]) -> Arguments:
+    return arguments | map_tensors(Tensor.clone, {name: arguments[name] for name in names})
 
 
 def _until_passed(guard: Callable[[Arguments], object]) -> Callable[[Arguments], None]:

@@ -45,7 +45,8 @@ class Schema:
     def declaration(self, writes: Sequence[str]) -> str:
         """Every slot is optional, so that the operator's own checks are the ones that complain."""
         alias = {name: f"(a{number}!)" for number, name in enumerate(writes)}
-        return ", ".join(f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots)
+        slots = [f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots]
+        return ", ".join([*slots, *(f"Tensor? {name}_token=None" for name in self._bundles)])
 
     def flatten(self, arguments: Arguments) -> list[Any]:
         values = []
@@ -56,12 +57,17 @@ class Schema:
         return values
 
     def unflatten(self, values: Sequence[Any]) -> Arguments:
+        """The bundles' tokens may follow the slots' values."""
         arguments: Arguments = {name: {} for name in self._bundles}
-        for slot, value in zip(self.slots, values, strict=True):
+        for slot, value in zip(self.slots, values, strict=False):
             home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)
             if home.get(name) is None:
                 home[name] = value
-        return arguments | {name: kind(**arguments[name]) for name, kind in self._bundles.items()} | self._fixed
+        bundles = {name: kind(**arguments[name]) for name, kind in self._bundles.items()}
+        for bundle, token in zip(bundles.values(), values[len(self.slots) :], strict=False):
+            if token is not None:
+                vars(bundle)["plans"] = vars(token).setdefault("plans", {})
+        return arguments | bundles | self._fixed
 
 
 def _slots(annotations: Mapping[str, Any], bundle: str | None = None) -> Iterator[Slot]:

@@ -39,7 +39,7 @@ def against_reference(implementation: Implementation, arguments: Arguments, run:
                 bits(theirs[name]).copy_(bits(ours[name]))
             unchanged(theirs, ours)
         except ParityError as error:
-            where = f"backend {implementation.backend!r} is wrong on {spec.name}"
+            where = f"backend {implementation.name!r} is wrong on {spec.name}"
             raise ParityError(f"{where}: {error}\n  the call, on {call.device}: {call}") from None
     return max(errors, default=0.0)
 

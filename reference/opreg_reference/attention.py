@@ -37,11 +37,33 @@ def attention(
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """softmax(mask(cap(scale * q . k))) @ v.
+    """Compute `softmax(mask(cap(scale * query . key))) @ value`, with grouped query heads (GQA).
 
-    query: [Hq, D] or [Tq, Hq, D] against key, value [Tk, Hk, D]; or [B, Tq, Hq, D] against [B, Tk, Hk, D]
-    sinks: [Hq]
-    cu_seqlens_q, cu_seqlens_k: [B + 1], where packed sequences begin and end
+    Args:
+        query: `[Hq, D]` for one decode step, `[Tq, Hq, D]` for one sequence or packed ones, or `[B, Tq, Hq, D]`.
+        key: `[Tk, Hk, D]`, or `[B, Tk, Hk, D]` with a batch. `Hq` is any multiple of `Hk`.
+        value: Like `key`, with a last dimension `Dv` of its own.
+        soft_cap: A score becomes `soft_cap * tanh(score / soft_cap)`. None and 0 mean no cap.
+        causal: Query `i` stands at position `p = Tk - Tq + i`, and sees no key after it.
+        window: It sees no key before `p - window + 1` either. This needs `causal`.
+        scale: Multiplies `query . key`. The default is `D ** -0.5`.
+        sinks: `[Hq]`, in float32 or the query's dtype: one more logit for each head, with no value.
+        cu_seqlens_q: Integers `[B + 1]`, where each packed sequence's queries begin and end.
+        cu_seqlens_k: The same for the keys.
+        max_q_len: A hint that helps to choose a kernel. A wrong one costs only time.
+        max_kv_len: Likewise.
+        return_lse: Also return the natural log of the softmax's denominator: float32, `query.shape[:-1]`.
+        out: Write the result here.
+
+    Returns:
+        The output, of shape `query.shape[:-1] + (Dv,)`, or with `return_lse` the pair `(output, lse)`.
+        A row that sees no key gives 0. `query`, `key`, `value` and `sinks` have gradients.
+
+    Example:
+        >>> import torch, opreg
+        >>> zeros, value = torch.zeros(4, 1, 8), torch.arange(4.0).view(4, 1, 1)  # equal scores give means
+        >>> opreg.attention(zeros, zeros, value, causal=True, window=2).flatten().tolist()
+        [0.0, 0.5, 1.5, 2.5]
     """
     q, k, v = (x.flatten(0, 1) if x.dim() == 4 else x for x in (query, key, value))
     q = q[None] if q.dim() == 2 else q
@@ -82,7 +104,27 @@ def attention_backward(
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """DOC"""
+    """Compute the gradients of `attention`. Autograd calls this for you.
+
+    Args:
+        query: As given to `attention`, and so are the options from `soft_cap` on.
+        key: Likewise.
+        value: Likewise.
+        output: What `attention` returned.
+        lse: The log-sum-exp that it returned.
+        grad_output: The gradient of `output`.
+        grad_lse: That of `lse`, or None for 0.
+
+    Returns:
+        The gradients of `query`, `key`, `value` and `sinks`; the last is None without sinks.
+
+    Example:
+        >>> import torch, opreg
+        >>> query, key, value = torch.zeros(1, 1, 8), torch.zeros(2, 1, 8), torch.ones(2, 1, 1)
+        >>> output, lse = opreg.attention(query, key, value, return_lse=True)
+        >>> opreg.attention_backward(query, key, value, output, lse, torch.ones_like(output))[2].flatten()
+        tensor([0.5000, 0.5000])
+    """
     shared = {"soft_cap": soft_cap, "causal": causal, "window": window, "scale": scale, "return_lse": True}
     options: dict[str, Any] = shared | {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     packed = (
@@ -130,10 +172,33 @@ def paged_attention(
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`attention` of each sequence's queries over its keys and values in a paged cache.
+    """Attend from each sequence's new tokens to its keys and values in a paged cache: decode, prefill or any mix.
 
-    query: [T, Hq, D]
-    key_cache, value_cache, layout, k_scale, v_scale: as in `kv_cache_write`
+    Args:
+        query: `[T, Hq, D]`: one token for each sequence, or those that `batch.cu_seqlens_q` gives it.
+        key_cache: `[blocks, block_size, Hk, D]`, which already holds the new tokens. It may be float8.
+        value_cache: `[blocks, block_size, Hk, Dv]`. It may be a view of `key_cache`, as in DeepSeek's MLA.
+        batch: An `opreg.PagedBatch`: the block table, the lengths, and where each sequence's queries lie.
+        layout: With "HND", the caches are `[blocks, Hk, block_size, D]`.
+        soft_cap: A score becomes `soft_cap * tanh(score / soft_cap)`. None and 0 mean no cap.
+        causal: A sequence's last query stands at its last key, and no query sees a key after its own.
+        window: A query sees only the last `window` keys up to its own. This needs `causal`.
+        scale: Multiplies `query . key`. The default is `D ** -0.5`.
+        sinks: `[Hq]`, in float32 or the query's dtype: one more logit for each head, with no value.
+        k_scale: The scale with which a float8 cache's keys were written.
+        v_scale: That of its values.
+        return_lse: Also return the natural log of the softmax's denominator: float32 `[T, Hq]`.
+        out: Write the result here.
+
+    Returns:
+        The output `[T, Hq, Dv]`, or with `return_lse` the pair `(output, lse)`. A row that sees no key gives 0.
+
+    Example:
+        >>> import torch, opreg
+        >>> key_cache, value_cache = torch.zeros(3, 2, 1, 8), torch.arange(6.0).view(3, 2, 1, 1)
+        >>> batch = opreg.PagedBatch(block_table=torch.tensor([[2, 0]]), kv_lens=torch.tensor([3]))
+        >>> opreg.paged_attention(torch.zeros(1, 1, 8), key_cache, value_cache, batch)  # the mean of 4, 5 and 0
+        tensor([[[3.]]])
     """
     key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
     num_blocks, block_size = key_cache.shape[:2]
@@ -161,11 +226,25 @@ def paged_attention(
 
 
 def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Join the results of attention over two disjoint sets of keys.
+    """Join the results of attention over two disjoint sets of keys, such as a shared prefix and a suffix.
 
-    out_a, out_b: [..., H, D]; a row whose lse is -inf may hold anything
-    lse_a, lse_b: float32 [..., H]
+    Args:
+        out_a: `[..., H, D]`, the output over the first set.
+        lse_a: Its log-sum-exp, float32 `[..., H]`. A row without keys has -inf, or +inf as FlashAttention-2
+            marks it, and its output may hold anything.
+        out_b: The output over the second set.
+        lse_b: Its log-sum-exp.
+
+    Returns:
+        The output and the log-sum-exp over both sets.
+
+    Example:
+        >>> import torch, opreg
+        >>> lse = torch.zeros(1)  # the two parts weigh the same
+        >>> opreg.merge_attention(torch.tensor([[1.0]]), lse, torch.tensor([[3.0]]), lse)
+        (tensor([[2.]]), tensor([0.6931]))
     """
+    lse_a, lse_b = (lse.masked_fill(lse == torch.inf, -torch.inf) for lse in (lse_a, lse_b))
     lse = torch.logaddexp(lse_a.double(), lse_b.double())
 
     def share(part: Tensor, part_lse: Tensor) -> Tensor:
@@ -204,7 +283,7 @@ def _attend(
                 scores = soft_cap * torch.tanh(scores / soft_cap)
             if causal:
                 scores = scores.masked_fill(key_at > query_at[rows], -torch.inf)
-            if window is not None:
+            if window is not None and window < num_keys:
                 scores = scores.masked_fill(key_at < query_at[rows] - window + 1, -torch.inf)
             lse = torch.logsumexp(scores, dim=-1, keepdim=True)
             if sinks is not None:

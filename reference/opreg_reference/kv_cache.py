@@ -17,12 +17,27 @@ def kv_cache_write(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    """Store each token's key and value at its slot. A negative slot is padding.
+    """Store each token's key and value at its slot of a paged KV cache.
 
-    key, value: [T, H, D]
-    key_cache, value_cache: [blocks, block_size, H, D] ("NHD") or [blocks, H, block_size, D] ("HND")
-    slot_mapping: [T] or shorter
-    k_scale, v_scale: a float8 cache stores x / scale; a float, or float32 [1] or [H]
+    Args:
+        key: `[T, H, D]`.
+        value: `[T, H, Dv]`.
+        key_cache: `[blocks, block_size, H, D]`, in the key's dtype, `float8_e4m3fn` or `float8_e5m2`.
+        value_cache: `[blocks, block_size, H, Dv]`, in the dtype of `key_cache`.
+        slot_mapping: Integers, `[T]` or shorter. Slot `s` is row `s % block_size` of block `s // block_size`.
+            A token with a negative slot, or with none, is padding and is skipped.
+        layout: With "HND", the caches are `[blocks, H, block_size, D]`.
+        k_scale: Only for float8, which stores `key / k_scale`, clamped to its finite range. A positive number,
+            or a float32 tensor `[1]` or `[H]`. The default is 1.
+        v_scale: The same for the values.
+
+    Example:
+        >>> import torch, opreg
+        >>> key_cache, value_cache = torch.zeros(2, 2, 4, 1, 1)  # 2 blocks of 4 tokens
+        >>> rows = torch.tensor([7.0, 8.0]).view(2, 1, 1)
+        >>> opreg.kv_cache_write(rows, rows, key_cache, value_cache, torch.tensor([5, -1]))
+        >>> key_cache.flatten().tolist()
+        [0.0, 0.0, 0.0, 0.0, 0.0, 7.0, 0.0, 0.0]
     """
     for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
         blocks = as_nhd(cache, layout)

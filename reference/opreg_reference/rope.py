@@ -16,11 +16,27 @@ def rope(
     *,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """Rotate the lane pairs of each head by the angles of its token's position.
+    """Apply rotary position embedding (RoPE): rotate pairs of each head's elements by its token's angles.
 
-    positions: [T] or [B, S]
-    query, key: the same leading dimensions, then [H * head_size] or [H, head_size]
-    cos_sin_cache: [max_position, rotary_dim], cosines then sines
+    Args:
+        positions: Integers `[T]` or `[B, S]`, each a row of `cos_sin_cache`.
+        query: The dimensions of `positions`, then `[H * head_size]` or `[H, head_size]`.
+        key: Like `query`, with its own number of heads; or None.
+        head_size: The elements of a head. Those from `rotary_dim` on pass through.
+        cos_sin_cache: `[max_position, rotary_dim]`, cosines then sines, in float32 or the query's dtype.
+            `opreg.RotaryEmbedding` builds it.
+        is_neox: Element `i` pairs with `i + rotary_dim / 2`. Otherwise (GPT-J), `2i` pairs with `2i + 1`.
+        inplace: Write the results into `query` and `key`.
+
+    Returns:
+        The rotated query and key. Both have gradients.
+
+    Example:
+        >>> import torch, opreg
+        >>> table = torch.tensor([[1.0, 0.0], [0.0, 1.0]])  # position 1 turns a quarter of a circle
+        >>> query, _ = opreg.rope(torch.tensor([0, 1]), torch.tensor([[3.0, 4.0], [3.0, 4.0]]), None, 2, table)
+        >>> query.tolist()
+        [[3.0, 4.0], [-4.0, 3.0]]
     """
     cos, sin = angles(positions, cos_sin_cache)
     return _rotate_both(query, key, head_size, cos, sin, is_neox, inplace)
@@ -38,10 +54,29 @@ def mrope(
     interleaved: bool = False,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`rope` where each frequency takes its position from one of three axes: time, height, width.
+    """Apply multimodal RoPE, as in Qwen2-VL: each frequency takes its position from time, height or width.
 
-    positions: [3, T], [3, B, S], or [T] for text alone
-    sections: how many frequencies each axis has
+    Args:
+        positions: Integers `[3, T]` or `[3, B, S]`; or `[T]` for text alone.
+        query: The tokens' dimensions, then `[H * head_size]` or `[H, head_size]`.
+        key: Like `query`, with its own number of heads; or None.
+        head_size: The elements of a head. Those from `rotary_dim` on pass through.
+        cos_sin_cache: `[max_position, rotary_dim]`, as for `rope`.
+        is_neox: How elements pair up, as for `rope`.
+        sections: How many frequencies each of the three axes has. They sum to `rotary_dim / 2`.
+        interleaved: The axes take turns, as in Qwen3-VL: frequency `i` takes axis `i % 3` if
+            `i < 3 * sections[i % 3]`, and time otherwise. Without it, the axes take three runs.
+        inplace: Write the results into `query` and `key`.
+
+    Returns:
+        The rotated query and key. Both have gradients.
+
+    Example:
+        >>> import torch, opreg
+        >>> table = torch.tensor([[1.0, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
+        >>> positions = torch.tensor([[0], [1], [0]])  # only the height is 1, so only the second pair turns
+        >>> opreg.mrope(positions, torch.ones(1, 6), None, 6, table, sections=(1, 1, 1))[0].tolist()
+        [[1.0, -1.0, 1.0, 1.0, 1.0, 1.0]]
     """
     cos, sin = angles(positions, cos_sin_cache, sections, interleaved)
     return _rotate_both(query, key, head_size, cos, sin, is_neox, inplace)
@@ -69,7 +104,7 @@ def angles(
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, is_neox: bool) -> Tensor:
-    """Rotate float32 `heads`, [..., H, head_size]. Lanes from rotary_dim on pass through."""
+    """Rotate float32 `heads`, [..., H, head_size]. Elements from rotary_dim on pass through."""
     half = cos.shape[-1]
     first = slice(0, half) if is_neox else slice(0, 2 * half, 2)
     second = slice(half, 2 * half) if is_neox else slice(1, 2 * half, 2)

@@ -31,12 +31,39 @@ def rope_kv_write(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    """Normalise and rotate `query` in place; store the normalised, rotated key and the value.
+    """Do all that comes before a layer's attention in one launch: per-head RMSNorm, RoPE, and the cache write.
 
-    positions: [T] or, with `sections`, [3, T]
-    query, key, value: [T, H, D] or [T, H * D]
-    q_norm, k_norm: RMSNorm weights, [head_size]
-    The other arguments are those of `mrope` and `kv_cache_write`.
+    The query is rotated in place. The rotated key goes only to the cache, so `key` and `value` stay as they were.
+
+    Args:
+        positions: Integers `[T]` or, with `sections`, `[3, T]`.
+        query: `[T, Hq, head_size]` or `[T, Hq * head_size]`.
+        key: `[T, Hk, head_size]` or flat.
+        value: `[T, Hk, Dv]` or flat.
+        head_size: The elements of a query or key head.
+        cos_sin_cache: As for `rope`.
+        key_cache: As for `kv_cache_write`.
+        value_cache: As for `kv_cache_write`.
+        slot_mapping: As for `kv_cache_write`. A padding token's query is still rotated.
+        is_neox: As for `rope`.
+        sections: Makes the rotation that of `mrope`.
+        interleaved: As for `mrope`.
+        q_norm: RMSNorm weights `[head_size]` for each query head, in float32 or the query's dtype.
+        k_norm: The same for the keys.
+        eps: Added to the mean square in both norms.
+        layout: As for `kv_cache_write`.
+        k_scale: As for `kv_cache_write`.
+        v_scale: As for `kv_cache_write`.
+
+    Example:
+        >>> import torch, opreg
+        >>> table = torch.tensor([[1.0, 0.0], [0.0, 1.0]])
+        >>> query, key, value = torch.tensor([[[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]]).split(1, dim=1)
+        >>> key_cache, value_cache = torch.zeros(2, 1, 2, 1, 2)
+        >>> at = torch.tensor([1])  # the token's position, and its slot
+        >>> opreg.rope_kv_write(at, query, key, value, 2, table, key_cache, value_cache, at)
+        >>> query.flatten().tolist(), key_cache.flatten().tolist()
+        ([-2.0, 1.0], [0.0, 0.0, -4.0, 3.0])
     """
     cos, sin = angles(positions, cos_sin_cache, sections, interleaved)
 
@@ -44,10 +71,10 @@ def rope_kv_write(
         return x.unflatten(-1, (-1, size)) if x.dim() == 2 else x
 
     def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
-        lanes = heads(x, head_size).float()
+        elements = heads(x, head_size).float()
         if weight is not None:
-            lanes = lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * weight.float()
-        return rotate(lanes, cos, sin, is_neox).to(x.dtype)
+            elements = elements * torch.rsqrt(elements.square().mean(dim=-1, keepdim=True) + eps) * weight.float()
+        return rotate(elements, cos, sin, is_neox).to(x.dtype)
 
     query.copy_(prepared(query, q_norm).view(query.shape))
     kv_cache_write(

@@ -42,6 +42,10 @@ FAULTS = [
     ("attention", "decode", "window", lambda x: 4, "None unless causal=True"),
     ("attention", "decode", "soft_cap", lambda x: -1.0, "soft_cap is -1.0"),
     ("attention", "decode", "scale", lambda x: float("nan"), "scale is nan"),
+    ("attention", "decode", "soft_cap", lambda x: 1e39, "must be a positive, finite float32"),
+    ("attention", "decode", "soft_cap", lambda x: 1e-50, "must be a positive, finite float32"),
+    ("attention", "decode", "scale", lambda x: -(10**400), "must be a finite float32"),
+    ("rope_kv_write", "norms", "eps", lambda x: 1e39, "must be a finite float32"),
     ("attention", "decode", "value", lambda x: x[1:], "value"),
     ("paged_attention", None, "query", lambda x: x[:2], "one token for each of the 3 sequences"),
     ("paged_attention", None, "batch", batch_with(kv_lens=lambda x: x[:2]), "batch.kv_lens"),
@@ -49,6 +53,9 @@ FAULTS = [
     ("merge_attention", None, "lse_b", lambda x: x.half(), "lse_b is float16"),
 ]
 INDEX_FAULTS = [
+    ("kv_cache_write", "e5m2, tensor scales, HND", "v_scale", torch.zeros_like, "v_scale is a tensor that holds 0.0"),
+    ("rope_kv_write", "e5m2, tensor scales", "k_scale", lambda x: x / 0, "k_scale is a tensor that holds inf"),
+    ("paged_attention", "e5m2, tensor scales", "k_scale", torch.neg, "k_scale is a tensor that holds -0.3"),
     ("rope", "in place", "positions", lambda x: x - 600, "cos_sin_cache has 512 rows"),
     ("kv_cache_write", None, "slot_mapping", lambda x: x + 80, "the cache has 80 slots"),
     ("paged_attention", None, "batch", batch_with(kv_lens=lambda x: x + 99), "batch.kv_lens holds 163"),

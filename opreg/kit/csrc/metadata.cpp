@@ -1,5 +1,5 @@
 // The native twins of `read` and `bump` in opreg/runtime/metadata.py, which defines what they do.
-// In Python each fact of each tensor costs about 0.1 us; here a whole call costs 0.3.
+// In Python each fact of each tensor costs about 0.1 us; here a whole call costs 0.4.
 
 #include <Python.h>
 #include <c10/core/GradMode.h>
@@ -128,7 +128,8 @@ PyObject* read_metadata(PyObject*, PyObject* const* values, Py_ssize_t count) {
     const uint64_t writable = PyLong_AsUnsignedLongLong(values[0]);
     if (PyErr_Occurred()) throw PythonError();
     Metadata metadata;
-    metadata.kind.push_back(c10::impl::tls_local_dispatch_key_set().included_.raw_repr());
+    const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
+    metadata.kind.push_back((local.included_ - local.excluded_).raw_repr());
     metadata.kind.push_back(c10::GradMode::is_enabled());
     for (Py_ssize_t i = 1; i < count; ++i) metadata.add(i - 1, values[i]);
     metadata.add_neighbours(writable);

@@ -14,7 +14,7 @@ from opreg.core.call import Call, TensorInfo
 from opreg.core.dtypes import INDICES
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
-from opreg.core.validation import need, need_dtype, need_range, need_shape
+from opreg.core.validation import FLOAT32, need, need_dtype, need_range, need_shape
 from opreg.ops.attention.cases import backward, dense, merge, paged
 from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache import spec as kv_cache
@@ -28,8 +28,9 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
     query, cap, scale, window = call.query, call.soft_cap, call.scale, call.window
     heads = query.shape[-2]
     need(heads > 0 and heads % kv_heads == 0, "query", query, "a multiple of the keys' {} heads", kv_heads)
-    need(cap is None or 0 <= cap < math.inf, "soft_cap", cap, "positive and finite, or 0 or None for no cap")
-    need(scale is None or math.isfinite(scale), "scale", scale, "finite")
+    is_cap = not cap or FLOAT32.tiny <= cap <= FLOAT32.max
+    need(is_cap, "soft_cap", cap, "a positive, finite float32, or 0 or None for no cap")
+    need(scale is None or abs(scale) <= FLOAT32.max, "scale", scale, "a finite float32")
     need(window is None or window > 0, "window", window, "positive, or None for no window")
     need(window is None or call.causal, "window", window, "None unless causal=True")
     if call.sinks:
@@ -176,8 +177,9 @@ def _validate_paged(call: Call) -> None:
 
 
 def _check_paged_indices(
-    query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, window: int | None, **_: Any
+    query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, window: int | None, **options: Any
 ) -> None:
+    kv_cache.check_scales(options["k_scale"], options["v_scale"])
     blocks, block_size = CacheShape.of(key_cache, layout)[:2]
     table, lengths = batch.block_table, batch.kv_lens.long()
     queries = torch.ones_like(lengths)
@@ -188,7 +190,7 @@ def _check_paged_indices(
     need_range("batch.kv_lens", lengths, 0, table.shape[1] * block_size, room)
     starts = torch.arange(table.shape[1], device=table.device) * block_size
     is_seen = (starts < lengths[:, None]) & (queries > 0)[:, None]
-    if window is not None:
+    if window is not None and window < table.shape[1] * block_size:
         is_seen &= starts + block_size > (lengths - queries - window + 1)[:, None]
     need_range("batch.block_table", table[is_seen], 0, blocks - 1, f"the cache has {blocks} blocks")
 

@@ -11,14 +11,12 @@ import opreg_reference
 from opreg.core.call import Call, TensorInfo
 from opreg.core.dtypes import FLOAT8, INDICES
 from opreg.core.spec import Arguments, OpSpec, Run, Tolerance
-from opreg.core.validation import need, need_dtype, need_range, need_shape
+from opreg.core.validation import FLOAT32, need, need_dtype, need_range, need_shape
 from opreg.ops.kv_cache.cases import rope_write, write
 from opreg.ops.kv_cache.shapes import CacheShape
 from opreg.ops.rope import spec as rope
 from opreg.ops.rope.shapes import count_heads, token_shape
 from opreg_reference.kv_cache import gather
-
-_FLOAT32 = torch.finfo(torch.float32)
 
 
 def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int | str) -> CacheShape:
@@ -42,7 +40,7 @@ def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int
             need_dtype(name, scale, torch.float32)
             need(scale.shape in ((), (1,), (shape.heads,)), name, scale, "of shape [1] or [{}]", shape.heads)
         else:
-            need(_FLOAT32.tiny <= scale <= _FLOAT32.max, name, scale, "a positive, finite float32")
+            need(FLOAT32.tiny <= scale <= FLOAT32.max, name, scale, "a positive, finite float32")
     return shape
 
 
@@ -52,9 +50,17 @@ def validate_slots(call: Call, tokens: int) -> None:
     need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, "of shape [{}] or shorter", tokens)
 
 
-def check_slots(slot_mapping: Tensor, key_cache: Tensor, layout: str, **_: Any) -> None:
+def _check_write(slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any) -> None:
+    check_scales(k_scale, v_scale)
     slots = math.prod(CacheShape.of(key_cache, layout)[:2])
     need_range("slot_mapping", slot_mapping, None, slots - 1, f"the cache has {slots} slots")
+
+
+def check_scales(k_scale: float | Tensor | None, v_scale: float | Tensor | None) -> None:
+    """A tensor is held to the same range as a number. This reads its values."""
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        for value in scale.flatten().tolist() if isinstance(scale, Tensor) else ():
+            need(FLOAT32.tiny <= value <= FLOAT32.max, name, f"a tensor that holds {value}", "positive and finite")
 
 
 def touched_blocks(arguments: Arguments) -> Arguments:
@@ -84,6 +90,15 @@ def write_apart(run: Run, arguments: Arguments) -> None:
         run("kv_cache_write", {**arguments, **both})
 
 
+def _values_are_keys(arguments: Arguments) -> bool:
+    """Whether each value is its key, or the start of it, and goes to the same place: DeepSeek's latent cache."""
+    pairs = ((arguments["key"], arguments["value"]), (arguments["key_cache"], arguments["value_cache"]))
+    first, second = arguments["k_scale"], arguments["v_scale"]
+    has_tensors = isinstance(first, Tensor) or isinstance(second, Tensor)
+    scales_agree = first is second if has_tensors else first == second
+    return scales_agree and all((a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) for a, b in pairs)
+
+
 def _validate_write(call: Call) -> None:
     need_shape("key", call.key, "T", "H", "D")
     tokens, heads, key_size = call.key.shape
@@ -108,7 +123,7 @@ KV_CACHE_WRITE = OpSpec(
     primary="key",
     cases=write.KV_CACHE_WRITE,
     validate=_validate_write,
-    check_indices=check_slots,
+    check_indices=_check_write,
     results=(),
     writes=("key_cache", "value_cache"),
     caches=("key_cache", "value_cache"),
@@ -117,6 +132,7 @@ KV_CACHE_WRITE = OpSpec(
     workload=write.workload,
     compact=touched_blocks,
     apart=write_apart,
+    caches_agree=_values_are_keys,
     head_dims=lambda arguments: {"key": 1, "value": 1} | cache_head_dims(arguments),
     symbolic=True,
 )
@@ -138,12 +154,12 @@ def _validate_fused(call: Call) -> None:
         if weight := call.arguments[name]:
             need_dtype(name, weight, torch.float32, call.dtype)
             need_shape(name, weight, call.head_size)
-    need(0 <= call.eps < math.inf, "eps", call.eps, "finite and not negative")
+    need(0 <= call.eps <= FLOAT32.max, "eps", call.eps, "a finite float32, and not negative")
 
 
 def _check_fused_indices(**arguments: Any) -> None:
     rope.check_positions(**arguments)
-    check_slots(**arguments)
+    _check_write(**arguments)
 
 
 def _fused_tolerance(call: Call, output: str) -> Tolerance:

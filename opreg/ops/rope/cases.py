@@ -17,6 +17,8 @@ SECTIONS = (16, 24, 24)
 
 
 def table(inputs: Inputs, rows: int, rotary_dim: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    if inputs.device.type == "meta":
+        return inputs.empty(rows, rotary_dim, dtype=dtype)
     angles = torch.outer(torch.arange(rows), 10000 ** -(torch.arange(0, rotary_dim, 2) / rotary_dim))
     return inputs.tensor(torch.cat([angles.cos(), angles.sin()], dim=1), dtype)
 

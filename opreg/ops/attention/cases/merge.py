@@ -17,11 +17,11 @@ def call(inputs: Inputs, shape: Sequence[int] = (5, 4, 128), spread_of_lse: floa
     return outs | lses
 
 
-def _empty_parts(inputs: Inputs) -> Arguments:
+def _empty_parts(inputs: Inputs, mark: float = -torch.inf) -> Arguments:
     """Token 0 has no part a, token 2 no part b, and token 1 neither."""
     arguments = call(inputs)
     for part, rows in (("a", slice(0, 2)), ("b", slice(1, 3))):
-        arguments[f"lse_{part}"][rows], arguments[f"out_{part}"][rows] = -torch.inf, torch.nan
+        arguments[f"lse_{part}"][rows], arguments[f"out_{part}"][rows] = mark, torch.nan
     return arguments
 
 
@@ -35,6 +35,7 @@ MERGE_ATTENTION = (
     Case("head size 20", partial(call, shape=(2, 3, 3, 20))),
     Case("far apart", partial(call, spread_of_lse=500.0)),
     Case("empty parts", _empty_parts),
+    Case("empty parts, as FlashAttention-2 marks them", partial(_empty_parts, mark=torch.inf)),
     Case("heads before tokens", _heads_before_tokens),
     Case("misaligned", misaligned(call)),
     Case("gaps between lanes", spread(call)),

@@ -1,0 +1,67 @@
+"""Running a call through temporaries, for arguments that a kernel cannot be given as they are.
+
+Every way of calling gives one answer for overlapping arguments: all inputs are read before anything is written,
+and then the results are stored in the order of the arguments.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from torch import Tensor
+
+from opreg.core.call import Call, TensorInfo, as_tuple
+from opreg.core.errors import InvalidInputError
+from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec
+
+
+def through_temporaries(
+    spec: OpSpec, arguments: Arguments, in_place: Collection[str], run: Callable[[Arguments], Any]
+) -> Any:
+    """`run` a call that changes only the arguments `in_place`, then copy its results to the other written ones."""
+    copied = [name for name in spec.writes if name not in in_place and arguments[name] is not None]
+    given = without_destinations(arguments) | {name: arguments[name].clone() for name in copied}
+    returned = run(given)
+    results, destinations = list(as_tuple(returned)), spec.destinations(arguments)
+    for name, result in zip(spec.results, results, strict=False):
+        if name in destinations and (arguments[name].shape != result.shape or arguments[name].dtype != result.dtype):
+            raise InvalidInputError(f"{spec.name}: {name} must have the shape and the dtype of the result")
+    for name in copied:
+        arguments[name].copy_(given[name])
+    for number, name in enumerate(spec.results):
+        if name in destinations:
+            results[number] = arguments[name].copy_(results[number])
+    return tuple(results) if isinstance(returned, tuple) else results[0] if results else None
+
+
+def without_destinations(arguments: Arguments) -> Arguments:
+    return arguments | {name: off for name, off in ((OUT, None), (INPLACE, False)) if name in arguments}
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory holds other values than it stands for, as that of `x.conj().imag` does."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+
+
+def overlaps(call: Call, written: Collection[str], neighbours: Iterable[tuple[str, str, int]]) -> list[set[str]]:
+    """The pairs of arguments that may share an element which the call writes.
+
+    neighbours: two names, and by how many bytes the second begins after the first
+    """
+    return [
+        {first, second}
+        for first, second, distance in neighbours
+        if (first in written or second in written)
+        and not _interleave(call.tensors[first], call.tensors[second], distance)
+    ]
+
+
+def _interleave(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
+    """Whether they keep to different parts of each row of some buffer, as the query and key of a fused QKV do."""
+
+    def width(tensor: TensorInfo, period: int) -> int:
+        dims = zip(tensor.shape, tensor.strides, strict=True)
+        last = sum((size - 1) * stride for size, stride in dims if stride * tensor.dtype.itemsize % period)
+        return (last + 1) * tensor.dtype.itemsize
+
+    periods = (stride * tensor.dtype.itemsize for tensor in (first, second) for stride in tensor.strides if stride)
+    return any(width(first, period) <= distance % period <= period - width(second, period) for period in periods)
