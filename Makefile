@@ -7,7 +7,7 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 XLA = torch==2.9.0 torch_xla==2.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-install test-xla lint format
+.PHONY: declines demo test test-install test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -23,10 +23,16 @@ test-install: $(VENV)/.installed
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
 
+# Rewrites the table of the parity cells that each backend declines.
+declines: $(VENV)/.installed
+	$(BIN)/python tests/declines.py
+	TRITON_INTERPRET=1 $(BIN)/python tests/declines.py
+
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 format: $(VENV)/.installed

@@ -15,7 +15,7 @@ from benchmarks.rows import Row
 from opreg import Tolerance, registry
 from opreg.runtime.comparison import bits, largest_error
 from opreg.runtime.state import state
-from opreg.tuning.timing import Thunk, device_time, eager_time, sets_needed
+from opreg.tuning.timing import Thunk, device_time, sets_needed
 from opreg_reference.kv_cache import as_nhd
 
 DEFAULT = "opreg"  # the registry's own choice
@@ -41,7 +41,7 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
     assert expected
     entrants: dict[str, list[Peer]] = {name: [partial(ours, None if name == DEFAULT else name)] for name in backends}
     entrants |= {name: PEERS[name] for name in peers if name not in missing}
-    times, eager, errors, faults = dict[str, float](), {}, {}, {}
+    times, errors, faults = dict[str, float](), {}, {}
     for name, kernels in entrants.items():
         for kernel in kernels:
             try:
@@ -56,8 +56,6 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
                     errors[name] = (
                         (outputs[0].float() - expected[0].float()).norm() / expected[0].float().norm()
                     ).item()
-                    if row.name.endswith(" T=1"):
-                        eager[name] = eager_time(calls[0], "cuda").median
             except ImportError as error:
                 missing[name] = str(error)
             except Exception as error:  # a wrong or crashing kernel gets no time
@@ -68,7 +66,7 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
         times[COPY] = device_time([partial(buffer[0].copy_, buffer[1]) for buffer in buffers], "cuda").median
     served_by = registry.get(row.op).explain(**vars(sets[0])).backend
     facts = {"row": row.name, "bytes": row.moved_bytes, "served_by": served_by}
-    return facts | {"times": times, "eager": eager, "errors": errors, "faults": faults}
+    return facts | {"times": times, "errors": errors, "faults": faults}
 
 
 def _arguments(row: Row, seed: int) -> SimpleNamespace:

@@ -49,6 +49,18 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=need))
 
 
+def pytest_sessionfinish(session, exitstatus):
+    """A run whose tests all skipped, such as `-m gpu` without a GPU, has checked nothing."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if (
+        exitstatus == pytest.ExitCode.OK
+        and reporter
+        and reporter.stats.get("skipped")
+        and not reporter.stats.get("passed")
+    ):
+        session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

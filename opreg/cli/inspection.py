@@ -1,5 +1,7 @@
 """`opreg info` and `opreg explain`."""
 
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -12,13 +14,18 @@ from opreg.config.policy import Policy
 from opreg.config.schema import Config
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
-from opreg.core.errors import InvalidInputError
+from opreg.core.errors import InvalidInputError, unknown
 from opreg.core.inputs import Inputs
-from opreg.core.spec import OpSpec
+from opreg.core.spec import Arguments, OpSpec, check_call, check_types, metadata_of
+from opreg.core.workload import Workload
 from opreg.runtime.operators import registry
+from opreg.runtime.selection import Explanation
 from opreg.runtime.state import state
 from opreg.tuning.measure import Step
 from opreg.tuning.profile import versions
+
+GPU_NAMES = ", ".join(machine.KNOWN_GPUS)
+META = torch.device("meta")
 
 
 @shared.taking(shared.setup)
@@ -75,25 +82,55 @@ def explain(
     op: Annotated[str, typer.Argument(help="The operator.")],
     model: Model,
     device: shared.Device = None,
+    gpu: Annotated[str | None, typer.Option(help=f"Answer for this GPU, be it here or not: {GPU_NAMES}.")] = None,
     dtype: shared.Dtypes = None,
     tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS, help="In the call.")] = 1,
     graph: Annotated[bool, typer.Option(help="Choose as while a CUDA graph is captured.")] = False,
     as_json: shared.Json = False,
 ) -> None:
-    """Which backend would serve a model's call, and why each other would not. Builds and runs nothing."""
-    spec, place, whys = shared.specs_of([op])[0], shared.device_of(device), []
-    for each in model.dtypes(dtype):
-        calls = Step(spec, place, each, model.at(tokens)).calls()
-        if not calls and spec.workload:
-            raise InvalidInputError(f"this model never calls {spec.name}; --sections tells mrope from rope")
-        with registry.use(**({"graph_safe": True} if graph else {})):
-            whys += [
-                registry.get(spec.name).explain(**call) for call in calls or [spec.cases[0].make(Inputs(place, each))]
-            ]
+    """Which backend would serve a model's call, and why each other would not. Builds, allocates and runs nothing."""
+    spec, imagined = shared.specs_of([op])[0], gpu and _known_gpu(gpu)
+    if imagined and device is not None and not device.strip().lower().startswith("cuda"):
+        raise InvalidInputError(f"--gpu describes a CUDA device, so --device cannot be {device}")
+    place = torch.device("cuda", 0) if imagined else shared.device_of(device, "to ask about one, use --gpu")
+    with (
+        machine.imagining(imagined) if imagined else nullcontext(),
+        registry.use(**({"graph_safe": True} if graph else {})),
+    ):
+        whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, model.at(tokens))]
     if as_json:
         shared.print_json([asdict(why) for why in whys])
     else:
         print("\n".join(dict.fromkeys(map(str, whys))))
+
+
+def _known_gpu(name: str) -> machine.Gpu:
+    plain = name.lower().replace("-", "").replace(" ", "")
+    if plain not in machine.KNOWN_GPUS:
+        raise InvalidInputError(unknown("GPU", name, machine.KNOWN_GPUS))
+    return machine.KNOWN_GPUS[plain]
+
+
+def _explanations(
+    spec: OpSpec, device: torch.device, dtype: torch.dtype, layers: list[Workload]
+) -> Iterator[Explanation]:
+    def calls(on: torch.device) -> list[Arguments]:
+        return (
+            Step(spec, on, dtype, layers).calls()
+            if spec.workload
+            else [spec.bind(**spec.cases[0].make(Inputs(on, dtype)))]
+        )
+
+    try:
+        found = calls(META)
+    except (InvalidInputError, RuntimeError, TypeError):  # a plugin's workload may need values
+        found = calls(torch.device("cpu"))
+    if not found:
+        raise InvalidInputError(f"this model never calls {spec.name}; --sections tells mrope from rope")
+    for arguments in found:
+        check_types(spec, arguments)
+        check_call(spec, call := metadata_of(spec, arguments, device))
+        yield state.selector(spec).explain(state.policy().on(device), call)
 
 
 def _support(spec: OpSpec, backend: str, device: torch.device, policy: Policy) -> dict[str, Any]:

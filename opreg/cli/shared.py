@@ -73,14 +73,14 @@ def setup(
     registry.configure(config)
 
 
-def device_of(name: str | None) -> torch.device:
+def device_of(name: str | None, advice: str = "") -> torch.device:
     if name is None:
         return machine.devices()[min(1, torch.cuda.device_count())]
     if not is_device(plain := name.strip().lower()):
         raise InvalidInputError(unknown("device", name, map(str, machine.devices())))
     device = torch.device(plain)
     if absent := machine.missing_device(device):
-        raise InvalidInputError(absent)
+        raise InvalidInputError(f"{absent}; {advice}" if advice else absent)
     try:
         return torch.empty(0, device=device).device
     except Exception:  # torch raises a different error for each kind of device that it lacks

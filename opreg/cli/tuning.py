@@ -15,8 +15,10 @@ from opreg.config.policy import profile_path
 from opreg.config.schema import NO_PROFILE
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
-from opreg.core.errors import ConfigError
+from opreg.core.errors import ConfigError, NoBackendError
+from opreg.core.spec import INPLACE
 from opreg.runtime.operators import registry
+from opreg.runtime.selection import Report
 from opreg.runtime.state import state
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
@@ -38,7 +40,7 @@ def warmup(
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""
     steps = _steps(model, shared.device_of(device), dtype, op, tokens)
-    reports = machine.side_by_side(lambda step: registry.warmup((step.spec.name, call) for call in step.calls()), steps)
+    reports = machine.side_by_side(_warm, steps)
     ready = dict.fromkeys(
         (why.op, why.device, why.dtype, str(why.backend))
         for report in shared.progress(reports, "building", len(steps))
@@ -84,7 +86,7 @@ def tune(
     for rejection in rejections:
         print(f"rejected {rejection.backend} for {rejection.op} in {rejection.dtype}: {rejection.reason}")
     print(f"wrote {len(rules)} rules to {path}{f'; the earlier file is now {kept}' if kept else ''}")
-    if path.absolute() != profile_path(named).absolute():
+    if not _is_read(path, named):
         print(f"to use it, set OPREG_PROFILE={path}")
     return None
 
@@ -115,6 +117,20 @@ def bench(
     raise typer.Exit(bool(faults))
 
 
+def _is_read(path: Path, named: str | None) -> bool:
+    try:
+        return path.absolute() == profile_path(named).absolute()
+    except ConfigError:  # there is no home folder, and so no default profile
+        return False
+
+
+def _warm(step: Step) -> Report:
+    """In place and not, since those are different kernels."""
+    calls = step.calls()
+    calls += [call | {INPLACE: not call[INPLACE]} for call in calls if INPLACE in call]
+    return registry.warmup((step.spec.name, call) for call in calls)
+
+
 def _steps(
     model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
 ) -> list[Step]:
@@ -127,7 +143,16 @@ def _steps(
 
 
 def _contests(steps: Sequence[Step], backends: Collection[str], eager: bool) -> list[Contest]:
-    return [contest for step in shared.progress(steps, "timing") if (contest := step.contest(backends, eager=eager))]
+    """Raises if a backend that was named, or every backend, ran nothing."""
+    contests = [each for step in shared.progress(steps, "timing") if (each := step.contest(backends, eager=eager))]
+    for backend in [*backends, None]:
+        outcomes = [
+            entry.outcome for each in contests for name, entry in each.entries.items() if backend in (name, None)
+        ]
+        if all(outcome.status == "declined" for outcome in outcomes):
+            cause = outcomes[0].reason if outcomes else "the model calls no operator that it was to be measured on"
+            raise NoBackendError(f"nothing was measured{f' for {backend}' if backend else ''}: {cause}")
+    return contests
 
 
 def _facts(contests: Sequence[Contest]) -> list[dict[str, Any]]:

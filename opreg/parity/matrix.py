@@ -1,6 +1,7 @@
 """The parity matrix: operator x backend x device x dtype x case."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -76,19 +77,31 @@ class Cell:
 
     def run(self) -> Outcome:
         try:
-            with registry.use(verify=False, check_indices=False, graph_safe=self.mode == "replayed from a graph"):
-                if reason := declines_all(self.spec, self.backend, self.device, self.dtype):
-                    return Outcome.declined(reason, self.spec, self.backend)
-                arguments = self._arguments(seed=0)
-                call, policy = self.spec.describe(arguments), state.policy().on(self.device)
-                variants = state.catalog.variants(self.spec, self.backend)
-                takers = [each for each in variants if self._takes(each, policy, call)]
+            with self._configured():
+                reason, takers, arguments = self._ask()
                 if takers and not _failure(self.spec, self.backend):
                     return Outcome("passed", error=max(self._largest_error(each, arguments) for each in takers))
-                why = state.selector(self.spec, self.backend).explain(policy, call)
         except Exception as error:  # one crashing kernel must not hide the other cells
             return Outcome.of(error, self.spec, self.backend)
-        return Outcome.declined(why.rejected.get(self.backend, ""), self.spec, self.backend)
+        return Outcome.declined(reason, self.spec, self.backend)
+
+    def is_declined(self) -> bool:
+        """Builds and runs nothing."""
+        with self._configured():
+            return not self._ask()[1]
+
+    def _configured(self) -> AbstractContextManager[None]:
+        return registry.use(verify=False, check_indices=False, graph_safe=self.mode == "replayed from a graph")
+
+    def _ask(self) -> tuple[str, list[Implementation], Arguments]:
+        """Why the backend declines, if it does; the variants that take the case; and its arguments."""
+        if reason := declines_all(self.spec, self.backend, self.device, self.dtype):
+            return reason, [], {}
+        arguments = self._arguments(seed=0)
+        call, policy = self.spec.describe(arguments), state.policy().on(self.device)
+        takers = [each for each in state.catalog.variants(self.spec, self.backend) if self._takes(each, policy, call)]
+        why = state.selector(self.spec, self.backend).explain(policy, call)
+        return why.rejected.get(self.backend, ""), takers, arguments
 
     def _takes(self, implementation: Implementation, policy: Policy, call: Call) -> bool:
         return state.selector(self.spec, self.backend, implementation.variant).choose(policy, call) is implementation

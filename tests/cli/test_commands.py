@@ -4,7 +4,10 @@ import json
 import tomllib
 
 import pytest
+from torch.profiler import ProfilerActivity, profile
 
+from opreg import registry
+from opreg.runtime.state import state
 from opreg.tuning.timing import Timing
 from opreg.tuning.tuner import beats
 from support import DATA, python
@@ -15,6 +18,7 @@ PLANTED = """
 import time
 import opreg_reference
 from opreg import registry
+from opreg.runtime.state import state
 
 registry.add_backend("slow", rank=1)
 registry.add_backend("hasty", rank=2)
@@ -63,17 +67,52 @@ def test_explain_gives_the_choice_and_each_losers_reason(opreg_command, gemma):
 
 def test_parity_exits_with_1_on_a_mismatch(opreg_command, planted):
     good = opreg_command("parity", "--op", "merge_attention", "--backend", "torch", "--device", "cpu", "--cases")
-    assert (good.status, good.out.splitlines()[-1]) == (0, "27 passed, 0 declined, 0 failed")
+    small = [case for case in state.catalog.spec("merge_attention").cases if not case.large]
+    assert (good.status, good.out.splitlines()[-1]) == (0, f"{3 * len(small)} passed, 0 declined, 0 failed")
     bad = opreg_command("parity", "--backend", "hasty", "--json", *planted)
     assert (bad.status, json.loads(bad.out)[0]["status"]) == (1, "failed")
+
+
+@pytest.mark.parametrize(("gpu", "chosen"), [("H100", "cuda"), ("a100", "triton"), ("mi300x", "triton")])
+def test_explain_answers_for_a_gpu_that_is_not_here(opreg_command, gpu, chosen):
+    (why,) = json.loads(opreg_command("explain", "paged_attention", "--tokens", 2048, "--gpu", gpu, "--json").out)
+    if "not found" in why["rejected"].get("cuda", "") or "not installed" in why["rejected"].get("triton", ""):
+        pytest.skip("needs nvcc and Triton")
+    assert (why["device"], why["backend"]) == ("cuda:0", chosen)
+
+
+@pytest.mark.parametrize("op", ["rope", "rope_kv_write", "attention", "paged_attention"])
+def test_explain_allocates_nothing_even_for_a_cache_of_a_terabyte(opreg_command, op):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        assert not opreg_command("explain", op, "--device", "cpu", "--tokens", 256, "--context", 2**20).status
+    assert max(event.cpu_memory_usage for event in profiler.events()) < 2**20
+
+
+@pytest.mark.parametrize(
+    "command", ["parity --backend cuda", "parity --op mrope --backend torch,flashinfer", "bench --backend cuda"]
+)
+def test_a_run_that_checked_nothing_is_no_success(opreg_command, command):
+    run = opreg_command(*command.split(), "--device", "cpu")
+    assert (run.status, "error: nothing was" in run.err) == (2, True)
+
+
+def test_warmup_builds_a_layers_default_call_too(opreg_command):
+    prepared = set()
+
+    @registry.implement("rope", backend="mine", features=["strided"], prepare=lambda call: prepared.add(call.inplace))
+    def rope(plan, positions, query, key, head_size, cos_sin_cache, *, inplace=False): ...
+
+    with registry.use(prefer=["mine"]):
+        assert not opreg_command("warmup", "--op", "rope", "--tokens", 1, *SMALL).status
+    assert prepared == {False, True}
 
 
 def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(opreg_command, planted):
     run = json.loads(opreg_command("tune", "--op", *MERGE, "--tokens", "1,8", "--json", *planted).out)
     assert [rejection["backend"] for rejection in run["rejected"]] == ["hasty"]
     with open(run["profile"], "rb") as file:  # noqa: PTH123
-        profile = tomllib.load(file)
-    assert (profile["version"], profile["rules"][0]["prefer"]) == (1, ["torch", "slow"])
+        saved = tomllib.load(file)
+    assert (saved["version"], saved["rules"][0]["prefer"]) == (1, ["torch", "slow"])
     assert "torch comes first, by a rule in" in python("-m", "opreg", "explain", *MERGE, *planted).stdout
 
 
@@ -117,6 +156,7 @@ def test_after_warmup_a_new_process_compiles_nothing(device, gemma, tmp_path):
         ("explain rope --dtype int8", "unknown dtype"),
         ("explain rope --device gpu", "unknown device"),
         ("explain rope --device cuda:99", "there is no cuda:99"),
+        ("explain rope --gpu h1000", "did you mean 'h100'"),
         ("explain attention --kv-heads 5", "multiple of the keys' 5 heads"),
         ("explain rope --rotary-dim 256", "even width up to 128"),
         ("explain rope --model-config nowhere.json", "No such file"),
