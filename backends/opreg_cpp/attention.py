@@ -24,6 +24,7 @@ for function in (attention, paged_attention):
         backend="cpp",
         devices=["cpu"],
         features=["strided", "float8_cache", "value_size"],
+        symbolic=True,
         declines=declines,
         prepare=prepare,
     )(function)

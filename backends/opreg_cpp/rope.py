@@ -14,6 +14,7 @@ for function in (rope, mrope):
         features=["strided"],
         graph_safe=True,
         same_bits=True,
+        symbolic=True,
         declines=preamble.declines,
         prepare=partial(preamble.load, RopeKernel),
     )(function)

@@ -90,14 +90,16 @@ def _longest_decode(extent: Extent) -> int:
 
 
 for function in (native.attention, native.paged_attention):
-    for declines in [lambda call: (declines_prefill if has_prefill(Extent.of(call)) else declines_decode)(call)]:
+    for variant, declines in (("decode", declines_decode), ("prefill", declines_prefill)):
         registry.implement(
             function.__name__,
             backend="cuda",
+            variant=variant,
             devices=["cuda"],
             dtypes=[torch.float16, torch.bfloat16],
             features=["strided", "float8_cache"],
             graph_safe=True,
+            symbolic=True,
             declines=declines,
             prepare=prepare,
         )(function)

@@ -14,5 +14,6 @@ for function, signature in ((kv_cache_write, WriteKernel), (rope_kv_write, RopeW
         features=["strided", "float8_cache", "value_size"],
         graph_safe=True,
         same_bits=True,
+        symbolic=True,
         prepare=partial(preamble.load, signature),
     )(function)

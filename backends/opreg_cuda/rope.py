@@ -14,5 +14,6 @@ for function in (rope, mrope):
         features=["strided"],
         graph_safe=True,
         same_bits=True,
+        symbolic=True,
         prepare=partial(preamble.load, RopeKernel),
     )(function)
