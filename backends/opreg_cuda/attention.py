@@ -52,8 +52,7 @@ def build_of(call: Call) -> tuple[str, dict[str, object]]:
     extent = Extent.of(call)
     has_registers_for_16 = extent.head_size <= 128 and not has_prefill(extent)
     defines = native.defines(call) | {"rows": 16 if extent.group > 8 and has_registers_for_16 else 8}
-    defines |= {"ptx_type": "f16" if call.dtype == torch.float16 else "bf16", "prefill": has_prefill(extent)}
-    return "attention.cu", defines
+    return "attention/mixed/mixed.cu" if has_prefill(extent) else "attention/decode/decode.cu", defines
 
 
 def prepare(call: Call) -> native.AttentionKernel:

@@ -88,7 +88,6 @@ def architecture(device: torch.device) -> str:
 def load(signature: Callable[..., _Kernel], source: str, architecture: str, defines: Mapping[str, object]) -> _Kernel:
     command = str(find()), *FLAGS, f"-gencode=arch=compute_{architecture},code=sm_{architecture}"
     toolchain = kit.Toolchain(command, _identity())
-    defines = {"sm": int(architecture.rstrip("a")), **defines}
     return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [SOURCES, opreg_native.HEADERS])
 
 

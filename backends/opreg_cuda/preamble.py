@@ -7,7 +7,7 @@ from opreg import Call
 from opreg_cuda import nvcc
 from opreg_native.preamble import defines
 
-SOURCE = "preamble.cu"
+SOURCE = "preamble/preamble.cu"
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 

@@ -1,201 +1,182 @@
-// Decode for attention and paged_attention, reading the keys where they lie. A thread owns a span of one
+// Decode for attention and paged_attention, reading the keys where they lie. A thread owns a split of one
 // token's keys, for all heads, so it reads a block from end to end. It takes a register's worth of keys at a
-// time, widened once for all the query heads of their KV head. The core has checked the indices.
+// time, widened once for all the query heads of their KV head (GQA). The core has checked the indices.
 
 #include <omp.h>
 
 #include <vector>
 
-#include "floats.h"
-// After the types that it names:
-#include "attention.h"
+#include "softmax.h"
 
 namespace opreg {
 
-constexpr int kKeyRegisters = registers_for(kHeadSize), kValueRegisters = registers_for(kValueSize);
-constexpr int kFewestKeys = 256, kWantedSpans = 64;  // not by the thread count, which must not change the bits
-constexpr float kLowest = -3e38f;                    // the peak of a row that has seen no key
+// The splits do not depend on the thread count, which must not change the bits.
+constexpr int kFewestKeys = 256;
+constexpr int kWantedSplits = 64;
+
+struct Lengths {
+  int queries, keys;
+};
 
 struct Token {
   int sequence, outer, inner;  // (outer, inner) index the query
   int k_start, first_key, stop_key;
-  int first_span, spans;
+  int first_split, splits;
 };
 
-struct Span {
+struct Split {
   int token, first_key, stop_key;
 };
 
-// One query head's softmax over some keys, in base 2.
-struct Row {
-  Floats total[kValueRegisters] = {}, masses = {};
-  float peak = kLowest;
-
-  void raise_peak(float to) {
-    const float kept = std::exp2(peak - to);
-    for (Floats& lanes : total) lanes *= kept;
-    masses *= kept, peak = to;
-  }
-
-  void take(Floats scores, const Floats (&values)[kWidth][kValueRegisters]) {
-    float top = peak;
-#pragma omp simd reduction(max : top)
-    for (int i = 0; i < kWidth; ++i) top = std::max<float>(top, scores[i]);
-    if (top > peak) raise_peak(top);
-    const Floats weights = power_of_two(scores - peak);
-    masses += weights;
-    Floats sums[kValueRegisters];
-    std::copy_n(total, kValueRegisters, sums);
-    for (int i = 0; i < kWidth; ++i) {
-#pragma GCC unroll 16
-      for (int j = 0; j < kValueRegisters; ++j) sums[j] += weights[i] * values[i][j];
-    }
-    std::copy_n(sums, kValueRegisters, total);
-  }
-
-  void take(const Row& other) {
-    raise_peak(std::max(peak, other.peak));
-    const float weight = std::exp2(other.peak - peak);
-    for (int j = 0; j < kValueRegisters; ++j) total[j] += weight * other.total[j];
-    masses += weight * other.masses;
-  }
-};
-
-struct Query {
-  Floats lanes[kKeyRegisters] = {};
-
-  Floats score(const Floats (&keys)[kWidth][kKeyRegisters]) const {
-    Floats terms[kWidth] = {};
-    for (int j = 0; j < kKeyRegisters; ++j) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) terms[i] += lanes[j] * keys[i][j];
-    }
-    return sums_of(terms);
-  }
-};
-
-template <int N>
-inline void prefetch(const Stored* lanes) {
-  for (int at = 0; at < N; at += 64 / sizeof(Stored)) __builtin_prefetch(lanes + at, 0, 2);
+template <int N, class Stored>
+inline void prefetch(const Stored* elements) {
+  for (int at = 0; at < N; at += 64 / sizeof(Stored)) __builtin_prefetch(elements + at, 0, 2);
 }
 
 // Rows past the last sequence are tokens without keys.
-static std::vector<Token> tokens_of(const Attention& a) {
+template <class T>
+static std::vector<Token> tokens_of(const Attention<T>& a) {
   std::vector<Token> tokens;
-  for (int i = 0; i < a.sequences + (a.q_bounds.inners > 0); ++i) {
-    const bool is_real = i < a.sequences, is_packed = a.q_bounds.inners > 0;
-    const int q_start = is_packed ? a.q_bounds[i] : 0,
-              queries = (is_packed && is_real ? a.q_bounds[i + 1] : a.queries) - q_start;
+  const bool is_packed = a.q_bounds.inners > 0;
+  for (int i = 0; i < a.sequences + is_packed; ++i) {
+    const bool is_real = i < a.sequences;
+    const int q_start = is_packed ? a.q_bounds[i] : 0;
     const int k_start = a.k_bounds.data ? a.k_bounds[i] : 0;
-    const int keys = !is_real ? 0 : kPaged ? a.kv_lens[i] : is_packed ? a.k_bounds[i + 1] - k_start : a.keys;
-    for (int j = 0, position = keys - queries; j < queries; ++j, ++position) {
-      const int stop = a.causal ? std::max(position + 1, 0) : keys;
-      tokens.push_back({i, is_packed ? 0 : i, q_start + j, k_start, std::max(position - a.window + 1, 0), stop});
+    Lengths lengths;
+    lengths.queries = (is_packed && is_real ? a.q_bounds[i + 1] : a.queries) - q_start;
+    lengths.keys = !is_real ? 0 : T::kPaged ? a.kv_lens[i] : is_packed ? a.k_bounds[i + 1] - k_start : a.keys;
+    for (int j = 0; j < lengths.queries; ++j) {
+      const KeyRange keys = a.mask.keys_of(lengths, j);
+      tokens.push_back({i, is_packed ? 0 : i, q_start + j, k_start, keys.first, std::max(keys.last + 1, 0)});
     }
   }
   return tokens;
 }
 
-static void attend(const Attention& a, const Token& token, const Span& span, Query* queries, Row* rows) {
-  for (int head = 0; head < a.query.count; ++head) {
-    widen<kHeadSize>(a.query.at(token.outer, token.inner, head), a.query.lane_stride,
-                     reinterpret_cast<float*>(queries[head].lanes));
+// Every token gets at least one, even without keys.
+static std::vector<Split> splits_of(std::vector<Token>& tokens, int64_t length) {
+  std::vector<Split> splits;
+  for (Token& token : tokens) {
+    const int index = &token - tokens.data();
+    token.first_split = splits.size();
+    for (int64_t first = token.first_key; first < token.stop_key || first == token.first_key; first += length) {
+      const int stop = std::min<int64_t>(first + length, token.stop_key);
+      splits.push_back({index, static_cast<int>(first), stop});
+      ++token.splits;
+    }
   }
-  Floats keys[kWidth][kKeyRegisters] = {}, values[kWidth][kValueRegisters] = {}, lane;
+  return splits;
+}
+
+template <class T>
+static void attend(const Attention<T>& a, const Token& token, const Split& split, Query<T>* queries, Row<T>* rows) {
+  const auto floats = [](Floats* registers) { return reinterpret_cast<float*>(registers); };
+  for (int head = 0; head < a.query.count; ++head) {
+    const auto* from = a.query.at(token.outer, token.inner, head);
+    widen<T::kHeadSize>(from, a.query.element_stride, floats(queries[head].elements));
+  }
+  Floats keys[kWidth][Query<T>::kRegisters] = {};
+  Floats values[kWidth][Row<T>::kRegisters] = {};
+  Floats lane;
   for (int i = 0; i < kWidth; ++i) lane[i] = i;
 
   struct Place {
-    const Stored *key, *value;
+    const typename T::Stored *key, *value;
   } places[2][kWidth];  // of this step's keys and the next's; past the end, of the last key
   const auto locate = [&](int first, Place* own) {
+    const int size = a.key.inners;
     for (int i = 0; i < kWidth; ++i) {
-      const int at = std::min(first + i, span.stop_key - 1), size = a.key.inners;
-      const int64_t outer = kPaged ? a.table.read(a.table.offset(token.sequence, at / size)) : token.outer;
-      const int64_t inner = kPaged ? at % size : token.k_start + at;
+      const int at = std::min(first + i, split.stop_key - 1);
+      const int64_t outer = T::kPaged ? a.table.read(a.table.offset(token.sequence, at / size)) : token.outer;
+      const int64_t inner = T::kPaged ? at % size : token.k_start + at;
       own[i] = {a.key.at(outer, inner, 0), a.value.at(outer, inner, 0)};
     }
   };
-  if (span.first_key < span.stop_key) locate(span.first_key, places[0]);
+  if (split.first_key < split.stop_key) locate(split.first_key, places[0]);
 
-  for (int first = span.first_key, turn = 0; first < span.stop_key; first += kWidth, turn ^= 1) {
+  for (int first = split.first_key, turn = 0; first < split.stop_key; first += kWidth, turn ^= 1) {
     locate(first + kWidth, places[turn ^ 1]);
-    // The next step's rows are asked for in the order of memory, a few before each product.
-    int asked = 0, asked_key = 0, asked_head = 0;
-    const auto ask = [&](int products) {
-      for (; 2 * a.group * asked < products * kWidth; ++asked) {
-        const Place& next = places[turn ^ 1][asked_key];
-        prefetch<kHeadSize>(next.key + asked_head * a.key.head_stride);
-        prefetch<kValueSize>(next.value + asked_head * a.value.head_stride);
-        if (++asked_head == a.key.count) asked_head = 0, ++asked_key;
+    // The next step's rows are prefetched in the order of memory, a few before each multiplication.
+    int fetched = 0;
+    int next_key = 0;
+    int next_head = 0;
+    const auto prefetch_share = [&](int multiplications) {
+      for (; 2 * a.group * fetched < multiplications * kWidth; ++fetched) {
+        const Place& next = places[turn ^ 1][next_key];
+        prefetch<T::kHeadSize>(next.key + next_head * a.key.head_stride);
+        prefetch<T::kValueSize>(next.value + next_head * a.value.head_stride);
+        if (++next_head == a.key.count) {
+          next_head = 0;
+          ++next_key;
+        }
       }
     };
     for (int kv_head = 0; kv_head < a.key.count; ++kv_head) {
       for (int i = 0; i < kWidth; ++i) {
         const Place& place = places[turn][i];
-        widen<kHeadSize>(place.key + kv_head * a.key.head_stride, a.key.lane_stride, reinterpret_cast<float*>(keys[i]));
-        widen<kValueSize>(place.value + kv_head * a.value.head_stride, a.value.lane_stride,
-                          reinterpret_cast<float*>(values[i]));
+        widen<T::kHeadSize>(place.key + kv_head * a.key.head_stride, a.key.element_stride, floats(keys[i]));
+        widen<T::kValueSize>(place.value + kv_head * a.value.head_stride, a.value.element_stride, floats(values[i]));
       }
       for (int head = kv_head * a.group; head < (kv_head + 1) * a.group; ++head) {
-        ask(2 * head + 1);
-        Floats scores = queries[head].score(keys) * (a.scale * a.k_scale[kv_head]);
-        if (kCapped) scores = a.cap * tanh_of(scores);
-        ask(2 * head + 2);
-        rows[head].take(lane < static_cast<float>(span.stop_key - first) ? scores : all(-INFINITY), values);
+        prefetch_share(2 * head + 1);
+        Floats scores = queries[head].multiply(keys) * (a.scale * a.k_scale[kv_head]);
+        if (T::kCapped) scores = a.cap * tanh_of(scores);
+        prefetch_share(2 * head + 2);
+        rows[head].add(lane < static_cast<float>(split.stop_key - first) ? scores : all(-INFINITY), values);
       }
     }
   }
 }
 
-static void finish(const Attention& a, const Token& token, int head, Row& row) {
+template <class T>
+static void finish(const Attention<T>& a, const Token& token, int head, Row<T>& row) {
   if (a.sinks.data && token.sequence < a.sequences) {
     const float sink = a.sinks[head] * kLog2E;
-    row.raise_peak(std::max(row.peak, sink));
-    row.masses[0] += std::exp2(sink - row.peak);
+    row.raise_max(std::max(row.row_max, sink));
+    row.row_sums[0] += std::exp2(sink - row.row_max);
   }
-  const float mass = sum_of(row.masses);
-  for (Floats& lanes : row.total) lanes *= mass == 0 ? 0 : a.v_scale[head / a.group] / mass;
-  narrow<kValueSize>(reinterpret_cast<float*>(row.total), a.out.at(token.outer, token.inner, head), a.out.lane_stride);
-  if (a.lse)
-    a.lse[(int64_t{token.outer} * a.queries + token.inner) * a.query.count + head] =
-        (row.peak + std::log2(mass)) / kLog2E;
+  const float row_sum = sum_of(row.row_sums);
+  for (Floats& elements : row.accumulator) elements *= row_sum == 0 ? 0 : a.v_scale[head / a.group] / row_sum;
+  auto* to = a.out.at(token.outer, token.inner, head);
+  narrow<T::kValueSize>(reinterpret_cast<float*>(row.accumulator), to, a.out.element_stride);
+  if (a.lse) {
+    const int64_t index = (int64_t{token.outer} * a.queries + token.inner) * a.query.count + head;
+    a.lse[index] = (row.row_max + std::log2(row_sum)) / kLog2E;
+  }
 }
 
-static void run(const Arguments& arguments) {
-  const Attention a = Attention::of(arguments);
-  if (a.query.outers * a.query.inners == 0) return;
+template <class T>
+static void run_attention(const Attention<T>& a, int most_threads) {
+  if (a.is_empty()) return;
   const int64_t heads = a.query.count;
   std::vector<Token> tokens = tokens_of(a);
   int64_t keys = 0;
   for (const Token& token : tokens) keys += token.stop_key - token.first_key;
-  const int64_t length = std::max<int64_t>(kFewestKeys, keys / kWantedSpans);
-  std::vector<Span> spans;
-  for (Token& token : tokens) {
-    token.first_span = spans.size();
-    for (int64_t first = token.first_key; first < token.stop_key || first == token.first_key;
-         first += length, ++token.spans) {
-      spans.push_back({static_cast<int>(&token - tokens.data()), static_cast<int>(first),
-                       static_cast<int>(std::min<int64_t>(first + length, token.stop_key))});
-    }
-  }
+  const std::vector<Split> splits = splits_of(tokens, std::max<int64_t>(kFewestKeys, keys / kWantedSplits));
 
-  const int threads = threads_for(keys * heads * kHeadSize / 4, arguments.threads);
-  std::vector<Row> rows(spans.size() * heads);
-  std::vector<Query> queries(threads * heads);
+  const int threads = threads_for(keys * heads * T::kHeadSize / 4, most_threads);
+  std::vector<Row<T>> rows(splits.size() * heads);
+  std::vector<Query<T>> queries(threads * heads);
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
 #pragma omp for schedule(dynamic)
-    for (size_t i = 0; i < spans.size(); ++i) {
-      attend(a, tokens[spans[i].token], spans[i], &queries[omp_get_thread_num() * heads], &rows[i * heads]);
+    for (size_t i = 0; i < splits.size(); ++i) {
+      attend(a, tokens[splits[i].token], splits[i], &queries[omp_get_thread_num() * heads], &rows[i * heads]);
     }
 #pragma omp for
     for (size_t i = 0; i < tokens.size() * heads; ++i) {
       const Token& token = tokens[i / heads];
-      Row* own = &rows[token.first_span * heads + i % heads];
-      for (int span = 1; span < token.spans; ++span) own->take(own[span * heads]);
+      Row<T>* own = &rows[token.first_split * heads + i % heads];
+      for (int split = 1; split < token.splits; ++split) own->combine(own[split * heads]);
       finish(a, token, i % heads, *own);
     }
   }
+}
+
+static void run(const Arguments& arguments) {
+  using Traits =
+      AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED, OPREG_CAPPED>;
+  run_attention(Attention<Traits>(arguments), arguments.threads);
 }
 
 }  // namespace opreg

@@ -18,7 +18,7 @@ constexpr int kWidth = 4;
 using Floats = float __attribute__((vector_size(4 * kWidth), may_alias));
 using Integers = int32_t __attribute__((vector_size(4 * kWidth)));
 
-constexpr int registers_for(int lanes) { return (lanes + kWidth - 1) / kWidth; }
+constexpr int registers_for(int elements) { return (elements + kWidth - 1) / kWidth; }
 
 inline Floats all(float value) { return value - Floats{}; }
 
@@ -43,7 +43,8 @@ inline Floats sums_of(const Floats* terms) {
   if constexpr (N == 1) {
     return *terms;
   } else {
-    const Floats low = sums_of<N / 2>(terms), high = sums_of<N / 2>(terms + N / 2);
+    const Floats low = sums_of<N / 2>(terms);
+    const Floats high = sums_of<N / 2>(terms + N / 2);
     constexpr auto kLanes = std::make_index_sequence<kWidth>();
     return every_other<0>(low, high, kLanes) + every_other<1>(low, high, kLanes);
   }
@@ -51,8 +52,10 @@ inline Floats sums_of(const Floats* terms) {
 
 // 2^x within 3e-7, for x below 127; 0 below -126.
 inline Floats power_of_two(Floats x) {
-  constexpr float kRounder = 3 << 22, kLn2 = 0.6931471805599453f;  // a sum with kRounder has no fraction
-  const Floats shifted = x + kRounder, rest = (x - (shifted - kRounder)) * kLn2;
+  constexpr float kRounder = 3 << 22;  // a sum with it has no fraction
+  constexpr float kLn2 = 0.6931471805599453f;
+  const Floats shifted = x + kRounder;
+  const Floats rest = (x - (shifted - kRounder)) * kLn2;
   Floats series = all(1 / 720.f);
   for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f}) series = series * rest + term;
   const Integers exponent = (bit_cast<Integers>(shifted) + 127) << 23;
@@ -61,7 +64,9 @@ inline Floats power_of_two(Floats x) {
 
 // The quotient cancels near 0, where a large cap puts all scores.
 inline Floats tanh_of(Floats x) {
-  const Floats size = x < 0 ? -x : x, decay = power_of_two(size * -2.8853900817779268f), square = x * x;
+  const Floats size = x < 0 ? -x : x;
+  const Floats decay = power_of_two(size * -2.8853900817779268f);
+  const Floats square = x * x;
   const Floats series = x + x * square * (square * (2 / 15.f) - 1 / 3.f);
   return size < 0.1f ? series : (x < 0 ? decay - 1 : 1 - decay) / (1 + decay);
 }

@@ -86,7 +86,7 @@ inline void narrow(const float* __restrict from, T* to, int64_t stride) {
   }
 }
 
-// Waking a thread costs about as much as 32768 lanes of work.
-inline int threads_for(int64_t lanes, int64_t most) { return std::clamp<int64_t>(lanes >> 15, 1, most); }
+// Waking a thread costs about as much as 32768 elements of work.
+inline int threads_for(int64_t elements, int64_t most) { return std::clamp<int64_t>(elements >> 15, 1, most); }
 
 }  // namespace opreg

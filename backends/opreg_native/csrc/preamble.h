@@ -1,6 +1,5 @@
 // A layer's preamble: norm, rotation and cache write. `rope`, `mrope` and `kv_cache_write` are parts of it.
-// rope.py and kv_cache.py name the arguments, and preamble.py the macros.
-// The includer defines the types that they name.
+// rope.py and kv_cache.py name the arguments.
 #pragma once
 
 #include "kernel.h"
@@ -8,59 +7,85 @@
 
 namespace opreg {
 
-using Element = OPREG_DTYPE;
-using Stored = OPREG_CACHE_DTYPE;  // of the key's and the value's destination
-using Angle = OPREG_TABLE_DTYPE;
-
-constexpr int kHeadSize = OPREG_HEAD_SIZE, kValueSize = OPREG_VALUE_SIZE;
-constexpr int kRotaryDim = OPREG_ROTARY_DIM, kPairs = kRotaryDim / 2;
-constexpr bool kNeox = OPREG_NEOX, kInplace = OPREG_INPLACE, kNorm = OPREG_NORM;
-constexpr bool kCached = kValueSize > 0, kQuantised = sizeof(Stored) == 1;
-
 // MRoPE: how many frequencies take their position from height and from width. The rest take time's.
-constexpr int kHeight = OPREG_HEIGHT, kWidth = OPREG_WIDTH, kAxes = OPREG_AXES;
-constexpr bool kInterleaved = OPREG_INTERLEAVED;
+template <int kAxes_, int kHeight_, int kWidth_, bool kInterleaved_>
+struct Sections {
+  static constexpr int kAxes = kAxes_;  // 1 for plain RoPE
+  static constexpr int kHeight = kHeight_;
+  static constexpr int kWidth = kWidth_;
+  static constexpr bool kInterleaved = kInterleaved_;
+};
 
+// What a build is specialised on. Without a rotation kRotaryDim is 0, and without a cache kValueSize.
+template <class Element_, class Stored_, class Angle_, int kHeadSize_, int kValueSize_, int kRotaryDim_, bool kNeox_,
+          bool kInplace_, bool kNorm_, class Sections_>
+struct PreambleTraits : Sections_ {
+  using Element = Element_;
+  using Stored = Stored_;  // of the key's and the value's destination
+  using Angle = Angle_;    // of the table
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr int kValueSize = kValueSize_;
+  static constexpr int kRotaryDim = kRotaryDim_;
+  static constexpr int kPairs = kRotaryDim / 2;
+  static constexpr bool kNeox = kNeox_;
+  static constexpr bool kInplace = kInplace_;
+  static constexpr bool kNorm = kNorm_;
+  static constexpr bool kCached = kValueSize > 0;
+  static constexpr bool kQuantised = sizeof(Stored) == 1;
+};
+
+template <class T>
 OPREG_INLINE constexpr int axis_of(int frequency) {
-  if (kAxes == 1) return 0;
-  if (!kInterleaved) return (frequency >= kPairs - kHeight - kWidth) + (frequency >= kPairs - kWidth);
+  if (T::kAxes == 1) return 0;
+  if (!T::kInterleaved) return (frequency >= T::kPairs - T::kHeight - T::kWidth) + (frequency >= T::kPairs - T::kWidth);
   const int axis = frequency % 3;
-  return frequency < 3 * (axis == 1 ? kHeight : kWidth) ? axis : 0;
+  return frequency < 3 * (axis == 1 ? T::kHeight : T::kWidth) ? axis : 0;
 }
 
 enum Role { kQuery, kKey, kValue };
 
 // The query, the key or the value: where it comes from, what is done to it, and where it goes.
+template <class T>
 struct Part {
-  Heads<Element> from;
-  Heads<Element> to;  // unless it goes to a cache
-  Heads<Stored> cache;
-  Weights<Element> norm;
+  Heads<typename T::Element> from;
+  Heads<typename T::Element> to;  // unless it goes to a cache
+  Heads<typename T::Stored> cache;
+  Weights<typename T::Element> norm;
   Scale scale;
 };
 
+template <class T>
 struct Preamble {
-  Part parts[3];
+  using Element = typename T::Element;
+  using Stored = typename T::Stored;
+  using Angle = typename T::Angle;
+
+  Part<T> parts[3];
   int64_t tokens, inners;  // token t is (t / inners, t % inners)
   Indices positions, slots;
   int64_t axis_stride;
   const Angle* table;
-  int64_t table_rows, table_row_stride, table_lane_stride;
+  int64_t table_rows, table_row_stride, table_element_stride;
   int64_t block_size, capacity;
   float eps;
+
+  // Of all tokens and parts.
+  int64_t count_heads() const {
+    return tokens * (parts[kQuery].from.count + parts[kKey].from.count + parts[kValue].from.count);
+  }
 
   // A template, since each operator has arguments of its own.
   template <class Given>
   static Preamble of(const Given& arguments) {
     Preamble p{};
-    Part& query = p.parts[kQuery];
-    Part& key = p.parts[kKey];
-    Part& value = p.parts[kValue];
+    Part<T>& query = p.parts[kQuery];
+    Part<T>& key = p.parts[kKey];
+    Part<T>& value = p.parts[kValue];
     int token_dims = 1;
     const auto heads = [&](Tensor rows, int size) { return Heads<Element>::of_tokens(rows, token_dims, size); };
-    if constexpr (kRotaryDim > 0) {
-      token_dims = arguments.positions.rank() - (kAxes > 1);
-      query.from = heads(arguments.query, kHeadSize);
+    if constexpr (T::kRotaryDim > 0) {
+      token_dims = arguments.positions.rank() - (T::kAxes > 1);
+      query.from = heads(arguments.query, T::kHeadSize);
       query.to = query.from;
       p.inners = query.from.inners;
       p.tokens = query.from.outers * p.inners;
@@ -70,11 +95,11 @@ struct Preamble {
       p.table = table.data<Angle>();
       p.table_rows = table.size(0);
       p.table_row_stride = table.stride(0);
-      p.table_lane_stride = table.stride(1);
+      p.table_element_stride = table.stride(1);
     }
-    key.from = heads(arguments.key, kHeadSize);
-    if constexpr (kCached) {
-      value.from = heads(arguments.value, kValueSize);
+    key.from = heads(arguments.key, T::kHeadSize);
+    if constexpr (T::kCached) {
+      value.from = heads(arguments.value, T::kValueSize);
       key.cache = Heads<Stored>::of_cache(arguments.key_cache, arguments.heads_first);
       value.cache = Heads<Stored>::of_cache(arguments.value_cache, arguments.heads_first);
       key.scale = Scale::of(arguments.k_scale);
@@ -82,14 +107,14 @@ struct Preamble {
       p.slots = Indices::of(arguments.slot_mapping);
       p.block_size = key.cache.inners;
       p.capacity = key.cache.outers * p.block_size;
-      if (kRotaryDim == 0) p.tokens = p.inners = p.slots.inners;
-    } else if constexpr (kInplace) {
+      if (T::kRotaryDim == 0) p.tokens = p.inners = p.slots.inners;
+    } else if constexpr (T::kInplace) {
       key.to = key.from;
     } else {
-      query.to = heads(arguments.query_out, kHeadSize);
-      key.to = heads(arguments.key_out, kHeadSize);
+      query.to = heads(arguments.query_out, T::kHeadSize);
+      key.to = heads(arguments.key_out, T::kHeadSize);
     }
-    if constexpr (kNorm) {
+    if constexpr (T::kNorm) {
       query.norm = Weights<Element>::of(arguments.q_norm);
       key.norm = Weights<Element>::of(arguments.k_norm);
       p.eps = arguments.eps;

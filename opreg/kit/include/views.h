@@ -19,7 +19,7 @@ struct Heads {
   T* data = nullptr;
   int64_t outers = 0, inners = 0;
   int count = 0;
-  int64_t outer_stride = 0, inner_stride = 0, head_stride = 0, lane_stride = 0;
+  int64_t outer_stride = 0, inner_stride = 0, head_stride = 0, element_stride = 0;
 
   // `rows` has `token_dims` (0 to 2) dimensions of tokens, then [H * size] or [H, size].
   static Heads of_tokens(Tensor rows, int token_dims, int size) {
@@ -45,11 +45,11 @@ struct Heads {
     return data + outer * outer_stride + inner * inner_stride + head * head_stride;
   }
 
-  // Whether every head can be accessed in aligned vectors of `lanes` elements.
-  bool has_vectors_of(int lanes) const {
+  // Whether every head can be accessed in aligned vectors of `width` elements.
+  bool has_vectors_of(int width) const {
     const int64_t offsets = outer_stride | inner_stride | head_stride;
-    const bool aligned = reinterpret_cast<uintptr_t>(data) % (lanes * sizeof(T)) == 0 && offsets % lanes == 0;
-    return !data || (aligned && lane_stride == 1);
+    const bool aligned = reinterpret_cast<uintptr_t>(data) % (width * sizeof(T)) == 0 && offsets % width == 0;
+    return !data || (aligned && element_stride == 1);
   }
 };
 

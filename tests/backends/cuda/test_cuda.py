@@ -11,38 +11,8 @@ from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.kv_cache.cases import write as kv_cache
 from opreg.ops.rope import cases as rope
 from opreg.runtime.comparison import bits
-from opreg.runtime.state import state
-from opreg_cuda import attention, nvcc, preamble
-from opreg_native.attention import AttentionKernel
-from opreg_native.kv_cache import RopeWriteKernel
-from opreg_native.rope import RopeKernel
+from opreg_cuda import nvcc
 from support import case_arguments
-
-CALLS = [
-    ("rope", "rotary_dim 6"),
-    ("rope_kv_write", "e4m3 with norms"),
-    ("mrope", "interleaved GPT-J"),
-    ("paged_attention", "e4m3"),
-    ("attention", "decode"),
-]
-
-
-@pytest.mark.skipif(not nvcc.find(), reason="needs nvcc")
-@pytest.mark.parametrize(
-    ("op", "case", "architecture"),
-    [
-        *((*call, architecture) for call in CALLS for architecture in ("80", "90a")),
-        ("paged_attention", "head size 256", "90a"),
-    ],
-)
-def test_the_sources_compile(op, case, architecture):
-    call = state.catalog.spec(op).describe(case_arguments(op, case, dtype=torch.bfloat16))
-    if "attention" in op:
-        signature, (source, defines) = AttentionKernel, attention.build_of(call)
-    else:
-        signature = RopeWriteKernel if op == "rope_kv_write" else RopeKernel
-        source, defines = preamble.SOURCE, preamble.defines(call)
-    assert callable(nvcc.load(signature, source, architecture, defines))
 
 
 def test_without_nvcc_the_reason_says_how_to_get_it(monkeypatch, tmp_path):

@@ -7,11 +7,10 @@
 #include <stdexcept>
 #include <string>
 
+#include "arch/pdl.cuh"
 #include "binding.h"
 
 namespace opreg {
-
-constexpr bool kOverlaps = OPREG_SM >= 90;  // programmatic dependent launch
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
@@ -44,33 +43,12 @@ class Device {
     cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, index_));
-    const cudaLaunchConfig_t config{blocks, threads, shared_bytes, stream, &overlap, kOverlaps};
+    const cudaLaunchConfig_t config{blocks, threads, shared_bytes, stream, &overlap, kHasPdl};
     check(cudaLaunchKernelEx(&config, kernel, parameters...));
   }
 
  private:
   int index_, previous_;
 };
-
-// Lets the next kernel in the stream start. It still waits for this one's end before it reads or writes.
-__device__ inline void admit_next_kernel() {
-  if constexpr (kOverlaps) asm volatile("griddepcontrol.launch_dependents;");
-}
-
-// Until this returns, earlier kernels may still be running: what memory holds is a hint at best.
-__device__ inline void await_inputs() {
-  if constexpr (kOverlaps) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-// Has an address in global memory worked out here, where the compiler would put that off until its use.
-template <class T>
-__device__ T* settled(T* address) {
-  size_t global = __cvta_generic_to_global(address);
-  asm volatile("" : "+l"(global));
-  return static_cast<T*>(__cvta_global_to_generic(global));
-}
-
-// L2 is coherent, so this is safe before `await_inputs`.
-__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace opreg

@@ -1,8 +1,7 @@
 // The arithmetic that both preamble kernels share, spelt so that nvcc fuses and approximates nothing.
 #pragma once
 
-#include "numbers.cuh"
-// After the types that it names:
+#include "arch/numbers.cuh"
 #include "preamble.h"
 
 namespace opreg {
@@ -13,8 +12,9 @@ __device__ inline void rotate(float& x, float& y, float cos, float sin) {
   x = first;
 }
 
-__device__ inline float inverse_rms(float sum_of_squares, float eps) {
-  return rsqrtf(sum_of_squares / kHeadSize + eps);
+template <class T>
+__device__ float inverse_rms(float sum_of_squares, float eps) {
+  return rsqrtf(sum_of_squares / T::kHeadSize + eps);
 }
 
 // A position or a slot, as two words. Widening an int32 would stall the thread until it arrives.
@@ -37,21 +37,22 @@ struct Index {
 };
 
 // The rows of the table that a token takes its angles from.
+template <class T>
 struct TableRows {
-  Index positions[kAxes];
+  Index positions[T::kAxes];
 
   // `first` is where the token's position on the first axis lies.
   template <bool kHint>
-  __device__ static TableRows read(const Preamble& p, const uint32_t* first) {
+  __device__ static TableRows read(const Preamble<T>& p, const uint32_t* first) {
     TableRows rows;
 #pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) {
+    for (int axis = 0; axis < T::kAxes; ++axis) {
       rows.positions[axis] = Index::read<kHint>(p.positions, first + (axis * p.axis_stride << p.positions.is_wide));
     }
     return rows;
   }
 
-  __device__ bool exist(const Preamble& p) const {
+  __device__ bool exist(const Preamble<T>& p) const {
     bool all = true;
 #pragma unroll
     for (const Index& position : positions) all &= position.is_below(p.table_rows);
@@ -61,13 +62,13 @@ struct TableRows {
   __device__ bool operator==(const TableRows& other) const {
     bool all = true;
 #pragma unroll
-    for (int axis = 0; axis < kAxes; ++axis) all &= positions[axis] == other.positions[axis];
+    for (int axis = 0; axis < T::kAxes; ++axis) all &= positions[axis] == other.positions[axis];
     return all;
   }
 
-  __device__ const Angle* row_of(const Preamble& p, int frequency) const {
-    const int axis = axis_of(frequency);  // selected, not indexed, to stay in registers
-    const Index position = axis == 0 ? positions[0] : axis == 1 ? positions[kAxes / 2] : positions[kAxes - 1];
+  __device__ const typename T::Angle* row_of(const Preamble<T>& p, int frequency) const {
+    const int axis = axis_of<T>(frequency);  // selected, not indexed, to stay in registers
+    const Index position = axis == 0 ? positions[0] : axis == 1 ? positions[T::kAxes / 2] : positions[T::kAxes - 1];
     return p.table + position.low * p.table_row_stride;
   }
 };

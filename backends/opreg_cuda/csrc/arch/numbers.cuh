@@ -16,7 +16,7 @@ using bfloat16 = __nv_bfloat16;
 using float8_e4m3fn = __nv_fp8_e4m3;
 using float8_e5m2 = __nv_fp8_e5m2;
 
-// Two lanes rounded to nearest, in the low bits of a word. float8 saturates.
+// Two elements rounded to nearest, in the low bits of a word. float8 saturates.
 template <class T>
 __device__ uint32_t pack(float low, float high) {
   const auto bits = [](auto pair) { return *reinterpret_cast<const uint32_t*>(&pair); };
@@ -26,7 +26,7 @@ __device__ uint32_t pack(float low, float high) {
   if constexpr (std::is_same_v<T, float8_e5m2>) return __nv_fp8x2_e5m2(float2{low, high}).__x;
 }
 
-// N lanes that move in one access. They are held as words: nvcc would unpack an array of 16-bit lanes
+// N elements that move in one access. They are held as words: nvcc would unpack an array of 16-bit elements
 // right after its load, and stall the loads behind it.
 template <class T, int N>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
@@ -48,11 +48,11 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
     if constexpr (std::is_same_v<T, float16>) return __half2float(__ushort_as_half(word >> i % 2 * 16));
   }
 
-  __device__ static Vector rounded(const float (&lanes)[N]) {
+  __device__ static Vector rounded(const float (&elements)[N]) {
     Vector result;
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
-      const float* own = lanes + i * 4 / sizeof(T);
+      const float* own = elements + i * 4 / sizeof(T);
       if constexpr (sizeof(T) == 4) result.words[i] = __float_as_uint(own[0]);
       if constexpr (sizeof(T) <= 2) result.words[i] = pack<T>(own[0], own[1]);
       if constexpr (sizeof(T) == 1) result.words[i] |= pack<T>(own[2], own[3]) << 16;
@@ -78,14 +78,6 @@ struct Divisor {
 template <class A, class B>
 __host__ __device__ constexpr A ceil_div(A a, B b) {
   return (a + b - 1) / b;
-}
-
-// The sum over each aligned group of kGroup lanes of a warp, in all of them.
-template <int kGroup, class T>
-__device__ T sum_over(T value, unsigned members = ~0u) {
-#pragma unroll
-  for (int distance = kGroup / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(members, value, distance);
-  return value;
 }
 
 }  // namespace opreg

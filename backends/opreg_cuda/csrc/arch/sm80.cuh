@@ -1,0 +1,93 @@
+// PTX that every supported GPU has: fast math, loads, barriers and the warp's MMA.
+#pragma once
+
+#include "arch/numbers.cuh"
+
+namespace opreg {
+
+__device__ inline float exp2_fast(float x) {
+  asm volatile("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float tanh_fast(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Has an address in global memory worked out here, where the compiler would put that off until its use.
+template <class T>
+__device__ T* computed_now(T* address) {
+  size_t global = __cvta_generic_to_global(address);
+  asm volatile("" : "+l"(global));
+  return static_cast<T*>(__cvta_global_to_generic(global));
+}
+
+// Into L2, which is coherent, so this is safe before `await_inputs`.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Eight elements that are read once, so L1 need not keep them.
+template <class T>
+__device__ Vector<T, 8> load_streaming(const T* from) {
+  static_assert(sizeof(T) <= 2);
+  Vector<T, 8> vector;
+  uint32_t* w = vector.words;
+  if constexpr (sizeof(T) == 1) {
+    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
+  }
+  return vector;
+}
+
+// 16 bytes from global to shared memory.
+__device__ inline void cp_async(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// Waits until kThreads threads have reached the named barrier `id`. `__syncthreads` uses number 0.
+template <int kThreads>
+__device__ void barrier_sync(int id) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// Counts this warp at the named barrier `id`, and does not wait.
+template <int kThreads>
+__device__ void barrier_arrive(int id) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
+}
+
+// A word of global memory by which one block tells another that data is ready. It need not be cleared
+// beforehand: "ready" is one value in 2^64, and the last reader of a signal takes it down again.
+struct Signal {
+  static constexpr uint64_t kReady = 0x9e3779b97f4a7c15 ^ 0x6f707265675f7631;
+  uint64_t word;
+
+  __device__ void raise() { asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(&word), "l"(kReady) : "memory"); }
+  __device__ void lower() { word = 0; }
+  __device__ void await() const {
+    for (uint64_t seen = 0; seen != kReady;) {
+      asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(seen) : "l"(&word) : "memory");
+    }
+  }
+};
+
+// c += a x b, where a is 16 x 16 and b is 16 x 8, both of float16 or of bfloat16.
+template <class T>
+__device__ void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+#define OPREG_MMA(types)                                                              \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." types                         \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+               : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  static_assert(std::is_same_v<T, float16> || std::is_same_v<T, bfloat16>);
+  if constexpr (std::is_same_v<T, float16>) OPREG_MMA("f16.f16");
+  if constexpr (std::is_same_v<T, bfloat16>) OPREG_MMA("bf16.bf16");
+#undef OPREG_MMA
+}
+
+}  // namespace opreg

@@ -1,0 +1,83 @@
+// Hopper's PTX for moving data: mbarriers, the TMA, and the handing over of registers. wgmma.cuh has its MMA.
+#pragma once
+
+#include <cuda.h>
+
+#include "arch/sm80.cuh"
+
+namespace opreg {
+
+constexpr int kWarpgroupThreads = 128;
+
+// A barrier in shared memory. A phase completes with its arrivals, and with the bytes that they announce.
+struct Mbarrier {
+  uint64_t state;
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // Phases count from 0. Phase -1 is complete from the start.
+  __device__ void await(uint32_t phase) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)),
+        "r"(phase % 2)
+        : "memory");
+  }
+};
+
+// The barriers of a ring of kStages buffers between a producer and its consumers. Steps count on without end.
+template <int kStages>
+struct Pipeline {
+  Mbarrier full[kStages];
+  Mbarrier empty[kStages];
+
+  __device__ void init(int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
+  }
+  __device__ void await_empty(uint32_t step) { empty[step % kStages].await(step / kStages - 1); }
+  __device__ void await_full(uint32_t step) { full[step % kStages].await(step / kStages); }
+
+  // Each consumer warp calls this once it has read the buffer.
+  __device__ void release(uint32_t step) {
+    if (threadIdx.x % 32 == 0) empty[step % kStages].arrive();
+  }
+};
+
+// Copies the box of `map` that starts at (x, y, z, w), x being innermost. What lies outside the tensor arrives as 0.
+__device__ inline void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done))
+      : "memory");
+}
+
+// Waits for this thread's `cp_async`s, and makes its writes to shared memory visible to wgmma and the TMA.
+__device__ inline void await_copies_and_fence() {
+  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A whole warpgroup gives up, or takes, registers until each of its threads has kCount.
+template <int kCount>
+__device__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+}  // namespace opreg

@@ -1,0 +1,33 @@
+// What the 32 lanes of a warp do together.
+#pragma once
+
+namespace opreg {
+
+constexpr unsigned kAllLanes = ~0u;
+
+// A value on which a warp agrees, said so that the compiler knows it and keeps the warp's branches cheap.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// threadIdx.x for code that seldom runs. The compiler cannot lift what depends on it out of a loop, where
+// it would crowd out the loop's own registers.
+__device__ inline int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// The sum over each aligned group of kGroup lanes, in all of them.
+template <int kGroup, class T>
+__device__ T sum_over(T value, unsigned members = kAllLanes) {
+#pragma unroll
+  for (int distance = kGroup / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(members, value, distance);
+  return value;
+}
+
+// The maximum over each quad: the four lanes that hold one row of an MMA's accumulator.
+__device__ inline float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));
+  return fmaxf(x, __shfl_xor_sync(kAllLanes, x, 2));
+}
+
+}  // namespace opreg

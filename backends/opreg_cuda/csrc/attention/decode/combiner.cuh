@@ -1,0 +1,149 @@
+// Combining partial results: a block's warps through shared memory, a tile's splits through the workspace.
+// The split that ends a tile combines them, always in the same order, so the bits are the same on every run. It
+// waits only for blocks of lower index, which start no later than it and wait for nothing before they signal.
+#pragma once
+
+#include "attention/barriers.cuh"
+#include "attention/combine.cuh"
+#include "attention/decode/warp_attention.cuh"
+
+namespace opreg::decode {
+
+// A worker's part of the workspace: its result for a tile that a later split ends, and for one that it ends.
+template <class T, int kRows>
+struct Mailbox {
+  SplitResult<T, kRows> results[2];
+  Signal sent;
+};
+
+template <class T, int kRows>
+void check_workspace(Tensor workspace, int blocks) {
+  const int64_t needed = kWorkspaceHeader + blocks * sizeof(Mailbox<T, kRows>);
+  if (workspace.size(0) < needed) throw std::logic_error("the workspace is too small");
+}
+
+// Shared memory that is free between segments.
+template <class T, int kRows, int kWarps>
+union Scratch {
+  QueryFragments<T, kRows> queries;
+  Accumulators<T, kRows> accumulators[kWarps];
+};
+
+// Shared memory that must last until `combine_splits`.
+template <int kRows, int kWarps>
+struct State {
+  float2 max_and_sum[kWarps][kRows];
+  Segment unfinished;  // the tile that this block ends but did not begin; none if it has no earlier splits
+
+  __device__ void init() { unfinished.earlier_splits = 0; }
+};
+
+template <class T, int kRows, int kWarps>
+struct Combiner {
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kQuads = Accumulators<T, kRows>::kQuads;
+  const Params<T>& p;
+  const Grid& grid;
+  Scratch<T, kRows, kWarps>& scratch;
+  State<kRows, kWarps>& state;
+  int first_thread;  // of the kWarps warps that decode
+
+  __device__ unsigned own_thread() const { return fresh_thread_index() - first_thread; }
+  __device__ static void sync() { barrier_sync<kThreads>(kDecodeWarps); }
+
+  __device__ void combine_warps(const WarpAttention<T, kRows>& attention, const Segment& segment, int worker) const {
+    const unsigned thread = own_thread();
+    sync();  // the accumulators lie over the queries
+    deposit(attention, segment.tile.rows);
+    sync();
+    const bool is_whole = segment.ends_tile && segment.earlier_splits == 0;
+    for (int i = thread; i < segment.tile.rows * kQuads; i += kThreads) {
+      const int row = i / kQuads;
+      const int quad = i % kQuads;
+      Partial sum;
+      Partial parts[kWarps];
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        parts[warp] = {state.max_and_sum[warp][row], scratch.accumulators[warp].quads[row][quad]};
+      }
+      sum.add(parts);
+      if (is_whole) {
+        finish(sum, segment.tile, row, quad);
+      } else {
+        sum.write(mailbox(worker).results[segment.ends_tile], row, quad);
+      }
+    }
+    if (thread == 0 && segment.ends_tile && !is_whole) state.unfinished = segment;
+    sync();
+    if (thread == 0 && !segment.ends_tile) mailbox(worker).sent.raise();
+  }
+
+  __device__ void combine_splits(int worker) const {
+    const unsigned thread = own_thread();
+    sync();
+    const int earlier = state.unfinished.earlier_splits;
+    if (earlier == 0) return;
+    for (int back = 1 + thread; back <= earlier; back += kThreads) {
+      Signal& sent = mailbox(worker - back * grid.columns).sent;
+      sent.await();
+      sent.lower();
+    }
+    sync();
+    const Tile tile = state.unfinished.tile;
+    for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
+      const int row = i / kQuads;
+      const int quad = i % kQuads;
+      const Mailbox<T, kRows>* box = &mailbox(worker);
+      Partial sum = Partial::read(box->results[1], row, quad);
+      int left = earlier;
+      const auto add = [&](auto& parts) {  // all their loads are in flight at once
+#pragma unroll
+        for (Partial& part : parts) {
+          box -= grid.columns;
+          part = left-- > 0 ? Partial::read(box->results[0], row, quad) : Partial{};
+        }
+        sum.add(parts);
+      };
+      Partial many[16], some[8], few[3];
+      while (left > 8) add(many);
+      if (left > 3) add(some);
+      if (left > 0) add(few);
+      finish(sum, tile, row, quad);
+    }
+  }
+
+  __device__ Mailbox<T, kRows>& mailbox(int worker) const {
+    return reinterpret_cast<Mailbox<T, kRows>*>(p.workspace + kWorkspaceHeader)[worker];
+  }
+
+  __device__ void finish(const Partial& sum, const Tile& tile, int row, int quad) const {
+    sum.finish(p, tile.sequence, tile.token(grid, row), tile.head(grid, row), quad);
+  }
+
+  // From a warp's registers to shared memory.
+  __device__ void deposit(const WarpAttention<T, kRows>& attention, int rows) const {
+    const unsigned thread = own_thread();
+    const unsigned warp = thread / 32;
+    const unsigned g = thread % 32 / 4;
+    const unsigned t = thread % 4;
+#pragma unroll
+    for (int e = 0; e < kRows / 8; ++e) {
+      const float row_sum = sum_over<4>(attention.row_sum[e]);
+      if (t == 0) state.max_and_sum[warp][8 * e + g] = {attention.row_max[e], row_sum};
+#pragma unroll
+      for (int i = 0; i < T::kValueSize / 16; ++i) {
+        const int odd = i % 2;
+        const int half = i / 2 % 2;
+        const int j = i / 4;
+        const int row = 8 * e + 2 * t + odd;
+        const auto& a = attention.accumulator[e][j][2 * half];
+        const auto& b = attention.accumulator[e][j][2 * half + 1];
+        if (row < rows) {
+          scratch.accumulators[warp].quads[row][16 * j + 2 * g + half] = {a[odd], a[2 + odd], b[odd], b[2 + odd]};
+        }
+      }
+    }
+  }
+};
+
+}  // namespace opreg::decode

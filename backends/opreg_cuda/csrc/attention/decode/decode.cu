@@ -1,0 +1,9 @@
+// Builds the decode kernel for the traits that attention.py gives as macros.
+
+#include "attention/decode/kernel.cuh"
+
+void opreg::run(const Arguments& arguments) {
+  using Traits =
+      AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED, OPREG_CAPPED>;
+  decode::launch<Traits, OPREG_ROWS>(arguments);
+}

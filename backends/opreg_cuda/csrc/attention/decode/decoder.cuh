@@ -1,0 +1,118 @@
+// Attention for sequences with few queries, which is bound by memory. The warps of a block take a segment's
+// chunks in turn. Each asks for its next keys as soon as it has scored the present ones, and likewise its
+// values, so nearly all of its registers are always in flight.
+#pragma once
+
+#include "arch/pdl.cuh"
+#include "attention/decode/combiner.cuh"
+
+namespace opreg::decode {
+
+// kSharesBlock: it runs beside other work, whose shared memory leaves too little L1 to hide the latency. So it
+// also prefetches into L2 and, at the largest head size, only there, which spares registers too.
+template <class T, int kRows, int kWarps, bool kSharesBlock>
+struct Decoder : Combiner<T, kRows, kWarps> {
+  static constexpr bool kLoadsAhead = !kSharesBlock || T::kLargerSize <= 128;
+  using Schedule = Segments<T, kRows, !kSharesBlock>;
+  using Base = Combiner<T, kRows, kWarps>;
+  using Base::grid, Base::kThreads, Base::own_thread, Base::p, Base::scratch, Base::sync;
+
+  // Leaves `combine_splits` to the caller, who may have other work to do first.
+  __device__ void run() const {
+    const auto look = [&](int i) { return read_sequence(p, i); };
+    for (int worker = blockIdx.x; worker < grid.workers(); worker += gridDim.x) {
+      Schedule segments(p, grid, worker, look);
+      for (Segment segment; segments.next(p, grid, look, segment);) attend(segment, worker);
+    }
+  }
+
+  // For a block with one split, which also calls `await_inputs`. A small batch is planned, and its first
+  // chunks are prefetched, while the kernel before still runs. The plan stands if no length has changed by then.
+  __device__ void run_early() const {
+    const bool is_small = kHasPdl && p.sequences < 31;
+    const Sequence guess = read_sequence<true>(p, is_small ? threadIdx.x % 32 : INT32_MAX);
+    const auto guessed = [&](int i) { return guess.from_lane(i); };
+    const auto look = [&](int i) { return read_sequence(p, i); };
+    Schedule segments;
+    Segment segment = {};
+    bool exists = false;
+    if (is_small) {
+      segments = Schedule(p, grid, blockIdx.x, guessed);
+      exists = segments.next(p, grid, guessed, segment);
+      if (exists) prefetch_start(segment);
+    }
+    await_inputs();
+    if (!is_small || !__all_sync(kAllLanes, guess == look(threadIdx.x % 32))) {
+      segments = Schedule(p, grid, blockIdx.x, look);
+      exists = segments.next(p, grid, look, segment);
+    }
+    for (; exists; exists = segments.next(p, grid, look, segment)) attend(segment, blockIdx.x);
+  }
+
+  __device__ void prefetch_start(const Segment& segment) const {
+    const Tile& tile = segment.tile;
+    const unsigned thread = own_thread();
+    const unsigned row = thread / (T::kHeadSize / 16);
+    if (row < tile.rows) prefetch(query(tile, row) + thread % (T::kHeadSize / 16) * 16);
+    const int chunk = segment.first_chunk + thread / 32;
+    if (chunk >= segment.stop_chunk) return;
+    chunk_of(tile, chunk, block_of<true>(p, tile.sequence, chunk * kChunkKeys)).prefetch_to_l2(p);
+  }
+
+  __device__ const typename T::Element* query(const Tile& tile, int row) const {
+    return head_of(p, p.query, tile.sequence, tile.token(grid, row), tile.head(grid, row));
+  }
+
+  __device__ Chunk<T> chunk_of(const Tile& tile, int index, int block) const {
+    return Chunk<T>(p, tile.sequence, tile.kv_head, index, block);
+  }
+
+  __device__ void attend(const Segment& segment, int worker) const {
+    const Tile& tile = segment.tile;
+    int chunk = segment.first_chunk + uniform(own_thread() / 32);
+    BlockLookup<kWarps> blocks;
+    int block = blocks.next(p, tile.sequence, chunk, segment.stop_chunk);
+    int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
+    KeyFragments<T> keys = {};  // left undefined, they would hold their registers throughout the caller's loop
+    ValueFragments<T> values = {};
+    if (kLoadsAhead && chunk < segment.stop_chunk) {
+      keys.load(p, chunk_of(tile, chunk, block));
+      values.load(p, chunk_of(tile, chunk, block));
+    }
+    stage_queries(tile);
+
+    WarpAttention<T, kRows> attention(p, grid, tile);
+    for (; chunk < segment.stop_chunk; chunk += kWarps) {
+      if (block < 0) attention.invalidate();
+      const Chunk<T> present = chunk_of(tile, chunk, block);
+      if (!kLoadsAhead) keys.load(p, present);
+      block = next_block;
+      next_block = blocks.next(p, tile.sequence, chunk + 2 * kWarps, segment.stop_chunk);
+      if (kSharesBlock && chunk + 2 * kWarps < segment.stop_chunk) {
+        chunk_of(tile, chunk + 2 * kWarps, next_block).prefetch_to_l2(p);
+      }
+      const Chunk<T> next = chunk_of(tile, chunk + kWarps, block);
+      const bool has_next = kLoadsAhead && chunk + kWarps < segment.stop_chunk;
+      float products[2][4] = {};
+      attention.multiply(scratch.queries, keys, products);
+      if (!kLoadsAhead) values.load(p, present);
+      if (has_next) keys.load(p, next);
+      attention.accumulate(p, chunk, products, values);
+      if (has_next) values.load(p, next);
+    }
+    this->combine_warps(attention, segment, worker);
+  }
+
+  __device__ void stage_queries(const Tile& tile) const {
+    for (unsigned i = own_thread(); i < kRows * T::kHeadSize / 8; i += kThreads) {
+      const int lane = i % 32;
+      const int j = i / 32 % (T::kHeadSize / 32);
+      const int e = i / T::kHeadSize;
+      const auto* from = query(tile, min(8 * e + lane / 4, tile.rows - 1));
+      scratch.queries.vectors[e][j][lane] = Vector<typename T::Element, 8>::load(from + 32 * j + 8 * (lane % 4));
+    }
+    sync();
+  }
+};
+
+}  // namespace opreg::decode

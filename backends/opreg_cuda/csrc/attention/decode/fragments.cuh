@@ -1,0 +1,62 @@
+// A warp reads a chunk of keys and values straight into the fragments that its MMAs take.
+//
+// A sum may run over its terms in any order, so each lane takes the 8 adjacent elements that one load brings,
+// and the query is read in the same order. Lane 4g + t holds keys g and g + 8 from element 32j + 8t, and
+// values 2t, 2t + 1, 2t + 8 and 2t + 9 from element 64j + 8g.
+#pragma once
+
+#include "attention/paged_kv.cuh"
+
+namespace opreg::decode {
+
+// Elements 2i and 2i + 1 in the query's type, which holds every float8 exactly.
+template <class Element, class Stored>
+__device__ uint32_t pair_of(const Vector<Stored, 8>& vector, int i) {
+  if constexpr (sizeof(Stored) == 1) {
+    constexpr auto kKind = std::is_same_v<Stored, float8_e4m3fn> ? __NV_E4M3 : __NV_E5M2;
+    const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(vector.words[i / 2] >> i % 2 * 16, kKind);
+    if constexpr (std::is_same_v<Element, float16>) return *reinterpret_cast<const uint32_t*>(&pair);
+    return pack<Element>(__low2float(pair), __high2float(pair));
+  } else {
+    return vector.words[i];
+  }
+}
+
+// A tile's queries in shared memory, by eights of rows, in the order in which a warp reads them.
+template <class T, int kRows>
+struct QueryFragments {
+  static_assert(kRows == 8 || kRows == 16);
+  Vector<typename T::Element, 8> vectors[kRows / 8][T::kHeadSize / 32][32];
+};
+
+template <class T>
+struct KeyFragments {
+  static_assert(T::kHeadSize % 32 == 0);
+  Vector<typename T::Stored, 8> vectors[2][T::kHeadSize / 32];
+
+  __device__ void load(const Params<T>& p, const Chunk<T>& chunk) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const auto* row = chunk.row(p.key, threadIdx.x % 32 / 4 + 8 * i) + threadIdx.x % 4 * 8;
+#pragma unroll
+      for (int j = 0; j < T::kHeadSize / 32; ++j) vectors[i][j] = load_streaming(row + 32 * j);
+    }
+  }
+};
+
+template <class T>
+struct ValueFragments {
+  static_assert(T::kValueSize % 64 == 0);
+  Vector<typename T::Stored, 8> vectors[4][T::kValueSize / 64];
+
+  __device__ void load(const Params<T>& p, const Chunk<T>& chunk) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto* row = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
+#pragma unroll
+      for (int j = 0; j < T::kValueSize / 64; ++j) vectors[i][j] = load_streaming(row + 64 * j);
+    }
+  }
+};
+
+}  // namespace opreg::decode

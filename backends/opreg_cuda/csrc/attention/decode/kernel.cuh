@@ -1,0 +1,36 @@
+// The kernel for a batch of decodes. Each block is one worker.
+#pragma once
+
+#include "arch/launch.cuh"
+#include "attention/decode/decoder.cuh"
+
+namespace opreg::decode {
+
+constexpr int kBlocksPerSm = 2;  // they fill an SM's registers, and each covers the time in which the other combines
+
+template <class T, int kRows, int kWarps>
+__global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
+    kernel(const __grid_constant__ Params<T> p, const __grid_constant__ Grid grid) {
+  __shared__ Scratch<T, kRows, kWarps> scratch;
+  __shared__ State<kRows, kWarps> state;
+  const Decoder<T, kRows, kWarps, false> decoder{{p, grid, scratch, state, 0}};
+  admit_next_kernel();
+  if (threadIdx.x == 0) state.init();
+  decoder.run_early();
+  decoder.combine_splits(blockIdx.x);
+}
+
+// kRows are the (token, query head) pairs of a tile.
+template <class T, int kRows>
+void launch(const Arguments& arguments) {
+  constexpr int kWarps = T::kLargerSize * kRows / 8 <= 128 ? 6 : 4;  // with 8, registers would spill
+  const Params<T> p(arguments);
+  if (p.is_empty()) return;
+  const Device device(arguments.query);
+  const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
+  check_workspace<T, kRows>(arguments.workspace, sms * kBlocksPerSm);
+  const Grid grid(p, kRows, sms, sms * kBlocksPerSm);
+  device.launch(kernel<T, kRows, kWarps>, grid.workers(), 32 * kWarps, 0, p, grid);
+}
+
+}  // namespace opreg::decode

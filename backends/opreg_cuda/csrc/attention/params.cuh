@@ -1,0 +1,28 @@
+// What every attention kernel is launched with. T is an AttentionTraits throughout this folder: attention.h defines
+// it and mask.h the mask, since the CPU's kernel uses both too.
+#pragma once
+
+#include "arch/numbers.cuh"
+#include "attention.h"
+
+namespace opreg {
+
+// The workspace starts with this many bytes for a scheduler. Partial results follow.
+constexpr int kWorkspaceHeader = 256;
+
+template <class T>
+struct Params : Attention<T> {
+  Divisor by_group;
+  Divisor by_block_size;
+  int longest_decode;  // a sequence with more queries is a prefill
+  char* workspace;     // not cleared
+
+  explicit Params(const Arguments& arguments)
+      : Attention<T>(arguments),
+        by_group(this->group),
+        by_block_size(this->key.inners),
+        longest_decode(arguments.longest_decode.value_or(INT32_MAX)),
+        workspace(arguments.workspace.data<char>()) {}
+};
+
+}  // namespace opreg

@@ -1,0 +1,105 @@
+// The online softmax of a warp's 16 rows, on scores in the layout that mma.sync and wgmma share. Lane 4g + t
+// holds rows g and g + 8: of every 8 keys, number 2t and 2t + 1. So element i is of row i / 2 % 2.
+#pragma once
+
+#include "attention/softmax.cuh"
+
+namespace opreg {
+
+// A row max is raised only when a score passes it by this many bits, so the accumulator is seldom rescaled.
+constexpr float kSlack = 8;
+
+// tanh and exp share one slow unit. Up to kReach, tanh(x) is within 2.1e-6 of x + kCubic x^3 + kQuintic x^5.
+// Below -kReach the polynomial keeps falling, and does no harm where those weights are negligible anyway.
+struct CapPolynomial {
+  static constexpr float kReach = 0.4f, kCubic = -0.33269156f, kQuintic = 0.12141109f, kNegligibleBits = 14;
+  float linear, cubic, quintic;  // of the unscaled score
+  float largest_score, lowest_max;
+
+  template <class T>
+  explicit CapPolynomial(const Params<T>& p) {
+    const float square = p.scale * p.scale;
+    linear = p.cap * p.scale;
+    cubic = linear * square * kCubic;
+    quintic = linear * square * square * kQuintic;
+    largest_score = kReach / p.scale;
+    lowest_max = std::isnormal(quintic) ? kNegligibleBits - p.cap * std::tanh(kReach) : INFINITY;
+  }
+};
+
+template <class T, int kKeys>
+struct TileSoftmax {
+  using Scores = float[kKeys / 2];
+
+  float row_max[2] = {kLowest, kLowest};
+  float row_sum[2] = {};  // this lane's share
+
+  // `keys_of(r)` is what this lane's row r sees.
+  template <class KeysOf>
+  __device__ static void mask(KeysOf keys_of, int first_key, Scores& scores) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const KeyRange keys = keys_of(r);
+      const KeyRange visible = keys.relative_to(first_key + fresh_thread_index() % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) {
+        if (!visible.contains(i / 2 * 8 + i % 2)) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+      }
+    }
+  }
+
+  // Turns q.k into weights. Returns whether the accumulator so far must be multiplied by `rescale`.
+  __device__ bool update(const Params<T>& p, const CapPolynomial& polynomial, Scores& scores, float (&rescale)[2]) {
+    float largest[2];   // of q.k
+    float tile_max[2];  // of the scores
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float even = scores[2 * r];
+      float odd = scores[2 * r + 1];
+#pragma unroll
+      for (int i = 4 + 2 * r; i < kKeys / 2; i += 4) {
+        even = fmaxf(even, scores[i]);
+        odd = fmaxf(odd, scores[i + 1]);
+      }
+      largest[r] = quad_max(fmaxf(even, odd));
+      tile_max[r] = T::kCapped ? capped(p, largest[r]) : largest[r] * p.scale;
+    }
+    const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] + kSlack || tile_max[1] > row_max[1] + kSlack);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float new_max = rises ? fmaxf(row_max[r], tile_max[r]) : row_max[r];
+      rescale[r] = exp2_fast(row_max[r] - new_max);
+      row_max[r] = new_max;
+      row_sum[r] *= rescale[r];
+    }
+
+    if constexpr (!T::kCapped) {
+      exponentiate(scores, [&](float score, float max) { return fmaf(score, p.scale, -max); });
+    } else if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) <= polynomial.largest_score &&
+                                         fminf(row_max[0], row_max[1]) >= polynomial.lowest_max)) {
+      exponentiate(scores, [&](float score, float max) {
+        const float square = score * score;
+        return fmaf(score, fmaf(square, fmaf(square, polynomial.quintic, polynomial.cubic), polynomial.linear), -max);
+      });
+    } else {
+      exponentiate(scores, [&](float score, float max) { return capped(p, score, -max); });
+    }
+    return rises;
+  }
+
+ private:
+  __device__ static float capped(const Params<T>& p, float score, float plus = 0) {
+    return fmaf(p.cap, tanh_fast(score * p.scale), score == -INFINITY ? score : plus);
+  }
+
+  template <class Exponent>
+  __device__ void exponentiate(Scores& scores, Exponent exponent) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      scores[i] = exp2_fast(exponent(scores[i], row_max[i / 2 % 2]));
+      row_sum[i / 2 % 2] += scores[i];
+    }
+  }
+};
+
+}  // namespace opreg

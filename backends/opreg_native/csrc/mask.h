@@ -1,0 +1,68 @@
+// Which keys a query sees. Every native attention kernel takes the causal and window rules from here.
+#pragma once
+
+#include <algorithm>
+
+#include "views.h"
+
+namespace opreg {
+
+#ifndef __CUDACC__
+using std::max;  // CUDA has its own
+#endif
+
+// The keys `first` to `last` of a sequence, both included. It is empty if `last` is below `first`.
+struct KeyRange {
+  int first;
+  int last;
+
+  OPREG_INLINE bool contains(int key) const { return key >= first && key <= last; }
+  OPREG_INLINE KeyRange relative_to(int origin) const { return {first - origin, last - origin}; }
+};
+
+// A run of tiles of keys. Every query sees every key of those from `first_unmasked` to before `stop_unmasked`.
+struct TileRange {
+  int count;
+  int first_unmasked;
+  int stop_unmasked;
+
+  OPREG_INLINE bool needs_mask(int tile) const { return tile < first_unmasked || tile >= stop_unmasked; }
+};
+
+// The tiles that some consecutive queries must visit: at least one, so that their rows are always finished.
+struct KeyTiles {
+  int start;  // the first key of tile 0
+  int stop;   // no query sees this key or a later one
+  TileRange range;
+};
+
+// A sequence's queries are its last tokens. `lengths` is anything with the members `queries` and `keys`.
+struct Mask {
+  int window;  // the most keys that a query sees, itself included
+  bool causal;
+
+  template <class Lengths>
+  OPREG_INLINE KeyRange keys_of(const Lengths& lengths, int token) const {
+    const int position = lengths.keys - lengths.queries + token;
+    return {max(0, position - window + 1), causal ? position : lengths.keys - 1};
+  }
+
+  // What any query of the sequence sees. Other keys, and their values, may hold NaN.
+  template <class Lengths>
+  OPREG_INLINE KeyRange keys_of_all(const Lengths& lengths) const {
+    return {keys_of(lengths, 0).first, lengths.keys - 1};
+  }
+
+  // Tiles of kTileKeys from a multiple of kAlignment, for the queries from the one that sees `top` to the one
+  // that sees `bottom`. With `reads_none`, they stop at key 0.
+  template <int kTileKeys, int kAlignment>
+  OPREG_INLINE static KeyTiles tiles(KeyRange top, KeyRange bottom, bool reads_none) {
+    const int start = top.first / kAlignment * kAlignment;
+    const int stop = reads_none ? 0 : bottom.last + 1;
+    const int count = (stop - start + kTileKeys - 1) / kTileKeys;
+    const int first_unmasked = (bottom.first - start + kTileKeys - 1) / kTileKeys;
+    return {start, stop, {max(count, 1), first_unmasked, (top.last + 1 - start) / kTileKeys}};
+  }
+};
+
+}  // namespace opreg
