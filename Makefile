@@ -7,7 +7,7 @@ PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 XLA = torch==2.9.0 torch_xla==2.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-install test-xla lint format
+.PHONY: declines demo test test-install test-models test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -19,6 +19,9 @@ test: $(VENV)/.installed
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -q tests/install/resolution.py
+
+test-models: $(VENV)/.installed
+	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m engines.sweep $(MODELS)
 
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py

@@ -51,6 +51,26 @@ def test_an_image_passes_through_both_towers():
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
 
+def test_the_tokens_of_an_image_see_each_other_among_causal_text():
+    vision = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=TINY
+        | {"head_dim": 32, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=99,
+    )
+    eager = transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").eval()
+    torch.nn.init.normal_(eager.model.multi_modal_projector.mm_input_projection_weight)
+    tokens = torch.tensor([[5, 6, 99, 99, 99, 99, 7, 8, 9], [0, 0, 0, 4, 99, 99, 99, 99, 3]])
+    inputs = {
+        "attention_mask": tokens != 0,
+        "token_type_ids": (tokens == 99).long(),
+        "pixel_values": torch.randn(2, 3, 8, 8),
+    }
+    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(tokens, **inputs).logits)
+
+
 def test_gradients_equal_eagers():
     inputs, found = batch("right"), []
     for model in pair("gpt_oss"):
@@ -75,6 +95,19 @@ def test_a_loss_that_reads_padding_and_its_gradients_equal_eagers(model_type):
         loss.backward()
         found.append([loss, *(weight.grad for weight in model.model.layers[0].self_attn.parameters())])
     torch.testing.assert_close(found[1], found[0], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_gives_eagers_gradients(reentrant):
+    config = transformers.GPT2Config(vocab_size=100, n_embd=128, n_head=2, n_layer=2, attn_pdrop=0.0)
+    eager = transformers.GPT2LMHeadModel._from_config(config, attn_implementation="eager")
+    inputs, found = batch("right"), []
+    for model in (eager, opreg.transformers.apply(copy.deepcopy(eager))):
+        torch.manual_seed(0)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model(**inputs, use_cache=False).logits[inputs["attention_mask"].bool()].square().mean().backward()
+        found.append([weight.grad for weight in model.transformer.h[0].attn.parameters()])
+    torch.testing.assert_close(found[1], found[0], rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize("padding", ["left", "middle", "right"])
@@ -145,12 +178,15 @@ def test_a_model_can_be_pickled_and_switched_back():
     assert_same([eager, model], lambda model: model(TOKENS, output_attentions=True).attentions)
 
 
-def test_a_layer_with_its_own_copy_of_the_config_is_switched_too():
+def test_a_layer_with_its_own_copy_of_the_config_follows_the_model():
     model = pair("llama")[0]
+    eager = copy.deepcopy(model)
     attention = model.model.layers[1].self_attn
     attention.config = copy.deepcopy(attention.config)
     opreg.transformers.apply(model)
     assert attention.config._attn_implementation == "opreg"
+    model.set_attn_implementation("sdpa")  # whose mask is None where it is causal
+    assert_same([eager, model], lambda model: model(TOKENS).logits)
 
 
 @pytest.mark.parametrize(

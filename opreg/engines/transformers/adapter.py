@@ -1,6 +1,6 @@
 """Switching a model to opreg's attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,7 +38,10 @@ def apply(model: Model) -> Model:
     configs = _configs_to_switch(outermost)
     if any(config.output_attentions for config in configs):
         raise ConfigError(f"opreg's attention has no output_attentions, which the config of {name} asks for")
-    hook = partial(_before_forward, may_skip_padding=is_plain_decoder(outermost))
+    parts = (part for part in outermost.modules() if isinstance(part, PreTrainedModel))
+    declared = {id(config) for config in _with_sub_configs(part.config for part in parts)}
+    copies = [config for config in configs if id(config) not in declared]
+    hook = partial(_before_forward, copies=copies, may_skip_padding=is_plain_decoder(outermost))
 
     # `set_attn_implementation` misses the copies of a config that some modules hold, and enters sub-models that cannot
     # be switched. Either way one implementation would get the masks of another.
@@ -57,20 +60,27 @@ def _configs_to_switch(model: PreTrainedModel) -> list[PreTrainedConfig]:
 
 def _configs(model: nn.Module) -> Iterator[PreTrainedConfig]:
     """Every config from which a module of `model` may choose its masks or its attention."""
-    waiting = [value for module in model.modules() for value in vars(module).values()]
-    seen = set()
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, PreTrainedConfig) and id(value) not in seen:
-            seen.add(id(value))
-            waiting += (getattr(value, name, None) for name in value.sub_configs)
+    return _with_sub_configs(value for module in model.modules() for value in vars(module).values())
+
+
+def _with_sub_configs(values: Iterable[object]) -> Iterator[PreTrainedConfig]:
+    for value in {id(value): value for value in values}.values():
+        if isinstance(value, PreTrainedConfig):
             yield value
+            yield from _with_sub_configs(getattr(value, name, None) for name in value.sub_configs)
 
 
 def _before_forward(
-    model: PreTrainedModel, args: tuple[Any, ...], keywords: dict[str, Any], *, may_skip_padding: bool
+    model: PreTrainedModel,
+    args: tuple[Any, ...],
+    keywords: dict[str, Any],
+    *,
+    copies: list[PreTrainedConfig],
+    may_skip_padding: bool,
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if model.config._attn_implementation != NAME:  # it has been switched back
+    if (current := model.config._attn_implementation) != NAME:  # transformers has switched it back, but for the copies
+        for config in copies:
+            config._attn_implementation_internal = current
         return None
     if keywords.get("output_attentions"):  # not every model tells its attention
         raise refusal("output_attentions")

@@ -17,7 +17,7 @@ from opreg.engines.transformers.masks import LazyMask
 from opreg.engines.transformers.padding import unread_queries
 from opreg.engines.transformers.plan import Plan, plan_ranges, plan_unpadded
 from opreg.engines.transformers.ranges import read_band, read_dense, read_padding, refusal
-from opreg.runtime.operators import registry
+from opreg.runtime.operators import attention
 
 # Models give these in place of what they would have put into eager's mask, or expect more than the result for them.
 UNSUPPORTED = ("position_bias", "head_mask", "output_attentions", "indices", "block_indices", "cache")
@@ -39,7 +39,6 @@ def attend(
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if torch.is_autocast_enabled(query.device.type):
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    attention = registry.get("attention")
     if attention_mask is None or not query.numel() or not key.numel():
         return attention(query, key, value, **options).contiguous(), None
 

@@ -1,0 +1,25 @@
+"""The refusals that the sweep expects, by cause. Any other is a failure."""
+
+REFUSED = {
+    # A relative position bias, as an argument of its own.
+    "position_bias": """
+        inkling_text inkling2 inkling2_text inkling2_loop inkling2_loop_text layoutlmv3 longt5 mt5 pix2struct pop2piano
+        switch_transformers t5 udop umt5 wav2vec2-bert wav2vec2-conformer
+    """,
+    # The same, added to the mask.
+    "one mask for all heads": """
+        canary cohere_asr doge parakeet_ctc parakeet_encoder parakeet_rnnt parakeet_tdt sam3 sam3_lite_text sam3_video
+    """,
+    # Sparse attention over the keys that an indexer chooses.
+    "indices": """
+        axk2 deepseek_v32 dots3_note_text glm5_next glm5_next_text glm_moe_dsa hy_v4 hy_v4_vl hy_v4_vl_text
+        mistral_large4 mistral_large4_text
+    """,
+    # Two ranges of keys for a query: its own past, and compressed keys or the encoder's.
+    "arbitrary mask": "deepseek_v4 t5gemma2",
+}
+
+
+def is_expected(model_type, cause):
+    """Which models have no AttentionInterface is for transformers to say."""
+    return cause == "AttentionInterface" or model_type in REFUSED.get(cause, "").split()
