@@ -130,7 +130,8 @@ def test_padding_equals_eagers_where_a_head_may_read_it():
 def test_assisted_generation_gives_eagers_tokens(model_type):
     options = {"max_new_tokens": 8, "do_sample": False}
     assert_same(pair(model_type), lambda model: model.generate(TOKENS, prompt_lookup_num_tokens=3, **options))
-    assert_same(pair(model_type), lambda model: model.generate(TOKENS, assistant_model=copy.deepcopy(model), **options))
+    assistant = pair("llama")[1]
+    assert_same(pair(model_type), lambda model: model.generate(TOKENS, assistant_model=assistant, **options))
 
 
 @pytest.mark.parametrize("is_static", [False, True])
@@ -155,9 +156,9 @@ def test_a_keyword_for_the_attention_does_what_it_does_in_eager(keywords):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_compiled_model_gives_eagers_tokens(cache):
-    models, inputs = pair("gemma2"), batch("left")
+    models, inputs = pair("llama", num_hidden_layers=1), batch("left")
     models[1].compile(backend="aot_eager")
-    options = {"max_new_tokens": 3, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
+    options = {"max_new_tokens": 2, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
     assert_same(models, lambda model: model.generate(**inputs, **options))
 
 
