@@ -5,9 +5,10 @@ BIN = $(VENV)/bin
 WORKERS ?= auto
 PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 XLA = torch==2.9.0 torch_xla==2.9.0
+TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-install test-models test-xla lint format
+.PHONY: declines demo test test-install test-models test-tritons test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -22,6 +23,13 @@ test-install: $(VENV)/.installed
 
 test-models: $(VENV)/.installed
 	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m engines.sweep $(MODELS)
+
+test-tritons: $(TRITONS:%=build/triton-%/.installed)
+	set -e; for version in $(TRITONS); do \
+		export PYTHONPATH=$(CURDIR)/build/triton-$$version; \
+		$(PYTEST) tests/backends/triton -m "not interpreter"; \
+		TRITON_INTERPRET=1 $(PYTEST) -m interpreter; \
+	done
 
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
@@ -46,6 +54,11 @@ format: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Triton 3.6's interpreter fails on NumPy 2.4.
+build/triton-%/.installed: | $(VENV)/.installed
+	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) triton==$* $(if $(filter 3.6.%,$*),'numpy<2.4')
 	touch $@
 
 .venv-xla/.installed: pyproject.toml

@@ -1,17 +1,32 @@
-"""`kv_cache_write` and `rope_kv_write`."""
+"""`kv_cache_write` and `rope_kv_write`. The plan holds the options of the norm and the rotation."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
-from opreg_triton import preamble
-from opreg_triton.launch import Target
-from opreg_triton.preamble import Part, Rotation
-from opreg_triton.views import Heads
+from opreg import kit, registry
+from opreg_triton import target
+from opreg_triton.preamble import Part, Plan
+from opreg_triton.views import Vector, cache_heads, cache_scale, token_heads, vector
+
+_implement = partial(
+    registry.implement,
+    backend="triton",
+    devices=target.DEVICES,
+    dtypes=kit.FLOATS,
+    features=["strided", "float8_cache", "value_size"],
+    graph_safe=True,
+    same_bits=True,
+    symbolic=True,
+    declines=target.declines,
+    prepare=Plan,
+)
 
 
+@_implement("kv_cache_write")
 def kv_cache_write(
-    target: Target,
+    plan: Plan,
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
@@ -22,16 +37,17 @@ def kv_cache_write(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    parts = {
-        "key": Part.of(key, 1, key.shape[2], Heads.of_cache(key_cache, layout), scale=k_scale),
-        "value": Part.of(value, 1, value.shape[2], Heads.of_cache(value_cache, layout), scale=v_scale),
-    }
-    cache = preamble.cache_arguments(slot_mapping, value_cache, layout)
-    preamble.launch(target, len(slot_mapping), key.shape[2], parts, **cache)
+    plan.run(
+        None,
+        Part(token_heads(key, 1, plan.head_size), cache_heads(key_cache, layout), (), cache_scale(k_scale)),
+        Part(token_heads(value, 1, plan.value_size), cache_heads(value_cache, layout), (), cache_scale(v_scale)),
+        slots=slot_mapping,
+    )
 
 
+@_implement("rope_kv_write")
 def rope_kv_write(
-    target: Target,
+    plan: Plan,
     positions: Tensor,
     query: Tensor,
     key: Tensor,
@@ -52,11 +68,16 @@ def rope_kv_write(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
 ) -> None:
-    parts = {
-        "query": Part.of(query, 1, head_size, norm=q_norm),
-        "key": Part.of(key, 1, head_size, Heads.of_cache(key_cache, layout), k_norm, k_scale),
-        "value": Part.of(value, 1, value_cache.shape[3], Heads.of_cache(value_cache, layout), scale=v_scale),
-    }
-    rotation = Rotation(positions, cos_sin_cache, is_neox, sections, interleaved).arguments()
-    cache = preamble.cache_arguments(slot_mapping, value_cache, layout)
-    preamble.launch(target, len(query), head_size, parts, **rotation, **cache, eps=float(eps), INPLACE=True)
+    query_heads = token_heads(query, 1, plan.head_size)
+    plan.run(
+        Part(query_heads, query_heads, _norm(q_norm)),
+        Part(token_heads(key, 1, plan.head_size), cache_heads(key_cache, layout), _norm(k_norm), cache_scale(k_scale)),
+        Part(token_heads(value, 1, plan.value_size), cache_heads(value_cache, layout), (), cache_scale(v_scale)),
+        positions=positions,
+        table=cos_sin_cache,
+        slots=slot_mapping,
+    )
+
+
+def _norm(weight: Tensor | None) -> Vector | tuple[()]:
+    return () if weight is None else vector(weight)

@@ -1,69 +1,76 @@
-"""What a device offers, and launching a kernel on it. Triton is imported by the first `prepare`."""
+"""Launching a kernel without Triton's binder, which takes several times as long as the launch.
 
-import os
-from dataclasses import dataclass
+The first launch of each kind goes through Triton, which compiles the kernel and returns it. Later ones call that
+kernel's launcher with the same arguments. The kind comes from Triton's own specialiser, so it covers whatever the
+installed version compiles for: dtypes, alignment, integers that are 1, multiples of 16 or 64 bits wide, and on AMD the
+size of a buffer. What is used of Triton here is the same from 3.6 to 3.9.
+"""
+
+from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from opreg import Call, kit
-from opreg.kit import FLOAT8
-
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+from opreg_triton.target import INTERPRETED, Target
 
 
-@dataclass(frozen=True)
-class Target:
-    device: torch.device
-    sm: int  # NVIDIA's compute capability, such as 90; 0 on AMD and in the interpreter
-    processors: int
-    shared_bytes: int
+class Kernel:
+    """A kernel on one device, with its traits and Triton's options fixed. Get it from `kernel`."""
 
-    def launch(self, kernel: str, programs: int, **arguments: Any) -> None:
-        if programs > 0:
-            function = getattr(import_module("opreg_triton.kernels"), kernel)
-            overlap = {"launch_pdl": True} if self.sm >= 90 else {}
-            with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
-                function[(programs,)](**arguments, SM=self.sm, **overlap)
+    def __init__(self, target: Target, name: str, traits: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._function = getattr(import_module("opreg_triton.kernels"), name)
+        self._traits = traits
+        self._options = options | ({"launch_pdl": True} if target.sm >= 90 else {})
+        self._device = target.device.index
+        self._compiled: dict[Any, Any] = {}
+        if not INTERPRETED:
+            triton = import_module("triton")
+            driver = triton.runtime.driver.active
+            with torch.cuda.device(self._device):
+                self._backend = triton.compiler.make_backend(driver.get_current_target())
+            self._current_stream = driver.get_current_stream
+            self._hooks = triton.knobs.runtime
+            self._specialise = import_module("triton._C.libtriton").native_specialize_impl
+
+    def launch(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> None:
+        """The kernel's parameters are `arguments`, then `counts`, which must be in `do_not_specialize`, then traits."""
+        if programs == 0:
+            return
+        if INTERPRETED:
+            self._through_triton(programs, arguments, counts)
+            return
+        # Of a count, only the width matters. The three flags are Triton's defaults, under which it tells most apart.
+        widths = None if max(counts) < 2**31 else tuple(count < 2**31 for count in counts)
+        kind = (self._specialise(self._backend, arguments, False, True, True), widths)
+        compiled = self._compiled.get(kind)
+        # These two calls are all that `torch.cuda.device` does. The second makes no context on an unused GPU.
+        previous = torch.cuda._exchange_device(self._device)
+        try:
+            if compiled is None or self._is_watched():
+                self._compiled[kind] = self._through_triton(programs, arguments, counts)
+            else:
+                stream = self._current_stream(self._device)
+                launch = (programs, 1, 1, stream, compiled.function, compiled.packed_metadata, None, None, None)
+                compiled.run(*launch, *arguments, *counts, self._traits)
+        finally:
+            if previous != self._device:
+                torch.cuda._maybe_exchange_device(previous)
+
+    def _through_triton(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> Any:
+        return self._function[(programs,)](*arguments, *counts, self._traits, **self._options)
+
+    def _is_watched(self) -> bool:
+        """Whether a profiler has hooked Triton's launches. A hook is None, a function, or a chain of functions."""
+        enter = self._hooks.launch_enter_hook
+        leave = self._hooks.launch_exit_hook
+        return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
-def target_of(device: torch.device) -> Target:
-    if device.type != "cuda":
-        return Target(device, 0, 4, 2**20)
-    gpu = kit.gpu_of(device)
-    return Target(device, 0 if INTERPRETED else gpu.sm, gpu.processors, gpu.shared_bytes)
+@cache
+def kernel(target: Target, name: str, traits: tuple[Any, ...], **options: Any) -> Kernel:
+    """Raises, so that another backend serves, if Triton cannot start: for one, without a C compiler.
 
-
-def unavailable(device: torch.device) -> str | None:
-    if not find_spec("triton"):
-        return "Triton is not installed: on Linux, run `pip install triton`"
-    if absent := kit.missing_device(device):
-        return absent
-    return "needs an NVIDIA GPU of sm_80 or later" if 0 < target_of(device).sm < 80 else None
-
-
-def declines(call: Call) -> str | None:
-    dtypes = {tensor.dtype for tensor in call.tensors.values()}
-    if INTERPRETED and dtypes & {torch.bfloat16, *FLOAT8}:
-        return "Triton's interpreter computes bfloat16 and float8 wrongly"
-    if torch.float8_e4m3fn in dtypes and 0 < target_of(call.device).sm < 89:
-        return "Triton has no float8_e4m3fn before sm_89"
-    return None
-
-
-def prepare(call: Call) -> Target:
-    """Raises, so that another backend serves, if Triton cannot start: for one, without a C compiler."""
-    import_module("opreg_triton.kernels")
-    if not INTERPRETED:
-        import_module("triton").runtime.driver.active.get_current_target()
-    return target_of(call.device)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    Always give the option `enable_fp_fusion`. Triton 3.9 warns that its default is about to change.
+    """
+    return Kernel(target, name, traits, options)

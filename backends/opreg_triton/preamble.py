@@ -1,103 +1,107 @@
 """The launch of the one kernel behind `rope`, `mrope`, `kv_cache_write` and `rope_kv_write`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from opreg.kit import CacheShape
-from opreg_triton.launch import Target, ceil_div, power_of_two
-from opreg_triton.views import Heads, Scale, Vector, cache_scale, vector
+from opreg import Call
+from opreg.kit import CacheShape, TensorInfo
+from opreg_triton import launch, target
+from opreg_triton.tiling import ceil_div, power_of_two
+from opreg_triton.traits import PreambleTraits
+from opreg_triton.views import UNSCALED, Heads, Matrix, Scale, Vector, indices
 
 # Of five pairs, the fastest on average on an H100, from 1 to 16384 tokens.
-LANES_PER_PROGRAM = 2048
+ELEMENTS_PER_PROGRAM = 2048
 WARPS = 4
 
 
 class Part(NamedTuple):
-    """The query, the key or the value: where it comes from, what is done to it, and where it goes."""
+    """The query, the key or the value: where it comes from, where it goes, and what is done to it."""
 
     source: Heads
     destination: Heads
-    heads: tuple[int]
-    norm: Vector
-    scale: Scale
-
-    @classmethod
-    def of(
-        cls,
-        rows: Tensor,
-        token_dims: int,
-        size: int,
-        destination: Heads | None = None,
-        norm: Tensor | None = None,
-        scale: float | Tensor | None = None,
-    ) -> "Part":
-        source, heads = Heads.of_tokens(rows, token_dims, size), math.prod(rows.shape[token_dims:]) // size
-        return cls(source, destination or source, (heads,), vector(norm), cache_scale(scale))
+    norm: Vector | tuple[()] = ()
+    scale: Scale = UNSCALED
 
 
-@dataclass(frozen=True)
-class Rotation:
-    positions: Tensor
-    table: Tensor
-    is_neox: bool
-    sections: Sequence[int] | None
-    interleaved: bool
+class Plan:
+    """Serves calls of any token count and stride. What the kernel does follows from which arguments the call has."""
 
-    @property
-    def has_axes(self) -> bool:
-        return self.sections is not None and self.positions.dim() > 1
+    def __init__(self, call: Call) -> None:
+        given = call.arguments
+        positions = given.get("positions")
+        self._has_axes = positions is not None and given.get("sections") is not None and positions.ndim > 1
+        self.token_dims: int = 1 if positions is None else positions.ndim - self._has_axes
+        head_size = int(call.key.shape[-1] if positions is None else call.head_size)
+        self._query_heads = self._heads_in(given.get("query"), head_size)
+        self._kv_heads = self._heads_in(call.key, head_size)
+        self._eps = float(given.get("eps", 0))
 
-    @property
-    def tokens(self) -> Sequence[int]:
-        return self.positions.shape[self.has_axes :]
+        most_heads = max(self._query_heads, self._kv_heads)
+        program_heads = min(power_of_two(most_heads), max(1, ELEMENTS_PER_PROGRAM // power_of_two(head_size)))
+        key_programs = ceil_div(self._kv_heads, program_heads)
+        device = target.of(call.device)
+        traits = PreambleTraits(
+            device.sm,
+            program_heads,
+            query_programs=ceil_div(self._query_heads, program_heads),
+            key_programs=key_programs,
+            value_programs=key_programs if "value" in given else 0,
+            head_size=head_size,
+            **(_cache_traits(call) if "value" in given else {}),
+            **(_rotation_traits(call, self._has_axes) if positions is not None else {}),
+        )
+        self.head_size = head_size
+        self.value_size = traits.value_size
+        self._programs = traits.query_programs + traits.key_programs + traits.value_programs
+        # Without fused multiply-adds, a rotation has the reference's bits.
+        self._kernel = launch.kernel(device, "preamble", traits, num_warps=WARPS, enable_fp_fusion=False)
 
-    def arguments(self) -> dict[str, Any]:
-        strides = self.positions.stride()
-        _, height, width = self.sections if self.sections and self.has_axes else (0, 0, 0)
-        return {
-            "positions": self.positions,
-            "axis_stride": strides[0],
-            "outer_stride": strides[-2] if len(self.tokens) > 1 else 0,
-            "inner_stride": strides[-1],
-            "inners": self.tokens[-1],
-            "table": (self.table, *self.table.stride()),
-            "table_rows": len(self.table),
-            "PAIRS": self.table.shape[1] // 2,
-            "NEOX": self.is_neox,
-            "AXES": self.has_axes,
-            "HEIGHT": height,
-            "WIDTH": width,
-            "INTERLEAVED": self.interleaved,
-        }
+    def run(
+        self,
+        query: Part | None,
+        key: Part | None,
+        value: Part | None = None,
+        *,
+        positions: Tensor | None = None,
+        table: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> None:
+        mapped = 0 if slots is None else slots.numel()
+        cache_blocks = 0 if value is None else value.destination.data.shape[0]
+        if positions is None or table is None:
+            tokens = mapped
+            rotation: tuple[Any, ...] = (None, 0, None)
+            counts = (0, 0, 1, 0, mapped, cache_blocks)
+        else:
+            shape = positions.shape
+            strides = positions.stride()
+            has_outer = self.token_dims > 1
+            tokens = shape[-2] * shape[-1] if has_outer else shape[-1]
+            rotation = (positions, strides[-1], Matrix(table, *table.stride()))
+            counts = (strides[0], strides[-2] if has_outer else 0, shape[-1], table.shape[0], mapped, cache_blocks)
+        arguments = (query, key, value, self._query_heads, self._kv_heads, self._eps, *rotation, *indices(slots))
+        self._kernel.launch(tokens * self._programs, arguments, counts)
+
+    def _heads_in(self, rows: TensorInfo | None, head_size: int) -> int:
+        return 0 if rows is None else math.prod(map(int, rows.shape[self.token_dims :])) // head_size
 
 
-def cache_arguments(slots: Tensor, value_cache: Tensor, layout: str) -> dict[str, Any]:
-    shape = CacheShape.of(value_cache, layout)
+def _cache_traits(call: Call) -> dict[str, Any]:
+    shape = CacheShape.of(call.value_cache, call.layout)
+    return {"value_size": int(shape.head_size), "block_size": int(shape.block_size)}
+
+
+def _rotation_traits(call: Call, has_axes: bool) -> dict[str, Any]:
+    _, height, width = call.sections if has_axes else (0, 0, 0)
     return {
-        "slots": vector(slots),
-        "mapped": len(slots),
-        "blocks": shape.blocks,
-        "BLOCK_SIZE": shape.block_size,
-        "VALUE_SIZE": shape.head_size,
+        "pairs": int(call.cos_sin_cache.shape[1]) // 2,
+        "is_neox": bool(call.is_neox),
+        "has_axes": has_axes,
+        "height_pairs": int(height),
+        "width_pairs": int(width),
+        "is_interleaved": bool(call.arguments.get("interleaved")),
+        "is_inplace": bool(call.arguments.get("inplace", True)),  # `rope_kv_write` has no such option
     }
-
-
-def launch(target: Target, tokens: int, head_size: int, parts: dict[str, Part], **arguments: Any) -> None:
-    most = max(part.heads[0] for part in parts.values())
-    heads = min(power_of_two(most), max(1, LANES_PER_PROGRAM // power_of_two(head_size)))
-    groups = {name: ceil_div(part.heads[0], heads) for name, part in parts.items()}
-    target.launch(
-        "preamble",
-        tokens * sum(groups.values()),
-        **parts,
-        **{f"{name.upper()}_GROUPS": count for name, count in groups.items()},
-        **arguments,
-        HEAD_SIZE=head_size,
-        HEADS=heads,
-        num_warps=WARPS,
-        enable_fp_fusion=False,
-    )

@@ -1,19 +1,33 @@
-"""`rope` and `mrope`."""
+"""`rope` and `mrope`. The plan holds their options."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from opreg_triton import preamble
-from opreg_triton.launch import Target
-from opreg_triton.preamble import Part, Rotation
-from opreg_triton.views import Heads
+from opreg import kit, registry
+from opreg_triton import target
+from opreg_triton.preamble import Part, Plan
+from opreg_triton.views import token_heads
+
+_implement = partial(
+    registry.implement,
+    backend="triton",
+    devices=target.DEVICES,
+    dtypes=kit.FLOATS,
+    features=["strided"],
+    graph_safe=True,
+    same_bits=True,
+    symbolic=True,
+    declines=target.declines,
+    prepare=Plan,
+)
 
 
+@_implement("rope")
 def rope(
-    target: Target,
+    plan: Plan,
     positions: Tensor,
     query: Tensor,
     key: Tensor | None,
@@ -23,11 +37,15 @@ def rope(
     *,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    return _rotate(target, Rotation(positions, cos_sin_cache, is_neox, None, False), query, key, head_size, inplace)
+    query_part = _part(plan, query, inplace)
+    key_part = None if key is None else _part(plan, key, inplace)
+    plan.run(query_part, key_part, positions=positions, table=cos_sin_cache)
+    return query_part.destination.data, None if key_part is None else key_part.destination.data
 
 
+@_implement("mrope")
 def mrope(
-    target: Target,
+    plan: Plan,
     positions: Tensor,
     query: Tensor,
     key: Tensor | None,
@@ -39,18 +57,12 @@ def mrope(
     interleaved: bool = False,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    rotation = Rotation(positions, cos_sin_cache, is_neox, sections, interleaved)
-    return _rotate(target, rotation, query, key, head_size, inplace)
+    return rope(plan, positions, query, key, head_size, cos_sin_cache, is_neox, inplace=inplace)
 
 
-def _rotate(
-    target: Target, rotation: Rotation, query: Tensor, key: Tensor | None, head_size: int, inplace: bool
-) -> tuple[Tensor, Tensor | None]:
-    def part(rows: Tensor) -> Part:
-        result = rows if inplace else torch.empty_like(rows, memory_format=torch.contiguous_format)
-        dims = len(rotation.tokens)
-        return Part.of(rows, dims, head_size, Heads.of_tokens(result, dims, head_size))
-
-    parts = {"query": part(query)} | ({} if key is None else {"key": part(key)})
-    preamble.launch(target, math.prod(rotation.tokens), head_size, parts, **rotation.arguments(), INPLACE=inplace)
-    return parts["query"].destination.data, None if key is None else parts["key"].destination.data
+def _part(plan: Plan, rows: Tensor, inplace: bool) -> Part:
+    source = token_heads(rows, plan.token_dims, plan.head_size)
+    if inplace:
+        return Part(source, source)
+    result = torch.empty_like(rows, memory_format=torch.contiguous_format)
+    return Part(source, token_heads(result, plan.token_dims, plan.head_size))

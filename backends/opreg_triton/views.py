@@ -1,7 +1,7 @@
-"""The shapes in which kernels see their arguments. Strides count elements.
+"""The named tuples in which kernels see tensors. Strides count elements.
 
-Triton 3.6 loses a None in a tuple, and a 1 in a tuple whose parent also holds plain values. So () stands for
-None, and a tuple holds either only tuples or none.
+Two limits of Triton 3.6 shape the tuples that are passed from the host. It loses a None in a tuple, so () stands for
+None there. It also loses a 1 in a tuple whose parent holds plain values too, so a tuple holds only tuples or none.
 """
 
 from typing import NamedTuple
@@ -16,35 +16,65 @@ class Heads(NamedTuple):
     outer_stride: int
     inner_stride: int
     head_stride: int
-    lane_stride: int
-
-    @classmethod
-    def of_tokens(cls, rows: Tensor, token_dims: int, size: int) -> "Heads":
-        """`rows` has 0 to 2 dimensions of tokens, then [H * size] or [H, size]."""
-        strides = rows.stride()
-        outer, inner = (0, 0, *strides[:token_dims])[-2:]
-        head = strides[-1] * size if len(strides) == token_dims + 1 else strides[-2]
-        return cls(rows, outer, inner, head, strides[-1])
-
-    @classmethod
-    def of_cache(cls, cache: Tensor, layout: str) -> "Heads":
-        block, second, third, lane = cache.stride()
-        return cls(cache, block, *((second, third) if layout == "NHD" else (third, second)), lane)
+    element_stride: int
 
 
-# A one-dimensional tensor and its stride, or ().
-Vector = tuple[Tensor, int] | tuple[()]
+class Vector(NamedTuple):
+    data: Tensor
+    stride: int
 
 
-def vector(tensor: Tensor | None) -> Vector:
-    return () if tensor is None else (tensor, tensor.stride(-1))
+class Matrix(NamedTuple):
+    data: Tensor
+    row_stride: int
+    column_stride: int
 
 
-# A float8 cache's scale: a vector with an element for each head, or one number.
-Scale = Vector | tuple[float]
+class Number(NamedTuple):
+    number: float
+
+
+class Workspace(NamedTuple):
+    """One float32 allocation for the results over parts of the keys. `kernels.merge.parts_in` divides it."""
+
+    data: Tensor
+    capacity: int  # rows of results; a multiple of 16, which aligns what follows them
+    program_rows: int  # of those, for each program
+
+
+# A float8 cache's scale: an element for each head, one number, or () for 1.
+Scale = Vector | Number | tuple[()]
+UNSCALED = ()
+
+
+def token_heads(rows: Tensor, token_dims: int, size: int) -> Heads:
+    """`rows` has 0 to 2 dimensions of tokens, then [H * size] or [H, size]."""
+    strides = rows.stride()
+    outer = strides[0] if token_dims == 2 else 0
+    inner = strides[token_dims - 1] if token_dims else 0
+    head = strides[-1] * size if len(strides) == token_dims + 1 else strides[-2]
+    return Heads(rows, outer, inner, head, strides[-1])
+
+
+def cache_heads(cache: Tensor, layout: str) -> Heads:
+    block, second, third, element = cache.stride()
+    if layout == "NHD":
+        return Heads(cache, block, second, third, element)
+    return Heads(cache, block, third, second, element)
+
+
+def vector(tensor: Tensor) -> Vector:
+    return Vector(tensor, tensor.stride(0))
+
+
+def indices(tensor: Tensor | None) -> tuple[Tensor | None, int]:
+    """A vector of indices as two arguments. Inside a tuple, each alignment of a slice would be compiled anew."""
+    return (None, 0) if tensor is None else (tensor, tensor.stride(0))
 
 
 def cache_scale(scale: float | Tensor | None) -> Scale:
+    if scale is None:
+        return UNSCALED
     if isinstance(scale, Tensor):
-        return scale, scale.stride(0) if scale.numel() > 1 else 0
-    return (float(scale or 1),)
+        return Vector(scale, scale.stride(0) if scale.numel() > 1 else 0)
+    return Number(float(scale))

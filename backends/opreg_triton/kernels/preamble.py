@@ -1,180 +1,203 @@
 """Norm, rotation and cache write, or any part of them.
 
-A program owns HEADS heads of one token's query, key or value, so they share one read of the angles. It
-holds both lanes of each pair, which makes a rotation in place safe.
+A program owns a few heads of one token's query, key or value, so they share one read of the angles. It
+holds both elements of each pair, which makes a rotation in place safe.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from opreg_triton.kernels.common import await_inputs, element, head_at, lanes_at, scale_of
+from opreg_triton.kernels.common import Place, await_inputs, channels_at, element, head_at, only_if, scale_of
+from opreg_triton.kernels.float8 import quantised
+from opreg_triton.views import Vector
 
 
-@triton.jit(do_not_specialize=["axis_stride", "outer_stride", "inners", "table_rows", "mapped", "blocks"])
+class Angles(NamedTuple):
+    """Pointers to a token's cosine and sine for each pair, and whether the table has them."""
+
+    cos: tl.tensor
+    sin: tl.tensor
+    exist: tl.tensor
+
+
+class Route(NamedTuple):
+    """Where a token's heads come from and go to."""
+
+    source: Place
+    destination: Place
+    is_kept: tl.tensor  # false for a slot that is not written
+
+
+class Rows(NamedTuple):
+    """Pointers to the heads that a program owns."""
+
+    pointers: tl.tensor
+    exist: tl.tensor
+
+
+@triton.jit(
+    do_not_specialize=["axis_stride", "outer_stride", "inners", "table_rows", "mapped", "cache_blocks"],
+    do_not_specialize_on_alignment=["positions", "slots"],
+)
 def preamble(
-    query: tl.tuple = None,
-    key: tl.tuple = None,
-    value: tl.tuple = None,
-    positions: tl.tensor = None,
-    axis_stride: tl.tensor = 0,
-    outer_stride: tl.tensor = 0,
-    inner_stride: tl.tensor = 0,
-    inners: tl.tensor = 1,
-    table: tl.tuple = None,
-    table_rows: tl.tensor = 0,
-    slots: tl.tuple = None,
-    mapped: tl.tensor = 0,
-    blocks: tl.tensor = 0,
-    eps: tl.tensor = 0.0,
-    QUERY_GROUPS: tl.constexpr = 0,
-    KEY_GROUPS: tl.constexpr = 0,
-    VALUE_GROUPS: tl.constexpr = 0,
-    HEADS: tl.constexpr = 1,
-    HEAD_SIZE: tl.constexpr = 0,
-    VALUE_SIZE: tl.constexpr = 0,
-    BLOCK_SIZE: tl.constexpr = 1,
-    PAIRS: tl.constexpr = 0,
-    NEOX: tl.constexpr = True,
-    AXES: tl.constexpr = False,
-    HEIGHT: tl.constexpr = 0,
-    WIDTH: tl.constexpr = 0,
-    INTERLEAVED: tl.constexpr = False,
-    INPLACE: tl.constexpr = False,
-    SM: tl.constexpr = 0,
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    query_heads: tl.tensor,
+    kv_heads: tl.tensor,
+    eps: tl.tensor,
+    positions: tl.tensor,
+    inner_stride: tl.tensor,
+    table: tl.tuple,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    axis_stride: tl.tensor,
+    outer_stride: tl.tensor,
+    inners: tl.tensor,
+    table_rows: tl.tensor,
+    mapped: tl.tensor,
+    cache_blocks: tl.tensor,
+    TRAITS: tl.constexpr,
 ) -> None:
-    GROUPS: tl.constexpr = QUERY_GROUPS + KEY_GROUPS + VALUE_GROUPS
-    token, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
-    source = (token // inners, token % inners) if slots is None else (0, token)
-    await_inputs(SM)
+    """`query`, `key` and `value` are each a `preamble.Part` or None. Only the first `mapped` tokens have a slot."""
+    FIRST_OF_KEY: tl.constexpr = TRAITS.query_programs
+    FIRST_OF_VALUE: tl.constexpr = FIRST_OF_KEY + TRAITS.key_programs
+    PROGRAMS: tl.constexpr = FIRST_OF_VALUE + TRAITS.value_programs
+    HEADS: tl.constexpr = TRAITS.program_heads
+    token = tl.program_id(0) // PROGRAMS
+    program = tl.program_id(0) % PROGRAMS
+    source = Place(token // inners, token % inners) if slots is None else Place(0, token)
+    await_inputs(TRAITS.sm)
 
-    destination, is_kept = source, token >= 0
+    unmoved = Route(source, source, token >= 0)
+    route = unmoved
     if slots is not None:
-        slot = element(slots, token, token < mapped)
-        is_kept = (token < mapped) & (slot >= 0) & (slot // BLOCK_SIZE < blocks)
-        destination = (slot // BLOCK_SIZE, slot % BLOCK_SIZE)
-    angles = ()
-    if PAIRS > 0:
-        at = positions + source[1].to(tl.int64) * inner_stride + tl.cast(source[0], tl.int64) * outer_stride
-        angles = _angles(at, axis_stride, table, table_rows, PAIRS, AXES, HEIGHT, WIDTH, INTERLEAVED)
+        slot = element(Vector(slots, slot_stride), token, token < mapped)
+        block = slot // TRAITS.block_size
+        is_kept = (token < mapped) & (slot >= 0) & (block < cache_blocks)
+        route = Route(source, Place(block, slot % TRAITS.block_size), is_kept)
+    angles = None
+    if TRAITS.pairs > 0:
+        position = positions + source.inner.to(tl.int64) * inner_stride + tl.cast(source.outer, tl.int64) * outer_stride
+        angles = _angles(position, axis_stride, table, table_rows, TRAITS)
 
-    if group < QUERY_GROUPS:
-        if QUERY_GROUPS > 0:
-            head = group * HEADS + tl.arange(0, HEADS)
-            _move(query, source, source, head, token >= 0, angles, eps, HEAD_SIZE, PAIRS, NEOX, INPLACE)
-    elif group < QUERY_GROUPS + KEY_GROUPS:
-        if KEY_GROUPS > 0:
-            head = (group - QUERY_GROUPS) * HEADS + tl.arange(0, HEADS)
-            STAYS: tl.constexpr = INPLACE and slots is None
-            _move(key, source, destination, head, is_kept, angles, eps, HEAD_SIZE, PAIRS, NEOX, STAYS)
-    elif VALUE_GROUPS > 0:
-        head = (group - QUERY_GROUPS - KEY_GROUPS) * HEADS + tl.arange(0, HEADS)
-        _move(value, source, destination, head, is_kept, (), eps, VALUE_SIZE, 0, NEOX, False)
+    if program < FIRST_OF_KEY:
+        if TRAITS.query_programs > 0:
+            head = program * HEADS + tl.arange(0, HEADS)
+            _move(query, unmoved, head, query_heads, angles, eps, TRAITS.head_size, TRAITS.is_inplace, TRAITS)
+    elif program < FIRST_OF_VALUE:
+        if TRAITS.key_programs > 0:
+            head = (program - FIRST_OF_KEY) * HEADS + tl.arange(0, HEADS)
+            STAYS: tl.constexpr = TRAITS.is_inplace and slots is None
+            _move(key, route, head, kv_heads, angles, eps, TRAITS.head_size, STAYS, TRAITS)
+    elif TRAITS.value_programs > 0:
+        head = (program - FIRST_OF_VALUE) * HEADS + tl.arange(0, HEADS)
+        _move(value, route, head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS)
 
 
 @triton.jit
-def _angles(
-    at: tl.tensor,
-    axis_stride: tl.tensor,
-    table: tl.tuple,
-    table_rows: tl.tensor,
-    PAIRS: tl.constexpr,
-    AXES: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> Any:
-    """Where the token's cosines and sines lie, and whether the table has them. Its position is `at`."""
+def _angles(at: tl.tensor, axis_stride: tl.tensor, table: tl.tuple, table_rows: tl.tensor, TRAITS: tl.constexpr) -> Any:
+    """`at` points to the token's position."""
+    PAIRS: tl.constexpr = TRAITS.pairs
     pair = tl.arange(0, triton.next_power_of_2(PAIRS))
     position = tl.load(at).to(tl.int64)
     is_known = (position >= 0) & (position < table_rows)
-    if AXES:
-        height, width = tl.load(at + axis_stride), tl.load(at + axis_stride + axis_stride)
+    if TRAITS.has_axes:
+        height = tl.load(at + axis_stride)
+        width = tl.load(at + axis_stride + axis_stride)
         is_known &= (height >= 0) & (height < table_rows) & (width >= 0) & (width < table_rows)
-        if INTERLEAVED:
-            is_height, is_width = (pair % 3 == 1) & (pair < 3 * HEIGHT), (pair % 3 == 2) & (pair < 3 * WIDTH)
+        if TRAITS.is_interleaved:
+            is_height = (pair % 3 == 1) & (pair < 3 * TRAITS.height_pairs)
+            is_width = (pair % 3 == 2) & (pair < 3 * TRAITS.width_pairs)
         else:
-            is_height, is_width = pair >= PAIRS - HEIGHT - WIDTH, pair >= PAIRS - WIDTH
+            is_height = pair >= PAIRS - TRAITS.height_pairs - TRAITS.width_pairs
+            is_width = pair >= PAIRS - TRAITS.width_pairs
         position = tl.where(is_width, width, tl.where(is_height, height, position))
-    data, row_stride, lane_stride = table
-    cos = data + position * row_stride + pair.to(tl.int64) * lane_stride
-    return cos, cos + tl.cast(lane_stride, tl.int64) * PAIRS, is_known & (pair < PAIRS)
+    cos = table.data + position * table.row_stride + pair.to(tl.int64) * table.column_stride
+    return Angles(cos, cos + tl.cast(table.column_stride, tl.int64) * PAIRS, only_if(is_known, pair < PAIRS))
 
 
 @triton.jit
 def _move(
     part: tl.tuple,
-    source: tl.tuple,
-    destination: tl.tuple,
+    route: tl.tuple,
     head: tl.tensor,
-    is_kept: tl.tensor,
+    heads: tl.tensor,
     angles: tl.tuple,
     eps: tl.tensor,
     SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    NEOX: tl.constexpr,
     STAYS: tl.constexpr,
+    TRAITS: tl.constexpr,
 ) -> None:
-    """`source` and `destination` are (outer, inner). STAYS says that they are the same memory."""
-    rows = head_at(part.source, source[0], source[1], head)
-    exists = head < part.heads[0]
-    PASSES: tl.constexpr = 2 * PAIRS < SIZE and (len(part.norm) > 0 or not STAYS)
-    WIDE: tl.constexpr = triton.next_power_of_2(PAIRS + (PAIRS == 0))
+    """Load heads, normalise and rotate them, and store them. STAYS says that they return to the same memory."""
+    PAIRS: tl.constexpr = 0 if angles is None else TRAITS.pairs
+    PADDED_PAIRS: tl.constexpr = triton.next_power_of_2(PAIRS + (PAIRS == 0))
+    MOVES_REST: tl.constexpr = 2 * PAIRS < SIZE and (len(part.norm) > 0 or not STAYS)  # the elements in no pair
+    exists = head < heads
+    rows = Rows(head_at(part.source, route.source.outer, route.source.inner, head), exists)
     squares = tl.zeros(head.shape, tl.float32)
     if PAIRS > 0:
-        pair, lane = tl.arange(0, WIDE), tl.arange(0, 2 * WIDE)
-        if NEOX:
-            x = _load(part, rows, exists, pair, pair < PAIRS)
-            y = _load(part, rows, exists, PAIRS + pair, pair < PAIRS)
+        pair = tl.arange(0, PADDED_PAIRS)
+        paired = tl.arange(0, 2 * PADDED_PAIRS)
+        if TRAITS.is_neox:
+            x = _load(part, rows, pair, pair < PAIRS)
+            y = _load(part, rows, PAIRS + pair, pair < PAIRS)
         else:
-            x, y = tl.split(tl.reshape(_load(part, rows, exists, lane, lane < 2 * PAIRS), (head.shape[0], WIDE, 2)))
-        cos = tl.load(angles[0][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
-        sin = tl.load(angles[1][None, :], angles[2][None, :], other=float("nan")).to(tl.float32)
+            both = _load(part, rows, paired, paired < 2 * PAIRS)
+            x, y = tl.split(tl.reshape(both, (TRAITS.program_heads, PADDED_PAIRS, 2)))
+        cos = tl.load(angles.cos[None, :], angles.exist[None, :], other=float("nan")).to(tl.float32)
+        sin = tl.load(angles.sin[None, :], angles.exist[None, :], other=float("nan")).to(tl.float32)
         squares += tl.sum(x * x + y * y, 1)
-    if PASSES:
-        other = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(SIZE - 2 * PAIRS))
-        rest = _load(part, rows, exists, other, other < SIZE)
+    if MOVES_REST:
+        unpaired = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(SIZE - 2 * PAIRS))
+        rest = _load(part, rows, unpaired, unpaired < SIZE)
         squares += tl.sum(rest * rest, 1)
+
     if len(part.norm) > 0:
         factor = tl.rsqrt(squares / SIZE + eps)[:, None]
-        first, second = (pair, PAIRS + pair) if NEOX else (2 * pair, 2 * pair + 1)
-        x = x * factor * element(part.norm, first, pair < PAIRS).to(tl.float32)[None, :]
-        y = y * factor * element(part.norm, second, pair < PAIRS).to(tl.float32)[None, :]
-        if PASSES:
-            rest = rest * factor * element(part.norm, other, other < SIZE).to(tl.float32)[None, :]
+        x_channel = pair if TRAITS.is_neox else 2 * pair
+        y_channel = PAIRS + pair if TRAITS.is_neox else 2 * pair + 1
+        x = x * factor * element(part.norm, x_channel, pair < PAIRS).to(tl.float32)[None, :]
+        y = y * factor * element(part.norm, y_channel, pair < PAIRS).to(tl.float32)[None, :]
+        if MOVES_REST:
+            rest = rest * factor * element(part.norm, unpaired, unpaired < SIZE).to(tl.float32)[None, :]
 
-    rows, exists = head_at(part.destination, destination[0], destination[1], head), exists & is_kept
+    pointers = head_at(part.destination, route.destination.outer, route.destination.inner, head)
+    rows = Rows(pointers, only_if(route.is_kept, exists))
+    scale = scale_of(part.scale, head, exists)
     if PAIRS > 0:
-        x, y = x * cos - y * sin, y * cos + x * sin
-        if NEOX:
-            _store(part, rows, head, exists, pair, pair < PAIRS, x)
-            _store(part, rows, head, exists, PAIRS + pair, pair < PAIRS, y)
+        rotated_x = x * cos - y * sin
+        rotated_y = y * cos + x * sin
+        if TRAITS.is_neox:
+            _store(part, rows, pair, pair < PAIRS, rotated_x, scale, TRAITS.sm)
+            _store(part, rows, PAIRS + pair, pair < PAIRS, rotated_y, scale, TRAITS.sm)
         else:
-            _store(part, rows, head, exists, lane, lane < 2 * PAIRS, tl.interleave(x, y))
-    if PASSES:
-        _store(part, rows, head, exists, other, other < SIZE, rest)
+            _store(part, rows, paired, paired < 2 * PAIRS, tl.interleave(rotated_x, rotated_y), scale, TRAITS.sm)
+    if MOVES_REST:
+        _store(part, rows, unpaired, unpaired < SIZE, rest, scale, TRAITS.sm)
 
 
 @triton.jit
-def _load(part: tl.tuple, rows: tl.tensor, row_exists: tl.tensor, lanes: tl.tensor, lane_exists: tl.tensor) -> Any:
-    mask = row_exists[:, None] & lane_exists[None, :]
-    return tl.load(lanes_at(rows, part.source, lanes), mask, other=0).to(tl.float32)
+def _load(part: tl.tuple, rows: tl.tuple, channels: tl.tensor, channel_exists: tl.tensor) -> Any:
+    is_inside = rows.exist[:, None] & channel_exists[None, :]
+    return tl.load(channels_at(rows.pointers, part.source, channels), is_inside, other=0).to(tl.float32)
 
 
 @triton.jit
 def _store(
     part: tl.tuple,
-    rows: tl.tensor,
-    head: tl.tensor,
-    row_exists: tl.tensor,
-    lanes: tl.tensor,
-    lane_exists: tl.tensor,
+    rows: tl.tuple,
+    channels: tl.tensor,
+    channel_exists: tl.tensor,
     values: tl.tensor,
+    scale: tl.tensor,
+    SM: tl.constexpr,
 ) -> None:
+    STORED: tl.constexpr = part.destination.data.dtype.element_ty
     values = values.to(part.source.data.dtype.element_ty)
-    if rows.dtype.element_ty.is_fp8():
-        LIMIT: tl.constexpr = 57344.0 if rows.dtype.element_ty.is_fp8e5() else 448.0
-        scaled = tl.div_rn(values.to(tl.float32), scale_of(part.scale, head, head < part.heads[0])[:, None])
-        values = tl.clamp(scaled, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    tl.store(lanes_at(rows, part.destination, lanes), values, row_exists[:, None] & lane_exists[None, :])
+    if STORED.is_fp8():
+        values = quantised(values, scale[:, None], STORED, SM)
+    is_inside = rows.exist[:, None] & channel_exists[None, :]
+    tl.store(channels_at(rows.pointers, part.destination, channels), values, is_inside)

@@ -5,36 +5,116 @@ each tile has parts in proportion to its keys, so a skewed batch spreads evenly.
 the batch as slots. Query rows past the last sequence count as one more sequence, which has no keys.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from opreg_triton.kernels.common import element
+from opreg_triton.kernels.mask import Mask, most_keys
+from opreg_triton.views import Vector
 
 AT_ONCE = tl.constexpr(256)  # sequences in one step of a scan
 FEWEST_KEYS = tl.constexpr(128)  # of a part
 
 
+class Batch(NamedTuple):
+    """A vector's data is None if the call has no such tensor."""
+
+    q_bounds: Vector
+    k_bounds: Vector
+    kv_lens: Vector
+    sequences: tl.tensor
+    queries: tl.tensor  # of each sequence or, with bounds, of all
+    keys: tl.tensor  # of each sequence; with bounds, of all; with lengths, that a sequence has room for
+    window: tl.tensor | None
+
+
+class Span(NamedTuple):
+    start: tl.tensor
+    length: tl.tensor
+    is_sound: tl.tensor
+
+
+class Sequence(NamedTuple):
+    q_start: tl.tensor
+    q_len: tl.tensor
+    k_start: tl.tensor
+    k_len: tl.tensor
+    has_sound_bounds: tl.tensor
+    has_sound_length: tl.tensor
+
+
+class Work(NamedTuple):
+    tiles: tl.tensor
+    keys: tl.tensor  # the most that one tile sees
+    has_sound_bounds: tl.tensor
+
+
+class Task(NamedTuple):
+    sequence: tl.tensor
+    tile: tl.tensor
+    part: tl.tensor
+    parts: tl.tensor  # of the tile
+    has_sound_bounds: tl.tensor  # in the whole batch
+
+
 @triton.jit
-def describe(batch: tl.tuple, sizes: tl.tuple, sequence: tl.tensor) -> Any:
-    """First query, queries, first key, keys; whether the bounds are sound, and whether the length is."""
-    sequences, queries, keys = sizes
-    is_real = sequence < sequences
-    q_start, q_len = sequence * 0, tl.where(is_real, queries, 0)
-    k_start, k_len = sequence * 0, tl.where(is_real, keys, 0)
-    is_sound = sequence >= 0
-    fits = sequence >= 0
-    if len(batch.q_bounds) > 0:
-        q_start, q_len, is_sound = _span(batch.q_bounds, sequence, sequences, queries)
-    if len(batch.k_bounds) > 0:
-        k_start, k_len, rises = _span(batch.k_bounds, sequence, sequences, keys)
-        k_len, is_sound = tl.where(is_real, k_len, 0), is_sound & rises
-    if len(batch.kv_lens) > 0:
+def describe(batch: tl.tuple, sequence: tl.tensor) -> Any:
+    is_real = sequence < batch.sequences
+    queries = Span(sequence * 0, tl.where(is_real, batch.queries, 0), sequence >= 0)
+    keys = Span(sequence * 0, tl.where(is_real, batch.keys, 0), sequence >= 0)
+    if batch.q_bounds.data is not None:
+        queries = _span(batch.q_bounds, sequence, batch.sequences, batch.queries)
+    has_sound_bounds = queries.is_sound
+    has_sound_length = sequence >= 0
+    k_len = keys.length
+    if batch.k_bounds.data is not None:
+        keys = _span(batch.k_bounds, sequence, batch.sequences, batch.keys)
+        has_sound_bounds &= keys.is_sound
+        k_len = tl.where(is_real, keys.length, 0)
+    if batch.kv_lens.data is not None:
         length = element(batch.kv_lens, sequence, is_real)
-        fits = (length >= 0) & (length <= keys)
-        k_len = tl.where(fits, length, 0).to(tl.int32)
-    return q_start, q_len, k_start, k_len, is_sound, fits
+        has_sound_length = (length >= 0) & (length <= batch.keys)
+        k_len = tl.where(has_sound_length, length, 0).to(tl.int32)
+    return Sequence(queries.start, queries.length, keys.start, k_len, has_sound_bounds, has_sound_length)
+
+
+@triton.jit
+def locate(batch: tl.tuple, slot: tl.tensor, spare_slots: tl.tensor, TRAITS: tl.constexpr, SPLIT: tl.constexpr) -> Any:
+    """The slot's Task."""
+    part_keys = FEWEST_KEYS
+    is_sound = slot >= 0
+    if batch.q_bounds.data is None and (batch.kv_lens.data is None or not SPLIT):  # all sequences have the same slots
+        work = _work(batch, slot * 0, TRAITS)
+        if SPLIT:
+            part_keys = _part_keys(work.keys.to(tl.int64) * work.tiles * batch.sequences, spare_slots)
+        slots = work.tiles * _parts(work, part_keys, SPLIT)
+        sequence = slot // slots
+        first_slot = slot - slot % slots
+    else:
+        if SPLIT:
+            all_keys = tl.zeros([AT_ONCE], tl.int64)
+            for start in range(0, batch.sequences, AT_ONCE):
+                some = _work(batch, start + tl.arange(0, AT_ONCE), TRAITS)
+                all_keys += some.keys.to(tl.int64) * some.tiles
+            part_keys = _part_keys(tl.sum(all_keys), spare_slots)
+        sequence = slot * 0
+        first_slot = slot * 0
+        passed = slot * 0
+        for start in range(0, batch.sequences + 1, AT_ONCE):
+            some = _work(batch, start + tl.arange(0, AT_ONCE), TRAITS)
+            counts = some.tiles * _parts(some, part_keys, SPLIT)
+            is_before = passed + tl.cumsum(counts) <= slot
+            sequence += tl.sum(is_before.to(tl.int32))
+            first_slot += tl.sum(tl.where(is_before, counts, 0))
+            passed += tl.sum(counts)
+            if batch.q_bounds.data is not None:
+                is_sound &= tl.min(some.has_sound_bounds.to(tl.int32)) > 0
+        work = _work(batch, sequence, TRAITS)
+    parts = tl.where(is_sound, _parts(work, part_keys, SPLIT), 1)
+    tile = tl.where(is_sound, work.tiles - 1 - (slot - first_slot) // parts, slot)  # the last, and longest, comes first
+    return Task(sequence, tile, (slot - first_slot) % parts, parts, is_sound)
 
 
 @triton.jit
@@ -42,65 +122,22 @@ def _span(bounds: tl.tuple, sequence: tl.tensor, sequences: tl.tensor, rows: tl.
     start = element(bounds, sequence, sequence <= sequences)
     stop = tl.where(sequence == sequences, rows, element(bounds, sequence + 1, sequence < sequences))
     is_sound = (start >= 0) & (start <= stop) & (stop <= rows) & ((sequence > 0) | (start == 0))
-    return start.to(tl.int32), tl.where(is_sound, stop - start, 0).to(tl.int32), is_sound
+    return Span(start.to(tl.int32), tl.where(is_sound, stop - start, 0).to(tl.int32), is_sound)
 
 
 @triton.jit
-def _work(
-    batch: tl.tuple, sizes: tl.tuple, sequence: tl.tensor, window: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> Any:
-    """Tiles, the most keys that one of them sees, and whether the bounds are sound."""
-    _, q_len, _, k_len, is_sound, _ = describe(batch, sizes, sequence)
-    return tl.cdiv(q_len * GROUP, ROWS), tl.minimum(k_len - q_len, window) + q_len, is_sound
+def _work(batch: tl.tuple, index: tl.tensor, TRAITS: tl.constexpr) -> Any:
+    sequence = describe(batch, index)
+    tiles = tl.cdiv(sequence.q_len * TRAITS.group, TRAITS.tile_rows)
+    mask = Mask(sequence.q_len, sequence.k_len, batch.window)
+    return Work(tiles, most_keys(mask), sequence.has_sound_bounds)
 
 
 @triton.jit
-def _parts(keys: tl.tensor, chunk: tl.tensor, SPLIT: tl.constexpr) -> Any:
-    return tl.maximum(tl.cdiv(keys, chunk), 1) if SPLIT else 1
+def _parts(work: tl.tuple, part_keys: tl.tensor, SPLIT: tl.constexpr) -> Any:
+    return tl.maximum(tl.cdiv(work.keys, part_keys), 1) if SPLIT else 1
 
 
 @triton.jit
-def locate(
-    batch: tl.tuple,
-    sizes: tl.tuple,
-    slot: tl.tensor,
-    spare_slots: tl.tensor,
-    window: tl.tensor,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    SPLIT: tl.constexpr,
-) -> Any:
-    """The slot's sequence, tile and part, the tile's parts, and whether the whole batch's bounds are sound."""
-    sequences, chunk, is_sound = sizes[0], FEWEST_KEYS, slot >= 0
-    if len(batch.q_bounds) == 0 and (len(batch.kv_lens) == 0 or not SPLIT):  # all sequences have the same slots
-        tiles, keys, _ = _work(batch, sizes, slot * 0, window, GROUP, ROWS)
-        if SPLIT:
-            chunk = _chunk(keys.to(tl.int64) * tiles * sequences, spare_slots)
-        slots = tiles * _parts(keys, chunk, SPLIT)
-        sequence, first = slot // slots, slot - slot % slots
-    else:
-        if SPLIT:
-            total = tl.zeros([AT_ONCE], tl.int64)
-            for start in range(0, sequences, AT_ONCE):
-                some_tiles, some_keys, _sound = _work(batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS)
-                total += some_keys.to(tl.int64) * some_tiles
-            chunk = _chunk(tl.sum(total), spare_slots)
-        sequence, first, passed = slot * 0, slot * 0, slot * 0
-        for start in range(0, sequences + 1, AT_ONCE):
-            some_tiles, some_keys, rises = _work(batch, sizes, start + tl.arange(0, AT_ONCE), window, GROUP, ROWS)
-            counts = some_tiles * _parts(some_keys, chunk, SPLIT)
-            is_before = passed + tl.cumsum(counts) <= slot
-            sequence += tl.sum(is_before.to(tl.int32))
-            first += tl.sum(tl.where(is_before, counts, 0))
-            passed += tl.sum(counts)
-            if len(batch.q_bounds) > 0:
-                is_sound &= tl.min(rises.to(tl.int32)) > 0
-        tiles, keys, _ = _work(batch, sizes, sequence, window, GROUP, ROWS)
-    parts = tl.where(is_sound, _parts(keys, chunk, SPLIT), 1)
-    tile = tl.where(is_sound, tiles - 1 - (slot - first) // parts, slot)  # the last, and longest, comes first
-    return sequence, tile, (slot - first) % parts, parts, is_sound
-
-
-@triton.jit
-def _chunk(total: tl.tensor, spare_slots: tl.tensor) -> Any:
-    return tl.maximum(tl.cdiv(total, spare_slots), FEWEST_KEYS).to(tl.int32)
+def _part_keys(all_keys: tl.tensor, spare_slots: tl.tensor) -> Any:
+    return tl.maximum(tl.cdiv(all_keys, spare_slots), FEWEST_KEYS).to(tl.int32)

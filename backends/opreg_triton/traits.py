@@ -1,0 +1,53 @@
+"""What each kernel is compiled for. A kernel takes its traits as one constexpr, and none depends on a length."""
+
+from typing import NamedTuple
+
+
+class PreambleTraits(NamedTuple):
+    sm: int
+    program_heads: int  # that one program owns
+    query_programs: int  # for each token
+    key_programs: int
+    value_programs: int
+    head_size: int
+    value_size: int = 0
+    block_size: int = 1
+    pairs: int = 0  # of elements that are rotated
+    is_neox: bool = True
+    has_axes: bool = False  # whether a token has three positions, as in MRoPE
+    height_pairs: int = 0
+    width_pairs: int = 0
+    is_interleaved: bool = False
+    is_inplace: bool = False
+
+
+class AttentionTraits(NamedTuple):
+    sm: int
+    kv_heads: int
+    group: int  # query heads for each KV head (GQA)
+    head_size: int
+    channels: int  # this power of two and the next cover a key's head, so that 576 is not padded to 1024
+    more_channels: int
+    value_size: int
+    value_channels: int
+    block_size: int
+    tile_rows: int
+    tile_keys: int
+    is_negated: bool  # whether the scale is negative
+    has_float64_scores: bool
+
+
+class MergePartsTraits(NamedTuple):
+    sm: int
+    kv_heads: int
+    heads: int
+    size: int
+    at_once: int  # parts in one step
+    has_float64_log_sums: bool
+
+
+class MergeTwoTraits(NamedTuple):
+    sm: int
+    heads: int
+    size: int
+    program_rows: int
