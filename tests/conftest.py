@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opreg import cli, registry
-from opreg.runtime import operator
+from opreg import cli, kit, registry
+from opreg.runtime import metadata, operator
 from opreg.runtime.state import state
 from support import DEVICES, SMOLLM2
 
@@ -92,6 +92,14 @@ def scratch_registry(monkeypatch, tmp_path):
         table.update(contents)
     state._settings = None
     state.forget()
+
+
+@pytest.fixture(params=["native", "python"])
+def either_call_path(request, monkeypatch):
+    """A call's metadata is read in C++, and then in Python."""
+    assert kit.use_native_call_path()  # now, or the first build would install it midway
+    if request.param == "python":
+        monkeypatch.setattr(metadata, "read", metadata.read_in_python)
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import torch
 
 import opreg
 import opreg_reference as reference
-from opreg import Case, Inputs, InvalidInputError, OpSpec, kit, registry
+from opreg import Case, Inputs, InvalidInputError, OpSpec, registry
 from opreg.core import machine, tracing
 from opreg.core.call import map_tensors
 from opreg.core.workload import Workload
@@ -16,19 +16,10 @@ from opreg.runtime.fastpath import Layout
 from opreg.runtime.state import state
 from support import case_arguments, only, targets
 
-pytestmark = pytest.mark.usefixtures("scratch_registry")
+pytestmark = pytest.mark.usefixtures("scratch_registry", "either_call_path")
 SPECS = state.catalog.specs()
 MODEL = Workload(query_heads=4, kv_heads=2)
 STEPPED = [op for op, spec in SPECS.items() if spec.workload]
-
-
-@pytest.fixture(params=["native", "python"], autouse=True)
-def _reader(request, monkeypatch):
-    if request.param == "python":
-        kit.use_native_call_path()  # or the first build would install it midway
-        monkeypatch.setattr(metadata, "read", metadata.read_in_python)
-    else:
-        assert kit.use_native_call_path()
 
 
 @pytest.fixture

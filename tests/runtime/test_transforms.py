@@ -93,6 +93,7 @@ TRACERS = {
 
 @calls
 @pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.usefixtures("either_call_path")
 def test_a_traced_call_equals_the_eager_one_on_new_data(op, case, tracer, device):
     step = Step(op, case, device)
     assert_close(TRACERS[tracer](step, step.tensors(0))(*step.tensors(1)), step(*step.tensors(1)), rtol=0, atol=0)
