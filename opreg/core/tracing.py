@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from opreg.core.call import Call
 
 Answer = TypeVar("Answer")
-Guard = Callable[[Sequence[int]], bool]
 
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "and": "&", "or": "|"}
 _COMPARISONS = {"eq": ("==", "!="), "ne": ("!=", "=="), "lt": ("<", ">="), "le": ("<=", ">")}
@@ -44,15 +43,47 @@ class Trace:
         """Typed `Any`, since it stands where an int is expected."""
         return Size(self, self.values[index], f"s{index}", frozenset([index]))
 
-    def close(self) -> Guard:
-        """Only numbers and operators enter the guard's source."""
+    def close(self) -> "Guard":
         self.is_open = False
-        conditions = [f"s{index} == {self.values[index]}" for index in sorted(self.pinned)]
-        conditions += [note for note, sizes in self.notes.items() if not sizes <= self.pinned]
-        names = "".join(f"s{index}, " for index in range(len(self.values)))
-        source = f"def guard(sizes):\n    ({names}) = sizes\n    return {' and '.join(conditions) or True}"
-        exec(compile(source, "<opreg guard>", "exec"), namespace := dict[str, Guard]())
-        return namespace["guard"]
+        return Guard(self)
+
+
+class Guard:
+    """Tells whether other sizes meet all of a trace's notes.
+
+    Those are up to a hundred, but most sizes never change in a process. So a shortcut compares the sizes that have
+    stayed the same in one step, and evaluates only the notes on the rest. That takes a third of the time.
+    """
+
+    PATIENCE = 16  # calls that the shortcut misses before it is compiled anew
+
+    def __init__(self, trace: Trace) -> None:
+        self._values, self._notes = trace.values, trace.notes
+        self._in_full = self._compile(trace.pinned)
+        self._unchanged, self._misses = set(range(len(trace.values))), 0
+        self._shortcut: Callable[[Sequence[int]], bool] = lambda sizes: False
+
+    def passes(self, sizes: Sequence[int]) -> bool:
+        if self._shortcut(sizes):
+            return True
+        if not self._in_full(sizes):
+            return False
+        self._unchanged = {index for index in self._unchanged if sizes[index] == self._values[index]}
+        self._misses += 1
+        if self._misses % self.PATIENCE == 0:
+            self._shortcut = self._compile(self._unchanged)
+        return True
+
+    def _compile(self, fixed: set[int]) -> Callable[[Sequence[int]], bool]:
+        """Only numbers and operators enter the source."""
+        pick = operator.itemgetter(*fixed) if fixed else len
+        conditions = ["pick(sizes) == expected", *(note for note, sizes in self._notes.items() if not sizes <= fixed)]
+        names = "".join(f"s{index}, " for index in range(len(self._values)))
+        source = f"def passes(sizes):\n    ({names}) = sizes\n    return {' and '.join(conditions)}"
+        namespace: dict[str, Any] = {"pick": pick, "expected": pick(self._values)}
+        exec(compile(source, "<opreg guard>", "exec"), namespace)
+        passes: Callable[[Sequence[int]], bool] = namespace["passes"]
+        return passes
 
 
 class Size:
@@ -118,7 +149,7 @@ def _binary(name: str, reflected: bool) -> Callable[[Size, Any], Any]:
         if name in _COMPARISONS:
             left._note(_COMPARISONS[name][not value], right)
             return value
-        if name == "mul" and left._source == "(1)":  # as `math.prod` begins
+        if (name, left._source) in (("mul", "(1)"), ("add", "(0)")):  # as `math.prod` and `sum` begin
             return right
         source = f"({left._source} {_ARITHMETIC[name]} {right._source})"
         return Size(self._trace, value, source, left._sizes | right._sizes)

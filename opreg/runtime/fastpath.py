@@ -21,7 +21,6 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg.core.spec import OUT, Arguments, OpSpec
-from opreg.core.tracing import Guard
 from opreg.runtime import metadata
 
 # Options and sizes vary without end. What is forgotten only has to be found again.
@@ -40,12 +39,12 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Precedent:
-    """What was decided for one call, and holds for all whose sizes pass `guard`.
+    """What was decided for one call, and holds for all whose sizes its guard `passes`.
 
     If code that needs plain sizes had a say, `confirm` asks it again, and returns the route or None.
     """
 
-    guard: Guard
+    passes: Callable[[Sequence[int]], bool]
     route: Route
     confirm: Callable[[Arguments], Route | None] | None = None
 
@@ -61,7 +60,7 @@ class Routes:
         numbers = memoryview(sizes).cast("q").tolist()
         precedents = self.precedents
         for precedent in precedents:
-            if precedent.guard(numbers):
+            if precedent.passes(numbers):
                 route = precedent.confirm(arguments()) if precedent.confirm else precedent.route
                 if route is not None:
                     if precedent is not precedents[0]:  # the next call is probably like this one

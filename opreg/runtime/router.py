@@ -74,7 +74,7 @@ class Router:
             route, rebuild = self._served(policy, call, caches_overlap=bool(overlaps))
         if not policy["verify"]:  # which checks each shape once
             confirm = partial(self._confirm, trace.questions, route, rebuild) if trace.questions or rebuild else None
-            routes.add(Precedent(trace.close(), route, confirm))
+            routes.add(Precedent(trace.close().passes, route, confirm))
         return routes.keep(sizes, route)
 
     def verify(self, arguments: Arguments) -> float:

@@ -26,7 +26,7 @@ sizes = st.tuples(*[st.integers(0, 6)] * 3)
 
 def traced(decide, values):
     trace = Trace(values)
-    return decide(*map(trace.size, range(len(values)))), trace.close()
+    return decide(*map(trace.size, range(len(values)))), trace.close().passes
 
 
 @pytest.mark.parametrize("name", DECISIONS)
@@ -42,6 +42,12 @@ def test_sizes_that_pass_the_guard_get_the_traced_answer(name, first, later):
 def test_a_size_that_was_only_compared_stays_free():
     _, guard = traced(lambda tokens, rows, head: tokens == rows and tokens < 100 and int(head), (7, 7, 64))
     assert [guard(values) for values in [(9, 9, 64), (9, 8, 64), (100, 100, 64), (9, 9, 32)]] == [True] + [False] * 3
+
+
+def test_a_guard_that_has_learnt_which_sizes_vary_still_judges_the_others():
+    _, guard = traced(lambda tokens, rows, head: tokens <= rows and head % 8 == 0, (7, 500, 64))
+    assert all(guard((tokens, 500, 64)) for tokens in range(100))
+    assert [guard(values) for values in [(501, 500, 64), (9, 8, 64), (9, 500, 60), (9, 10, 32)]] == [False] * 3 + [True]
 
 
 def test_a_size_that_is_kept_past_its_trace_cannot_be_used():

@@ -66,7 +66,7 @@ def test_a_gpu_backends_verdict_holds_for_other_sizes(op, backend):
             assert variant.symbolic
             if not variant.declines_call(call):
                 break
-    guard = trace.close()
+    guard = trace.close().passes
     assert all(guard(traced(tokens)[0].values) for tokens in (4, 17, 200))
 
 

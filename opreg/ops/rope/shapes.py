@@ -16,8 +16,8 @@ def token_shape(call: Call) -> tuple[int, ...]:
 def count_heads(name: str, rows: TensorInfo, tokens: Sequence[int], head_size: int) -> int:
     """The number of heads in `rows`, which is [*tokens, H * head_size] or [*tokens, H, head_size]."""
     lead, rest = rows.shape[: len(tokens)], rows.shape[len(tokens) :]
-    heads = math.prod(rest) // head_size
-    if lead != tuple(tokens) or heads == 0 or rest not in ((heads * head_size,), (heads, head_size)):
+    heads = rest[0] if len(rest) == 2 else math.prod(rest) // head_size
+    if lead != tuple(tokens) or heads == 0 or rest != ((heads, head_size) if len(rest) == 2 else (heads * head_size,)):
         start = ", ".join(map(str, tokens))
         need(False, name, rows, f"of shape [{start}, H * {head_size}] or [{start}, H, {head_size}]")
     return heads
