@@ -8,7 +8,7 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-install test-models test-tritons test-xla lint format
+.PHONY: declines demo test test-families test-install test-models test-tritons test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -30,6 +30,10 @@ test-tritons: $(TRITONS:%=build/triton-%/.installed)
 		$(PYTEST) tests/backends/triton -m "not interpreter"; \
 		TRITON_INTERPRET=1 $(PYTEST) -m interpreter; \
 	done
+
+# from_config against every text model of transformers.
+test-families: $(VENV)/.installed
+	$(PYTEST) tests/layers/sweep_families.py
 
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py

@@ -10,6 +10,7 @@ import re
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,17 +19,19 @@ import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.initialization import no_init_weights
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 TOKENS = 7  # no model has 7 heads, so this tells the token axis
 # These models keep their rotary code in the attention module.
 BUILT_PER_LAYER = ("CodeGenModel", "GPTJModel", "MoshiModel", "RecurrentGemmaModel", "RoFormerModel")
-NOT_ATTENTION = re.compile(r"(Experts|Mixer|MambaLayer|DeltaNet|Rglru|LightningAttention)$")
+NOT_ATTENTION = re.compile(r"(Experts|JetMoeMoE|Mixer|MambaLayer|DeltaNet|DeltaAttention|Rglru|LightningAttention)$")
 
 
-def text_models():
+@cache
+def text_models(package="*"):
     """Every model that takes tokens and builds a rotary module, by its config's model_type."""
-    models = [getattr(transformers, name) for name in BUILT_PER_LAYER]
-    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+    models = [getattr(transformers, name) for name in BUILT_PER_LAYER if package in ("*", name[:-5].lower())]
+    for path in sorted(Path(transformers.__file__).parent.glob(f"models/{package}/modeling_*.py")):
         if b"RotaryEmbedding(" in path.read_bytes():
             module = importlib.import_module(f"transformers.models.{path.parent.name}.{path.stem}")
             models += filter(_is_rotary_text_model, vars(module).values())
@@ -37,6 +40,15 @@ def text_models():
         for model in models
         if "text_config" not in config_class(model).sub_configs
     }
+
+
+@cache
+def model_of(model_type):
+    """None if this transformers lacks it. Some families have a config class of their own, but another's model."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        return text_models().get(model_type)
+    package = transformers.CONFIG_MAPPING[model_type].__module__.split(".")[2]
+    return text_models(package).get(model_type) or getattr(transformers, MODEL_MAPPING_NAMES[model_type])
 
 
 def config_class(model):
@@ -118,6 +130,7 @@ def rotations(model, positions, **inputs):
                         name.endswith("interleave"),
                     )
                     for before, after in zip([*args, *kwargs.values()], outputs, strict=False)
+                    if after is not None
                 )
             return results
 

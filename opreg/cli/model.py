@@ -12,8 +12,9 @@ from pydantic import BaseModel
 from opreg.cli import shared
 from opreg.core.errors import InvalidInputError, unknown
 from opreg.core.workload import Workload
+from opreg.layers.families import FULL, SLIDING
 from opreg.layers.fields import Count, Positive, Whole, validated
-from opreg.layers.model_config import FULL, SLIDING, ModelConfig, reading
+from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec
 
 MOST_TOKENS = 2**20

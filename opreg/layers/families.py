@@ -9,6 +9,8 @@ from typing import Any
 
 from opreg.layers.transformers_config import is_older_than
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+
 
 @dataclass(frozen=True)
 class Family:
@@ -16,6 +18,8 @@ class Family:
     pairing: str | None  # None if the family is unknown
     refusal: str | None
     traits: frozenset[str]
+    ignored_keys: frozenset[str]  # which other families read
+    scaled_layer_types: list[str]  # if an older config describes two kinds of layer with one set of keys
     defaults: dict[str, Any]
 
 
@@ -28,11 +32,14 @@ def family_of(model_type: str) -> Family:
     for version, earlier in tables["before"].items():
         if (pairing := listing(earlier["pairing"])) and is_older_than(version):
             pairings = pairing
+    unread = tables["read_only_by"].keys() - listing(tables["read_only_by"]) | {*listing(tables["ignored_by"])}
     return Family(
         model_type,
         next(iter(pairings), None),
         next(iter(listing(tables["refused"])), None),
         frozenset(listing(tables["traits"])),
+        frozenset(unread if pairings else ()),
+        listing(tables["scaled_layer_types"]),
         {key: json.loads(value) for key, table in tables["defaults"].items() for value in listing(table)},
     )
 

@@ -1,14 +1,29 @@
-"""The kinds of number in a model's config, and the error for a wrong one."""
+"""The kinds of key and number in a model's config, and the error for a wrong one."""
 
-import reprlib
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from pydantic_core import ErrorDetails
 
-from opreg.core.errors import ConfigError
+from opreg.core.errors import ConfigError, quoted
 
 Model = TypeVar("Model", bound=BaseModel)
+Keys = dict[str, Any]
+
+TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")  # outermost first
+ABOUT_ROPE = re.compile(r"(^|_)(rope|rotary)")
+
+
+def stated(keys: Mapping[str, Any]) -> Keys:
+    """Those that are not null."""
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def is_nested(parameters: Keys) -> bool:
+    """Whether RoPE parameters hold a table for each layer type."""
+    return any(isinstance(value, Mapping) for value in parameters.values())
 
 
 def _not_a_flag(value: object) -> object:
@@ -23,10 +38,10 @@ Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_not_a_flag)
 Positive = Annotated[Real, Field(gt=0)]
 
 
-def validated(model: type[Model], values: dict[str, Any]) -> Model:
+def validated(model: type[Model], values: Keys) -> Model:
     """Build `model` from the values that are not None, or raise a ConfigError that names the keys."""
     try:
-        return model.model_validate({key: value for key, value in values.items() if value is not None})
+        return model.model_validate(stated(values))
     except ValidationError as error:
         raise ConfigError("; ".join(_describe(fault) for fault in error.errors()[:3])) from None
 
@@ -40,4 +55,4 @@ def _describe(fault: ErrorDetails) -> str:
             return f"{key} is not supported with this rope_type"
         case "value_error":
             return f"{key} {fault['ctx']['error']}".strip()
-    return f"{key} is {reprlib.repr(fault['input'])}, but {fault['msg'].replace('Input', 'it', 1)}"
+    return f"{key} is {quoted(fault['input'])}, but {fault['msg'].replace('Input', 'it', 1)}"

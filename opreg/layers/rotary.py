@@ -17,6 +17,7 @@ _OPERATORS: dict[str, Operator] = {"rope": operators.rope, "mrope": operators.mr
 _REFERENCES = {name: built_in(name, "reference") for name in _OPERATORS}
 
 Key = TypeVar("Key", Tensor, None)
+TABLE = "cos_sin_cache"
 
 
 class RotaryEmbedding(nn.Module):
@@ -77,16 +78,30 @@ class RotaryEmbedding(nn.Module):
         max_position: int | None = None,
         dtype: torch.dtype | None = None,
         table_length: int | None = None,
+        head_size: int | None = None,
+        rotary_dim: int | None = None,
+        base: float | None = None,
+        is_neox_style: bool | None = None,
+        rope_scaling: Mapping[str, Any] | None = None,
     ) -> "RotaryEmbedding":
         """The RoPE that a model was trained with; an `MRotaryEmbedding` if it has three position axes.
 
         config: a transformers config, a dict, or the path of a config.json or of its folder
         layer_type: such as "sliding_attention", for a model whose layers differ
-        max_position: in place of the config's max_position_embeddings
+        max_position: the longest sequence to serve; dynamic NTK and LongRoPE choose their angles by it
+        head_size, rotary_dim, base, is_neox_style, rope_scaling: in place of what the config says or leaves open
         """
         with reading(config) as keys:
             model = ModelConfig.of(keys)
-            arguments = model.layer_arguments(layer_type, max_position)
+            arguments = model.layer_arguments(
+                layer_type,
+                max_position,
+                head_size=head_size,
+                rotary_dim=rotary_dim,
+                base=base,
+                is_neox_style=is_neox_style,
+                rope_scaling=rope_scaling,
+            )
             build = get_rope if cls is RotaryEmbedding else cls
             layer: RotaryEmbedding = build(**arguments, dtype=dtype, table_length=table_length)
         model.warn_if_unknown(layer.extra_repr())
@@ -137,14 +152,38 @@ class RotaryEmbedding(nn.Module):
         table = self.cos_sin_cache
         if table is self._shared:
             self.cos_sin_cache = self._shared = shared_table(self._spec, len(table), table.dtype, device)
-        else:
+        elif not isinstance(table, nn.Parameter):
             self.cos_sin_cache = table.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to`, `.cuda` and `.to_empty` to their device, keeping the table's dtype and values."""
+        table = self.cos_sin_cache
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        self._move(fn(self.cos_sin_cache.new_empty(0)).device)
+        if TABLE in self._buffers:
+            if table.is_meta and table is not self._shared:  # it has no values to keep
+                return self
+            self._buffers[TABLE] = table
+        self._move(fn(table.new_empty(0)).device)
         return self
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Let a buffer take the table's place. torch would refuse, since the attribute exists."""
+        if name == TABLE and isinstance(tensor, Tensor):
+            self.__dict__.pop(TABLE, None)
+        super().register_buffer(name, tensor, persistent)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == TABLE and isinstance(param, nn.Parameter):
+            self.__dict__.pop(TABLE, None)
+        super().register_parameter(name, param)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the table that can be rebuilt. One element stands in, so that `map_location` still moves it."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state["_shared"] = self._shared.new_zeros(1).expand(len(self._shared))
+        if state.get(TABLE) is self._shared:
+            state[TABLE] = state["_shared"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

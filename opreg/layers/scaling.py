@@ -70,11 +70,30 @@ class Proportional(Unscaled):
 class DynamicNTK(Unscaled):
     """A larger base: the one for the longest sequence, whatever the batch holds, or Hunyuan's `alpha`."""
 
-    factor: Positive
     alpha: Positive | None = None
 
+    @model_validator(mode="after")
+    def _has_a_stretch(self) -> Self:
+        if not (self.factor or self.alpha):
+            raise ValueError("factor is missing")
+        return self
+
+    def growth(self, stretch: float) -> float:
+        """For a sequence of `stretch` times the trained length."""
+        factor = self.factor or 1
+        return self.alpha or factor * max(stretch, 1) - (factor - 1)
+
+    def up_to(self, max_position: int) -> Unscaled:
+        """The rule for a layer that was asked for `max_position` positions."""
+        trained = self.max_position_embeddings
+        if max_position <= trained and not self.alpha:
+            return Default(max_position_embeddings=trained)
+        if max_position > trained * (self.factor or 1):
+            return self.model_copy(update={"alpha": self.growth(max_position / trained)})
+        return self
+
     def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
-        growth = self.alpha or self.factor * max(self.factor, 1) - (self.factor - 1)
+        growth = self.growth(self.factor or 1)
         exponent = rotary_dim / (rotary_dim - 2) if rotary_dim > 2 else 0  # a lone pair ignores the base
         return 1 / _periods(base * growth**exponent, rotary_dim)
 

@@ -8,10 +8,12 @@ from weakref import WeakValueDictionary
 import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
-from opreg.core.errors import ConfigError, unknown
-from opreg.layers.fields import Count, Real, Whole, validated
-from opreg.layers.scaling import RULES, Proportional, Unscaled
+from opreg.core.errors import ConfigError, quoted, unknown
+from opreg.layers.fields import Count, Real, Whole, stated, validated
+from opreg.layers.scaling import RULES, DynamicNTK, Proportional, Unscaled
 
 MAX_ENTRIES = 2**32  # 16 GiB of float32: 33 million positions at rotary_dim 128
 MAX_HEAD_SIZE = 2**16
@@ -40,7 +42,7 @@ class RopeSpec(BaseModel):
     def parse(cls, rope_scaling: Mapping[str, Any] | None, **arguments: Any) -> Self:
         """Join a layer's arguments with a config's `rope_scaling` or `rope_parameters`."""
         if not isinstance(rope_scaling, Mapping | None):
-            raise ConfigError(f"rope_scaling is {rope_scaling!r}, but a dict or None is needed")
+            raise ConfigError(f"rope_scaling is {quoted(rope_scaling)}, but a dict or None is needed")
         keys = {k: v for k, v in (rope_scaling or {}).items() if v is not None and k not in BYSTANDERS}
         rule = RULES[rule_name(keys)]
         for key in ("mrope_section", "mrope_interleaved"):
@@ -50,16 +52,19 @@ class RopeSpec(BaseModel):
         plain = validated(cls, arguments | {"scaling": Unscaled(max_position_embeddings=1)})
 
         if base not in (None, plain.base):
-            raise ConfigError(f"base is {plain.base}, but rope_scaling has rope_theta {base!r}")
+            raise ConfigError(f"base is {plain.base}, but rope_scaling has rope_theta {quoted(base)}")
         if share is not None and not (
-            isinstance(share, int | float) and plain.head_size * share // 1 == plain.rotary_dim
+            isinstance(share, int | float) and 0 < share <= 1 and plain.head_size * share // 1 == plain.rotary_dim
         ):
             raise ConfigError(
                 f"rotary_dim is {plain.rotary_dim} of {plain.head_size} lanes, "
-                f"but rope_scaling has partial_rotary_factor {share!r}"
+                f"but rope_scaling has partial_rotary_factor {quoted(share)}"
             )
         keys = {key: value for key, value in keys.items() if key not in ("type", "rope_type")}
         scaling = validated(rule, {"max_position_embeddings": plain.max_position} | keys)
+        # Under vLLM's arguments max_position is the trained length, so it is a request only if that is stated apart.
+        if isinstance(scaling, DynamicNTK) and "max_position_embeddings" in keys:
+            scaling = scaling.up_to(plain.max_position)
         return validated(cls, dict(plain) | {"scaling": scaling})
 
     @model_validator(mode="after")
@@ -76,26 +81,33 @@ class RopeSpec(BaseModel):
         if self.mrope_interleaved and not self.mrope_section:
             raise ValueError("mrope_interleaved is set, but mrope_section is missing")
         try:
-            finite = self.frequencies().isfinite().all() and math.isfinite(self.scaling.multiplier)
+            finite = all(map(math.isfinite, self.rates()))
         except OverflowError:
             finite = False
         if not finite:
-            raise ValueError(f"base {self.base} with {self.scaling!r} gives angles that are not finite")
+            raise ValueError(
+                f"base {self.base} with {quoted(stated(dict(self.scaling)))} gives angles that are not finite"
+            )
         return self
 
+    def rates(self) -> tuple[float, ...]:
+        """The multiplier, then each pair's frequency. They are real numbers under a tracer too."""
+        with _disable_current_modes(), temporarily_clear_interpreter_stack(), torch.device("cpu"):
+            frequencies = self.scaling.frequencies(self.base, self.rotary_dim, self.max_position)
+            return (self.scaling.multiplier, *frequencies.tolist())
+
     def frequencies(self) -> Tensor:
-        with torch.device("cpu"):
-            return self.scaling.frequencies(self.base, self.rotary_dim, self.max_position)
+        return torch.tensor(self.rates()[1:], dtype=torch.float32, device="cpu")
 
     def rows(self, table_length: int | None = None) -> int:
         """The table's length, which is refused if too large."""
-        if table_length is not None and (type(table_length) is not int or table_length < 1):
-            raise ConfigError(f"table_length is {table_length!r}, but a positive integer is needed")
+        if table_length is not None and (type(table_length) is not int or not 0 < table_length < 2**63):
+            raise ConfigError(f"table_length is {quoted(table_length)}, but a positive 64-bit integer is needed")
         rows = table_length or max(self.max_position, self.scaling.reach)
         if rows * self.rotary_dim > MAX_ENTRIES:
             cause = "table_length" if table_length else "max_position" if rows == self.max_position else "factor"
             raise ConfigError(
-                f"{cause} asks for a table of {rows:,.0f} positions; the limit at rotary_dim "
+                f"{cause} asks for a table of {rows:,.15g} positions; the limit at rotary_dim "
                 f"{self.rotary_dim} is {MAX_ENTRIES // self.rotary_dim:,}. Pass a smaller table_length"
             )
         return math.ceil(rows)
@@ -110,7 +122,7 @@ def rule_name(parameters: Mapping[str, Any]) -> str:
     """The key of RULES that `parameters` ask for. As in transformers, `rope_type` outranks `type`."""
     key = "rope_type" if parameters.get("rope_type") else "type"
     given = parameters.get(key) or "default"
-    name = str(given).strip().lower()
+    name = given.strip().lower() if isinstance(given, str) else ""
     name = OLD_RULE_NAMES.get(name, name)
     if name not in RULES:
         raise ConfigError(unknown(key, given, RULES))
@@ -122,15 +134,27 @@ _tables: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
 
 def shared_table(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The table [rows, rotary_dim], computed unless a living layer already has it."""
-    key = (tuple(spec.frequencies().tolist()), spec.scaling.multiplier, rows, dtype, device)
+    if _is_traced(torch.empty(0, device="cpu")):  # such a table is of no use outside its trace, nor a real one inside
+        return _computed(spec, rows, dtype, device)
+    key = (spec.rates(), rows, dtype, device)
     table = _tables.get(key)
     if table is None:
-        with torch.inference_mode(False):  # a later layer may need it for a backward pass
-            table = torch.empty(rows, spec.rotary_dim, dtype=dtype, device=device if device.type == "meta" else "cpu")
-            if not table.is_meta:
-                step = ENTRIES_AT_ONCE // spec.rotary_dim
-                for start in range(0, rows, step):
-                    positions = torch.arange(start, min(start + step, rows), device="cpu")
-                    table[start : start + step] = spec.cos_sin(positions)
-            table = _tables[key] = table.to(device)
+        table = _tables[key] = _computed(spec, rows, dtype, device)
     return table
+
+
+def _is_traced(tensor: Tensor) -> bool:
+    """Whether it is a fake tensor, or another stand-in of a tracer or a torch.func transform."""
+    return type(tensor) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _computed(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # a later layer may need it for a backward pass
+        if device.type == "meta":
+            return torch.empty(rows, spec.rotary_dim, dtype=dtype, device=device)
+        table = torch.empty(rows, spec.rotary_dim, dtype=dtype, device="cpu")
+        step = ENTRIES_AT_ONCE // spec.rotary_dim
+        for start in range(0, rows, step):
+            positions = torch.arange(start, min(start + step, rows), device="cpu")
+            table[start : start + step] = spec.cos_sin(positions)
+        return table.to(device)

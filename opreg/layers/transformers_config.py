@@ -1,6 +1,28 @@
-"""What the installed transformers makes of a config."""
+"""What the installed transformers makes of a config: its defaults, its renamed keys and its text part.
+
+Only transformers' own config classes run, on a copy. They get nothing that could make them use the network.
+"""
+
+import copy
+import dataclasses
+import logging
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from torch.torch_version import TorchVersion
+
+from opreg.core.errors import ConfigError, quoted
+from opreg.layers.fields import ABOUT_ROPE, TEXT_PARTS, Keys, stated
+
+log = logging.getLogger("opreg")
+
+MOST_LAYERS = 2**16  # config classes build lists with an entry for each layer
+PARTS = (*TEXT_PARTS, "vlm_config", "decoder", "encoder")
+# Other tables describe image and audio towers, whose classes may look a backbone up on the Hub.
+TEXT_TABLES = re.compile("rope|attn|attention|ffn|per_layer")
+SIZES = ("hidden_size", "num_attention_heads", "head_dim", "max_position_embeddings")
 
 
 def is_older_than(version: str) -> bool:
@@ -10,3 +32,78 @@ def is_older_than(version: str) -> bool:
     except ImportError:
         return False
     return bool(TorchVersion(transformers.__version__) < version)
+
+
+def normalised(keys: Keys) -> Keys | None:
+    """The text model's keys, without nulls. None if transformers is absent, or cannot speak for this config."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            config = _text_config(_config_class(keys["model_type"]).from_dict(_for_text(keys)))
+            text = stated(config.to_dict())
+    except Exception as error:  # config classes raise all kinds, also over keys that play no part in RoPE
+        log.debug("the model's config is read without transformers: %s", quoted(error))
+        return None
+    # A class may keep a size under another name, such as n_embd.
+    text |= stated({key: text.get(name) for key, name in config.attribute_map.items()})
+    if not any(ABOUT_ROPE.search(field.name) for field in dataclasses.fields(config)):
+        if any(ABOUT_ROPE.search(key) or "rotary" in str(value) for key, value in text.items()):
+            return None  # a model with code of its own, under the name of a family without RoPE
+        raise ConfigError(f"model_type {config.model_type!r} has no RoPE")
+    is_flat = not any(isinstance(keys.get(part), Mapping) for part in PARTS)
+    if is_flat and config.model_type != keys["model_type"] and not _has_taken(text, keys):
+        return None
+    return text
+
+
+def _config_class(model_type: str) -> Any:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    if is_older_than("5"):
+        raise LookupError("transformers has rope_parameters since version 5")
+    kind = CONFIG_MAPPING[model_type]
+    if not kind.__module__.startswith("transformers."):
+        raise LookupError(f"{kind.__name__} is not transformers' own")
+    has_text = hasattr(kind, "rope_parameters") or kind.sub_configs.keys() & PARTS
+    if kind.sub_configs and not has_text:
+        raise LookupError(f"{kind.__name__} has no text model")
+    return kind
+
+
+def _for_text(keys: Mapping[str, Any]) -> Keys:
+    """A deep copy without the other towers."""
+    kept: Keys = {}
+    for key, value in keys.items():
+        if "layer" in key and "vocab" not in key and type(value) is int and value > MOST_LAYERS:
+            raise ValueError(f"{key} is more than {MOST_LAYERS}")
+        if not isinstance(value, Mapping):
+            if "backbone" not in key and key != "num_labels":
+                kept[key] = copy.deepcopy(value)
+        elif key in PARTS:
+            _check_part(value)
+            kept[key] = _for_text(value)
+        elif TEXT_TABLES.search(key):
+            kept[key] = copy.deepcopy(dict(value))
+    return kept
+
+
+def _check_part(keys: Mapping[str, Any]) -> None:
+    """A part's model_type chooses a class too."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    if keys.get("model_type") in CONFIG_MAPPING:
+        _config_class(keys["model_type"])
+
+
+def _text_config(config: Any) -> Any:
+    for part in PARTS:
+        if hasattr(inner := getattr(config, part, None), "to_dict"):
+            config = inner
+    return config
+
+
+def _has_taken(text: Keys, flat: Keys) -> bool:
+    """LLaVA's first files hold the text model's keys at the top. Its class passes them over for a default model."""
+    taken = text | {"rope_theta": text.get("rope_parameters", {}).get("rope_theta")}
+    if flat.get("rope_scaling") and text.get("rope_parameters", {}).keys() <= {"rope_type", "rope_theta"}:
+        return False
+    return all(flat.get(key) in (None, taken.get(key)) for key in (*SIZES, "rope_theta"))

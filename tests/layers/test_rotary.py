@@ -1,10 +1,15 @@
 """The layers and their tables."""
 
 import copy
+import io
 import math
+import pickle
 
 import pytest
 import torch
+from torch import nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from opreg import ConfigError, InvalidInputError, MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
 
@@ -72,6 +77,66 @@ def test_a_layer_built_on_meta_gets_its_table_on_a_real_device(device):
     with torch.device("meta"):
         layer = scaled()
     assert torch.equal(layer.to_empty(device=device).cos_sin_cache.cpu(), scaled().cos_sin_cache)
+
+
+@pytest.mark.parametrize(("asked", "growth"), [(16, 1), (64, 1), (65, 3), (128, 3), (256, 7), (None, 3)])
+def test_dynamic_ntk_raises_the_base_only_beyond_the_trained_length(asked, growth):
+    keys = {"model_type": "llama", "head_dim": 64, "max_position_embeddings": 64}
+    layer = RotaryEmbedding.from_config(keys | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, max_position=asked)
+    torch.testing.assert_close(frequencies(layer), frequencies(scaled(base=10000 * growth ** (64 / 62))))
+    assert len(layer.cos_sin_cache) == (asked if growth == 1 else max(asked or 0, 128))
+
+
+def test_a_layer_built_among_fake_tensors_shares_nothing_with_real_ones():
+    real = scaled(base=321)
+    with FakeTensorMode():
+        fakes = [scaled(base=321), scaled(base=123, type="yarn", factor=2)]
+        assert fakes[0](torch.arange(3), torch.empty(3, 64), None)[0].shape == (3, 64)
+    assert all(isinstance(layer.cos_sin_cache, FakeTensor) for layer in fakes)
+    assert type(real.cos_sin_cache) is torch.Tensor
+    assert scaled(base=123, type="yarn", factor=2).cos_sin_cache[0, 0].item() == pytest.approx(1 + 0.1 * math.log(2))
+
+
+@pytest.mark.parametrize("trace", [lambda f: make_fx(f, tracing_mode="fake")(torch.ones(4)), torch.func.functionalize])
+def test_a_layer_built_while_tracing_has_its_values(trace):
+    row = trace(lambda x: x * RotaryEmbedding(4, 4, 3, 10000).cos_sin_cache[2])(torch.ones(4))
+    assert row.tolist() == pytest.approx([math.cos(2), math.cos(0.02), math.sin(2), math.sin(0.02)], abs=1e-6)
+
+
+def reloaded(layer, **options):
+    torch.save(layer, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False, **options)
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, nn.Buffer, lambda table: nn.Parameter(table, requires_grad=False)])
+def test_an_assigned_table_is_used_moved_and_saved(wrap, device):
+    layer, query = scaled(), torch.randn(3, 64, device=device)
+    layer.cos_sin_cache = wrap(torch.cat([torch.full((64, 32), 2.0), torch.zeros(64, 32)], dim=1))
+    layer.to(device)
+    for each in (layer, copy.deepcopy(layer), reloaded(layer)):
+        assert torch.equal(each(torch.arange(3, device=device), query, None)[0], 2 * query)
+
+
+def test_a_table_registered_as_a_buffer_is_in_the_state_dict_and_keeps_its_dtype():
+    layer = scaled()
+    layer.register_buffer("cos_sin_cache", layer.cos_sin_cache.clone())
+    assert torch.equal(layer.bfloat16().state_dict()["cos_sin_cache"], scaled().cos_sin_cache)
+
+
+def test_a_pickle_and_a_copy_leave_out_the_table(device):
+    layer = scaled(4096).to(device)
+    assert len(pickle.dumps(layer)) < 4096
+    assert reloaded(layer).cos_sin_cache is layer.cos_sin_cache
+    copy.deepcopy(layer, memo := {})
+    assert id(layer.cos_sin_cache) not in memo
+
+
+def test_map_location_moves_a_table_that_was_left_out(device):
+    layer = RotaryEmbedding(8, 8, 5, 100, dtype=torch.float16, table_length=9)
+    assert reloaded(layer, map_location="meta").cos_sin_cache.is_meta
+    table = reloaded(layer, map_location=device).cos_sin_cache
+    assert table.device.type == device.type
+    assert torch.equal(table.cpu(), layer.cos_sin_cache)
 
 
 def test_mrope_on_text_equals_rope():

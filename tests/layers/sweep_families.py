@@ -1,0 +1,70 @@
+"""Every text model of transformers that has a RoPE is equal to ours, refused, or warned of. `make test-families`."""
+
+import pytest
+import transformers
+
+import transformers_models as models
+from family_checks import TABLE_LENGTH, assert_repeats, build, config_of, parsed, rotations_of, without_transformers
+from opreg import ConfigError
+from opreg.layers.families import _tables, family_of
+from opreg.layers.transformers_config import is_older_than
+
+LISTED = {name for table in ("pairing", "refused") for names in _tables()[table].values() for name in names.split()}
+INSTALLED = {*models.text_models(), *(LISTED & {*transformers.CONFIG_MAPPING.keys()})}
+KNOWN = sorted(name for name in INSTALLED if family_of(name).pairing)
+# Without transformers, opreg follows the newest.
+CHANGED_SINCE = ["hy_v4"] if is_older_than("5.25") else []
+
+ROPE_KEYS = ("rope_parameters", "rope_theta", "partial_rotary_factor", "layer_rope_theta")
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+# name: (the keys to leave out of a family's default config, those to add)
+EDITS = {
+    "omitted keys": ((*ROPE_KEYS, "head_dim", "qk_rope_head_dim", "per_layer_config"), {}),
+    "older names": (ROPE_KEYS, {"rope_theta": 7e4, "rope_scaling": YARN | {"attn_factor": 0.9, "alpha": 3.0}}),
+    "a share of the head": (ROPE_KEYS, {"partial_rotary_factor": 0.5}),
+    "other families' keys": (
+        (),
+        {"rope_interleave": False, "rope_local_base_freq": 3e3, "global_head_dim": 32, "alibi": True},
+    ),
+}
+
+
+def test_every_listed_family_is_swept():
+    assert LISTED <= INSTALLED or is_older_than("5.27")
+
+
+@pytest.mark.parametrize("model_type", KNOWN)
+def test_a_known_family_equals_transformers_from_its_object_and_its_file(model_type, tmp_path):
+    config = config_of(model_type)
+    config.save_pretrained(tmp_path)
+    seen = rotations_of(config)
+    assert_repeats(*seen, config)
+    assert_repeats(*seen, tmp_path)
+    if "needs_transformers" not in family_of(model_type).traits and model_type not in CHANGED_SINCE:
+        with without_transformers():
+            assert_repeats(*seen, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", sorted(INSTALLED - set(KNOWN)))
+def test_any_other_family_is_refused_or_warned_of(model_type):
+    with pytest.raises((ConfigError, UserWarning)):
+        build(config_of(model_type))
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("model_type", KNOWN)
+def test_an_edited_file_equals_transformers_and_is_not_misread_without_it(model_type, edit):
+    omitted, added = EDITS[edit]
+    keys = {key: value for key, value in config_of(model_type).to_dict().items() if key not in omitted} | added
+    try:
+        seen = rotations_of(parsed(keys))
+    except Exception as error:
+        pytest.skip(f"transformers cannot run it: {type(error).__name__}")
+    assert_repeats(*seen, keys, max_position=TABLE_LENGTH)
+    if model_type in CHANGED_SINCE:
+        return
+    with without_transformers():
+        try:
+            assert_repeats(*seen, keys, max_position=TABLE_LENGTH)
+        except ConfigError:
+            assert family_of(model_type).traits & {"needs_transformers", "needs_rope_parameters"}
