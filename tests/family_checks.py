@@ -43,6 +43,7 @@ COMPLETIONS = {
     "qwen3_omni_moe_text": {"head_dim": 128},
     "qwen4_exp_text": INDEXER | {"indexer_budget": 8, "indexer_compress_ratio": 4},
     "recurrent_gemma": {"max_position_embeddings": 8192},
+    "step3p5": {"sliding_window": 512},
     "zamba2": {"use_mem_rope": True},
 }
 

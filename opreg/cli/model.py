@@ -102,10 +102,13 @@ def _from_config(path: Path) -> Model:
 def _layers(config: ModelConfig, attention: _Attention) -> Iterator[Workload]:
     window = (attention.use_sliding_window and attention.sliding_window) or None
     tables = config.tables()
+    # A workload has no angles, so a config need not settle them.
+    length = None if config.max_position_embeddings else 1
+    angles = {} if config.family.pairing else {"base": 10000, "rope_scaling": {}}
     kinds = [FULL, SLIDING] if config.model_type == "gemma2" or len(tables) > 1 else [SLIDING if window else FULL]
     for kind in dict.fromkeys(config.layer_types or kinds):
         if None in tables or kind in tables:
-            rope = RopeSpec.parse(**config.layer_arguments(None if None in tables else kind, None))
+            rope = RopeSpec.parse(**config.layer_arguments(None if None in tables else kind, length, **angles))
             yield Workload(
                 query_heads=attention.num_attention_heads,
                 kv_heads=attention.num_key_value_heads or attention.num_attention_heads,

@@ -39,6 +39,10 @@ def text_keys(config: Any) -> Keys:
     defaults = family_of(keys["model_type"]).defaults
     kept = {key: text[key] for key in ("dtype", "torch_dtype") if text.get(key) is not None}
     keys = {key: defaults[key] for key in CODE_DEFAULTS if key in defaults} | kept | keys
+    if "num_key_value_heads" not in text and keys.get("num_attention_heads", 0) % (
+        keys.get("num_key_value_heads") or 1
+    ):
+        del keys["num_key_value_heads"]  # the class's default is for a model with more heads
     return keys | {"stated_layer_types": text.get("layer_types")}
 
 
@@ -87,10 +91,18 @@ def _tidied(config: Mapping[Any, Any], parts: tuple[str, ...]) -> Keys:
         if isinstance(keys.get(key), Mapping):
             table = _lowered(keys[key])
             keys[key] = {name: _lowered(each) if isinstance(each, Mapping) else each for name, each in table.items()}
+    if family_of(str(keys.get("model_type"))).scaled_layer_types and isinstance(keys.get("rope_scaling"), dict):
+        _name_the_rule(keys["rope_scaling"])
     if all(keys.get(key) and isinstance(keys[key], dict) for key in ("rope_parameters", "rope_scaling")):
         keys["rope_parameters"] = _with_added_scaling(keys)
         del keys["rope_scaling"]
     return keys
+
+
+def _name_the_rule(scaling: Keys) -> None:
+    """`rope_scaling` is merged into tables that say "default" under `rope_type`, which would outrank `type`."""
+    if "type" in scaling:
+        scaling.setdefault("rope_type", scaling["type"])
 
 
 def _with_added_scaling(keys: Keys) -> Keys:
@@ -103,8 +115,6 @@ def _with_added_scaling(keys: Keys) -> Keys:
     scaled = family_of(str(keys.get("model_type"))).scaled_layer_types
     if not scaled:
         raise ConfigError("rope_scaling does not say which layer type it is for; put its keys into rope_parameters")
-    if "type" in scaling:
-        scaling.setdefault("rope_type", scaling["type"])
     return {name: each | scaling if name in scaled and isinstance(each, dict) else each for name, each in table.items()}
 
 

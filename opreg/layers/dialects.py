@@ -20,7 +20,7 @@ STAND_INS = {
     "hidden_size": ("d_model",),
     "num_attention_heads": ("n_heads",),
     "num_key_value_heads": ("n_kv_heads",),
-    "max_position_embeddings": ("max_seq_len", "max_sequence_length", "seq_length"),
+    "max_position_embeddings": ("max_seq_len", "max_sequence_length", "seq_length", "model_max_length"),
 }
 
 

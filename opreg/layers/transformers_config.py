@@ -49,6 +49,9 @@ def normalised(keys: Keys) -> Keys | None:
         if any(ABOUT_ROPE.search(key) or "rotary" in str(value) for key, value in text.items()):
             return None  # a model with code of its own, under the name of a family without RoPE
         raise ConfigError(f"model_type {config.model_type!r} has no RoPE")
+    for table in text.get("rope_parameters", {}).values():
+        if isinstance(table, dict) and table.get("rope_type") == "default":
+            table.setdefault("partial_rotary_factor", 1.0)  # only the scaling rules also look for it at the top
     is_flat = not any(isinstance(keys.get(part), Mapping) for part in PARTS)
     if is_flat and config.model_type != keys["model_type"] and not _has_taken(text, keys):
         return None

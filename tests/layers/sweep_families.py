@@ -14,9 +14,14 @@ INSTALLED = {*models.text_models(), *(LISTED & {*transformers.CONFIG_MAPPING.key
 KNOWN = sorted(name for name in INSTALLED if family_of(name).pairing)
 # Without transformers, opreg follows the newest.
 CHANGED_SINCE = ["hy_v4"] if is_older_than("5.25") else []
+# Without transformers, a key at the top counts although these families' classes pass it over.
+READ_DESPITE_TRANSFORMERS = {
+    "older names": ["gpt_neox", "gpt_neox_japanese", "modernbert", "modernbert-decoder"],
+    "a share of the head": ["gpt_neox", "gpt_neox_japanese"],
+}
 
 ROPE_KEYS = ("rope_parameters", "rope_theta", "partial_rotary_factor", "layer_rope_theta")
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 # name: (the keys to leave out of a family's default config, those to add)
 EDITS = {
     "omitted keys": ((*ROPE_KEYS, "head_dim", "qk_rope_head_dim", "per_layer_config"), {}),
@@ -56,12 +61,19 @@ def test_any_other_family_is_refused_or_warned_of(model_type):
 def test_an_edited_file_equals_transformers_and_is_not_misread_without_it(model_type, edit):
     omitted, added = EDITS[edit]
     keys = {key: value for key, value in config_of(model_type).to_dict().items() if key not in omitted} | added
+    given = keys
+    if model_type == "cohere2_moe" and "rope_scaling" in added:  # its class keeps that key, but never applies it
+        given = keys | {"rope_parameters": dict(added["rope_scaling"])}
     try:
-        seen = rotations_of(parsed(keys))
+        seen = rotations_of(parsed(given))
     except Exception as error:
         pytest.skip(f"transformers cannot run it: {type(error).__name__}")
+    if (model_type, edit) == ("glm4_moe", "omitted keys"):  # its default sizes rotate 21 channels of 42
+        with pytest.raises(ConfigError, match="must be even"):
+            build(keys)
+        return
     assert_repeats(*seen, keys, max_position=TABLE_LENGTH)
-    if model_type in CHANGED_SINCE:
+    if model_type in CHANGED_SINCE or model_type in READ_DESPITE_TRANSFORMERS.get(edit, ()):
         return
     with without_transformers():
         try:

@@ -105,6 +105,11 @@ def test_a_rope_scaling_added_to_a_newer_file_keeps_its_base_and_share():
     assert torch.equal(RotaryEmbedding.from_config(keys).cos_sin_cache, expected.cos_sin_cache)
 
 
+def test_the_older_name_of_the_rule_counts_where_layers_have_their_own_tables():
+    keys = LLAMA | {"model_type": "gemma3_text", "rope_scaling": {"type": "linear", "factor": 2.0}}
+    assert "scaling=Linear" in repr(RotaryEmbedding.from_config(keys, layer_type="full_attention"))
+
+
 def test_a_key_that_the_family_ignores_is_logged(caplog):
     assert RotaryEmbedding.from_config(LLAMA | {"partial_rotary_factor": 0.5}).rotary_dim == 64
     assert "partial_rotary_factor is 0.5, but model_type 'llama' ignores it" in caplog.text
