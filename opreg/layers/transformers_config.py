@@ -19,7 +19,7 @@ from opreg.layers.fields import ABOUT_ROPE, TEXT_PARTS, Keys, stated
 log = logging.getLogger("opreg")
 
 MOST_LAYERS = 2**16  # config classes build lists with an entry for each layer
-PARTS = (*TEXT_PARTS, "vlm_config", "decoder", "encoder")
+PARTS = ("vlm_config", *TEXT_PARTS, "decoder_config", "decoder", "encoder")  # the first that is there counts
 # Other tables describe image and audio towers, whose classes may look a backbone up on the Hub.
 TEXT_TABLES = re.compile("rope|attn|attention|ffn|per_layer")
 SIZES = ("hidden_size", "num_attention_heads", "head_dim", "max_position_embeddings")
@@ -100,7 +100,7 @@ def _check_part(keys: Mapping[str, Any]) -> None:
 def _text_config(config: Any) -> Any:
     for part in PARTS:
         if hasattr(inner := getattr(config, part, None), "to_dict"):
-            config = inner
+            return _text_config(inner)
     return config
 
 

@@ -81,6 +81,11 @@ def test_sizes_that_a_text_config_omits_come_from_transformers_or_are_asked_for(
         build(keys)
 
 
+def test_a_text_config_is_found_within_two_composites():
+    inner = {"model_type": "paligemma", "text_config": SHAPE | {"model_type": "gemma", "head_dim": 32}}
+    assert build({"model_type": "colpali", "vlm_config": inner}).head_size == 32
+
+
 def test_a_family_without_rope_is_refused():
     with pytest.raises(ConfigError, match="'bert' has no RoPE"):
         build(SHAPE | {"model_type": "bert"})
