@@ -120,13 +120,14 @@ def test_a_boolean_mask_is_true_where_a_key_is_seen():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_mask_changed_in_place_is_read_anew(mode):
+def test_a_mask_changed_in_place_is_read_anew_once_for_all_layers(mode, reads):
     models, tokens = pair("llama"), torch.arange(2, 7)[None]
     with mode():
         mask = torch.zeros(1, 1, 5, 5)
         models[1](tokens, attention_mask=mask)
-        mask += torch.full((5, 5), -torch.inf).triu(1)
+        mask.data.add_(torch.full((5, 5), -torch.inf).triu(1))  # which leaves its version as it was
         assert_same(models, lambda model: model(tokens, attention_mask=mask).logits)
+    assert len(reads) == 2
 
 
 @pytest.mark.parametrize("padding", [None, "left"])

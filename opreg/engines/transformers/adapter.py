@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from opreg.core.errors import ConfigError
 from opreg.engines.transformers.attention import attend
-from opreg.engines.transformers.masks import make_mask
+from opreg.engines.transformers.masks import make_mask, renewed
 from opreg.engines.transformers.padding import is_plain_decoder, padding_keywords
 from opreg.engines.transformers.ranges import refusal
 
@@ -84,4 +84,6 @@ def _before_forward(
         return None
     if keywords.get("output_attentions"):  # not every model tells its attention
         raise refusal("output_attentions")
-    return (args, keywords | padding_keywords(model, keywords)) if may_skip_padding else None
+    if "attention_mask" in keywords:
+        keywords = keywords | {"attention_mask": renewed(keywords["attention_mask"])}
+    return args, keywords | (padding_keywords(model, keywords) if may_skip_padding else {})

@@ -59,7 +59,8 @@ def attend(
 
 def _options(module: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
     """The options of `attention` that do what the module's eager function does with the arguments `given`."""
-    named = _eager_arguments(type(module))
+    module_class: type = type(module)
+    named = _eager_arguments(module_class)
     for name in (*UNSUPPORTED, *sorted((named or UNDERSTOOD) - UNDERSTOOD)):
         if isinstance(given.get(name), Tensor) or given.get(name):
             raise refusal(name)
@@ -77,7 +78,7 @@ def _options(module: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
 
 
 @cache
-def _eager_arguments(module_class: type[nn.Module]) -> frozenset[str] | None:
+def _eager_arguments(module_class: type) -> frozenset[str] | None:
     """What the eager function that the class's `forward` refers to takes after the mask. None if there is none."""
     for base in module_class.__mro__:
         forward = inspect.unwrap(vars(base).get("forward", object))

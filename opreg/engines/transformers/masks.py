@@ -59,7 +59,7 @@ class LazyMask(Tensor):
 def make_mask(**given: Any) -> Tensor | None:
     """opreg's entry in transformers' AttentionMaskInterface."""
     defaults = {"q_offset": 0, "kv_offset": 0, "attention_mask": None, "dtype": torch.float32, "device": "cpu"}
-    arguments = defaults | given
+    arguments: dict[str, Any] = defaults | given
     band = _band(arguments)
     padding = arguments["attention_mask"]
     is_usual_padding = padding is None or (
@@ -69,7 +69,7 @@ def make_mask(**given: Any) -> Tensor | None:
     is_static_decode = arguments["q_length"] == 1 and not arguments.get("allow_is_causal_skip", True)
     # Outside inference mode a tensor has a version, which tells whether a mask that was read has changed since.
     with torch.inference_mode(False):
-        if band is None or is_static_decode or not is_usual_padding or torch.jit.is_tracing():
+        if band is None or is_static_decode or not is_usual_padding or torch._C._get_tracing_state():
             return masking_utils.eager_mask(**arguments)
         may_be_none = arguments.get("allow_is_bidirectional_skip")
         if may_be_none and masking_utils.eager_mask(**arguments | {"q_length": 1}) is None:
@@ -77,6 +77,17 @@ def make_mask(**given: Any) -> Tensor | None:
         # These are copied because a static cache advances its offset in place, before the first layer attends.
         copies = {name: value.clone() for name, value in arguments.items() if isinstance(value, Tensor)}
         return LazyMask.of(band, arguments | copies)
+
+
+def renewed(mask: Any) -> Any:
+    """A caller's 4-D mask as a new tensor with a version, so that each forward pass reads it exactly once.
+
+    The caller may have changed it in a way that its version does not show, through NumPy or under inference mode.
+    """
+    if torch.compiler.is_compiling() or type(mask) is not Tensor or mask.dim() != 4 or mask.requires_grad:
+        return mask
+    with torch.inference_mode(False):
+        return mask.clone() if mask.is_inference() else mask.detach()
 
 
 def _band(arguments: dict[str, Any]) -> Band | None:

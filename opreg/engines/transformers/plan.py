@@ -69,15 +69,17 @@ def plan_ranges(ranges: KeyRanges, device: torch.device) -> Plan:
     shrinks = same_end & (start_step == 1)
     grows = ~(stays | shrinks)
     if (stays | stays.roll(-1)).all() or sees_keys.shape[1] == 1:  # nothing is causal, so one call is enough
-        stays, grows = torch.ones_like(stays), torch.zeros_like(grows)
+        stays = torch.ones_like(stays)
+        grows = shrinks = ~stays
 
     parts: list[Part] = []
     for chosen, causal in ((stays, False), (grows, True)):
         if chosen.any():
             parts += _parts(queries[chosen], keys, start[chosen], end[chosen], causal, batch, device)
     if shrinks.any():
-        backwards = (len(keys) - bound[shrinks].flip(0) for bound in (end, start))
-        parts += _parts(queries[shrinks].flip(0), keys.flip(0), next(backwards), next(backwards), True, batch, device)
+        mirrored_start = len(keys) - end[shrinks].flip(0)
+        mirrored_end = len(keys) - start[shrinks].flip(0)
+        parts += _parts(queries[shrinks].flip(0), keys.flip(0), mirrored_start, mirrored_end, True, batch, device)
 
     with_blind = ranges.is_blind.any(dim=1).nonzero()[:, 0].tolist()
     blind = [(sequence, ranges.is_blind[sequence].nonzero()[:, 0].to(device)) for sequence in with_blind]

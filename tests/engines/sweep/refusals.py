@@ -3,8 +3,8 @@
 REFUSED = {
     # A relative position bias, as an argument of its own.
     "position_bias": """
-        inkling_text inkling2 inkling2_text inkling2_loop inkling2_loop_text layoutlmv3 longt5 mt5 pix2struct pop2piano
-        switch_transformers t5 udop umt5 wav2vec2-bert wav2vec2-conformer
+        inkling_text inkling2 inkling2_text inkling2_loop inkling2_loop_text layoutlmv3 longt5 mt5 neucodec
+        pix2struct pop2piano switch_transformers t5 udop umt5 wav2vec2-bert wav2vec2-conformer xcodec2
     """,
     # The same, added to the mask.
     "one mask for all heads": """
@@ -13,7 +13,7 @@ REFUSED = {
     # Sparse attention over the keys that an indexer chooses.
     "indices": """
         axk2 deepseek_v32 dots3_note_text glm5_next glm5_next_text glm_moe_dsa hy_v4 hy_v4_vl hy_v4_vl_text
-        mistral_large4 mistral_large4_text
+        mistral_large4 mistral_large4_text qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text
     """,
     # Two ranges of keys for a query: its own past, and compressed keys or the encoder's.
     "arbitrary mask": "deepseek_v4 t5gemma2",
