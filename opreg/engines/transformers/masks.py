@@ -71,8 +71,8 @@ def make_mask(**given: Any) -> Tensor | None:
     with torch.inference_mode(False):
         if band is None or is_static_decode or not is_usual_padding or torch._C._get_tracing_state():
             return masking_utils.eager_mask(**arguments)
-        may_be_none = arguments.get("allow_is_bidirectional_skip")
-        if may_be_none and masking_utils.eager_mask(**arguments | {"q_length": 1}) is None:
+        one_row: dict[str, Any] = arguments | {"q_length": 1}
+        if arguments.get("allow_is_bidirectional_skip") and masking_utils.eager_mask(**one_row) is None:
             return None
         # These are copied because a static cache advances its offset in place, before the first layer attends.
         copies = {name: value.clone() for name, value in arguments.items() if isinstance(value, Tensor)}
