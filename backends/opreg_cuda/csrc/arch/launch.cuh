@@ -4,9 +4,7 @@
 #include <cuda_runtime.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
-#include <stdexcept>
-#include <string>
-
+#include "arch/driver.cuh"
 #include "arch/pdl.cuh"
 #include "binding.h"
 
@@ -16,39 +14,53 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
-// Makes a tensor's device the current one while it lives.
+// While it lives, the thread has a context on a tensor's device. Afterwards it has what it had before, even if
+// that was none: going back with cudaSetDevice would make a context, of 500 MB, on a GPU that nobody uses.
 class Device {
  public:
-  explicit Device(Tensor tensor) : index_(tensor->device.device_id) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != index_) check(cudaSetDevice(index_));
+  explicit Device(Tensor tensor) : index_(tensor->device.device_id), previous_(current_context()) {
+    int current = -1;
+    if (previous_) check(cudaGetDevice(&current));
+    has_switched_ = current != index_;
+    if (has_switched_) check(cudaSetDevice(index_));  // which binds its primary context, from CUDA 12 on
   }
+  Device(const Device&) = delete;
   ~Device() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+    if (has_switched_) set_current_context(previous_);
   }
 
-  int attribute(cudaDeviceAttr which) const {
-    int value;
-    check(cudaDeviceGetAttribute(&value, which, index_));
-    return value;
+  int count_sms() const {
+    static thread_local int known_index = -1;
+    static thread_local int sms = 0;
+    if (known_index != index_) {
+      check(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, index_));
+      known_index = index_;
+    }
+    return sms;
   }
 
   // The kernel may start before its predecessor ends, and must call `await_inputs`.
-  template <class... Parameters>
-  void launch(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
-              const Parameters&... parameters) const {
-    if (shared_bytes > 0) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  template <auto kKernel, size_t kSharedBytes = 0, class... Parameters>
+  void launch(unsigned blocks, unsigned threads, const Parameters&... parameters) const {
+    if constexpr (kSharedBytes > 0) {
+      static thread_local CUcontext allowed_in = nullptr;  // a function's attributes belong to one context
+      const CUcontext context = has_switched_ ? current_context() : previous_;
+      if (allowed_in != context) {
+        check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
+        allowed_in = context;
+      }
     }
     cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const auto stream = static_cast<cudaStream_t>(TVMFFIEnvGetStream(kDLCUDA, index_));
-    const cudaLaunchConfig_t config{blocks, threads, shared_bytes, stream, &overlap, kHasPdl};
-    check(cudaLaunchKernelEx(&config, kernel, parameters...));
+    const cudaLaunchConfig_t config{blocks, threads, kSharedBytes, stream, &overlap, kHasPdl};
+    check(cudaLaunchKernelEx(&config, kKernel, parameters...));
   }
 
  private:
-  int index_, previous_;
+  int index_;
+  CUcontext previous_;
+  bool has_switched_;
 };
 
 }  // namespace opreg

@@ -1,9 +1,7 @@
-// Describing a tensor to the TMA. This runs on the host.
+// Describing a tensor to the TMA. This runs on the host, and needs a current context: see `Device`.
 #pragma once
 
-#include <cuda.h>
-
-#include "arch/launch.cuh"
+#include "arch/driver.cuh"
 #include "views.h"
 
 namespace opreg {
@@ -12,11 +10,7 @@ namespace opreg {
 template <class T>
 CUtensorMap tensor_map(const Heads<T>& heads, uint32_t head_size, uint32_t box_rows) {
   static_assert(sizeof(T) == 2);
-  static const auto encode = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   const auto wide = [](int64_t n) { return static_cast<cuuint64_t>(n); };
   const auto bytes = [&](int64_t size, int64_t stride) { return wide(size > 1 ? stride * sizeof(T) : 16); };
   const cuuint64_t sizes[] = {head_size, wide(heads.inners), wide(heads.count), wide(heads.outers)};
@@ -28,7 +22,7 @@ CUtensorMap tensor_map(const Heads<T>& heads, uint32_t head_size, uint32_t box_r
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, heads.data, sizes, strides, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled: error " + std::to_string(status));
+  check(status, "cuTensorMapEncodeTiled");
   return map;
 }
 

@@ -44,7 +44,7 @@ void launch_vectors(const Device& device, const Preamble<T>& p, int block) {
   grid.block_size = Divisor(p.block_size);
   grid.threads = p.tokens * groups * HeadSplit<T, kWidth>::kThreadsPerHead;
   constexpr bool kCanGuess = kGuesses && kHasPdl;
-  device.launch(vector_preamble<T, kWidth, kHeads, kCanGuess>, ceil_div(grid.threads, block), block, 0, p, grid);
+  device.launch<vector_preamble<T, kWidth, kHeads, kCanGuess>>(ceil_div(grid.threads, block), block, p, grid);
 }
 
 // A rotation may come without a key, and a plain write comes without positions.
@@ -59,7 +59,7 @@ void launch_preamble(const Arguments& arguments) {
   const auto p = Preamble<T>::of(arguments);
   if (p.tokens == 0) return;
   const Device device(any_tensor<T>(arguments));
-  const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
+  const int sms = device.count_sms();
   if constexpr (HeadSplit<T, kWide<T>>::kIsEven) {
     if (has_vectors(p)) {
       // From a sweep on an H100. Until the threads fill the GPU, more of them make a shorter chain, and small
@@ -74,7 +74,7 @@ void launch_preamble(const Arguments& arguments) {
       return launch_vectors<kWide<T>, 2, (T::kRotaryDim > 0)>(device, p, 128);
     }
   }
-  device.launch(general_preamble<T>, std::min<int64_t>(ceil_div(p.count_heads(), 4), sms * 16), 128, 0, p);
+  device.launch<general_preamble<T>>(std::min<int64_t>(ceil_div(p.count_heads(), 4), sms * 16), 128, p);
 }
 
 }  // namespace opreg

@@ -27,10 +27,10 @@ void launch(const Arguments& arguments) {
   const Params<T> p(arguments);
   if (p.is_empty()) return;
   const Device device(arguments.query);
-  const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
+  const int sms = device.count_sms();
   check_workspace<T, kRows>(arguments.workspace, sms * kBlocksPerSm);
   const Grid grid(p, kRows, sms, sms * kBlocksPerSm);
-  device.launch(kernel<T, kRows, kWarps>, grid.workers(), 32 * kWarps, 0, p, grid);
+  device.launch<kernel<T, kRows, kWarps>>(grid.workers(), 32 * kWarps, p, grid);
 }
 
 }  // namespace opreg::decode

@@ -5,6 +5,7 @@
 // use the tensor cores.
 #pragma once
 
+#include "arch/launch.cuh"
 #include "attention/decode/decoder.cuh"
 #include "attention/prefill/consumer.cuh"
 #include "attention/prefill/producer.cuh"
@@ -109,11 +110,11 @@ void launch(const Arguments& arguments) {
   const Params<T> p(arguments);
   if (p.is_empty()) return;
   const Device device(arguments.query);
-  const int sms = device.attribute(cudaDevAttrMultiProcessorCount);
+  const int sms = device.count_sms();
   decode::check_workspace<T, kRows>(arguments.workspace, sms);
   const decode::Grid grid(p, kRows, sms, sms);
-  device.launch(kernel<T, kRows>, sms, prefill::kThreads, sizeof(Shared<T, kRows>), p, grid, prefill::TensorMaps(p),
-                CapPolynomial(p));
+  const prefill::TensorMaps maps(p);
+  device.launch<kernel<T, kRows>, sizeof(Shared<T, kRows>)>(sms, prefill::kThreads, p, grid, maps, CapPolynomial(p));
 }
 
 }  // namespace opreg::mixed
