@@ -3,7 +3,7 @@
 from opreg import Call, registry
 from opreg.kit import Extent
 from opreg_cpp import compiler, limits
-from opreg_native.attention import AttentionKernel, attention, defines, paged_attention
+from opreg_native.attention import AttentionKernel, attention, declines_scale, defines, paged_attention
 
 LONGEST_QUERY = 4  # each query reads the keys anew, so torch's matrix products win on longer ones
 
@@ -11,7 +11,7 @@ LONGEST_QUERY = 4  # each query reads the keys anew, so torch's matrix products 
 def declines(call: Call) -> str | None:
     if (extent := Extent.of(call)).longest_query > LONGEST_QUERY:
         return f"decodes up to {LONGEST_QUERY} queries a sequence; torch is faster at a prefill"
-    return extent.excess() or limits.declines_sizes(defines(call))
+    return extent.excess() or declines_scale(call) or limits.declines_sizes(defines(call))
 
 
 def prepare(call: Call) -> AttentionKernel:

@@ -15,6 +15,9 @@ CHUNK = 16  # keys that the kernels look up together
 JOB_ROWS = 128  # (token, query head) pairs in a prefill's job
 DECODE_TILES = 4  # a sequence with more tiles of 8 rows is a prefill
 LONG = 2048  # keys; the prefill kernel does not split them, so a few jobs with more leave the GPU idle
+# Beyond these, kernels are built without their shortcuts. Released models stay below both.
+LARGE_CAP = 64  # the hardware's tanh errs in proportion to the score
+LARGE_SCALE = 16  # a prefill fuses the scale with the row max, which overflows the weights at scores of about 1e8
 
 
 def declines_decode(call: Call) -> str | None:
@@ -52,6 +55,7 @@ def build_of(call: Call) -> tuple[str, dict[str, object]]:
     extent = Extent.of(call)
     has_registers_for_16 = extent.head_size <= 128 and not has_prefill(extent)
     defines = native.defines(call) | {"rows": 16 if extent.group > 8 and has_registers_for_16 else 8}
+    defines["precise"] = _may_have_large_scores(call, extent)
     return "attention/mixed/mixed.cu" if has_prefill(extent) else "attention/decode/decode.cu", defines
 
 
@@ -81,7 +85,13 @@ def _declines_either(call: Call, extent: Extent, decode_tiles: int) -> str | Non
         return "needs the keys of a block or sequence to be under 2**31 elements apart"
     if decode_tiles * (extent.keys // CHUNK + 16) > 2**29:
         return "counts a batch's work in 32 bits, and the batch has room for too many keys"
-    return extent.excess() or declines_strides(call, "query", *stored, "out")
+    return extent.excess() or native.declines_scale(call) or declines_strides(call, "query", *stored, "out")
+
+
+def _may_have_large_scores(call: Call, extent: Extent) -> bool:
+    if call.soft_cap:
+        return bool(call.soft_cap > LARGE_CAP)
+    return has_prefill(extent) and (call.scale or 0) > LARGE_SCALE
 
 
 def _longest_decode(extent: Extent) -> int:

@@ -11,6 +11,8 @@ from opreg.kit import MOST_KEYS, Extent, aligned, is_aligned
 Result = Tensor | tuple[Tensor, Tensor]
 Scale = float | Tensor | None
 
+LARGEST_SCALE = 2.0**100  # leaves q.k a range of 1e8 before a score overflows float32
+
 
 class AttentionKernel(Protocol):
     def __call__(
@@ -38,6 +40,13 @@ class AttentionKernel(Protocol):
         longest_decode: int | None = None,  # in a mixed batch, a sequence with more queries is a prefill
         /,
     ) -> None: ...
+
+
+def declines_scale(call: Call) -> str | None:
+    k_scale = call.arguments.get("k_scale")
+    if abs(call.scale or 1) * (k_scale if isinstance(k_scale, int | float) else 1) > LARGEST_SCALE:
+        return "keeps scores in float32, which a scale (times k_scale) beyond 2**100 would overflow"
+    return None
 
 
 def defines(call: Call) -> dict[str, object]:

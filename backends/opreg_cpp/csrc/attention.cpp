@@ -13,6 +13,7 @@ namespace opreg {
 // The splits do not depend on the thread count, which must not change the bits.
 constexpr int kFewestKeys = 256;
 constexpr int kWantedSplits = 64;
+constexpr int kMostKeys = 4096;  // bounds the chain of roundings in a sum, whose errors add up on equal values
 
 struct Lengths {
   int queries, keys;
@@ -130,8 +131,10 @@ static void attend(const Attention<T>& a, const Token& token, const Split& split
 
 template <class T>
 static void finish(const Attention<T>& a, const Token& token, int head, Row<T>& row) {
+  float given_sink = -INFINITY;
   if (a.sinks.data && token.sequence < a.sequences) {
-    const float sink = a.sinks[head] * kLog2E;
+    given_sink = a.sinks[head];
+    const float sink = sink_in_base_2(given_sink);
     row.raise_max(std::max(row.row_max, sink));
     row.row_sums[0] += std::exp2(sink - row.row_max);
   }
@@ -141,7 +144,7 @@ static void finish(const Attention<T>& a, const Token& token, int head, Row<T>& 
   narrow<T::kValueSize>(reinterpret_cast<float*>(row.accumulator), to, a.out.element_stride);
   if (a.lse) {
     const int64_t index = (int64_t{token.outer} * a.queries + token.inner) * a.query.count + head;
-    a.lse[index] = (row.row_max + std::log2(row_sum)) / kLog2E;
+    a.lse[index] = at_least_the_sink((row.row_max + std::log2(row_sum)) / kLog2E, given_sink);
   }
 }
 
@@ -152,7 +155,8 @@ static void run_attention(const Attention<T>& a, int most_threads) {
   std::vector<Token> tokens = tokens_of(a);
   int64_t keys = 0;
   for (const Token& token : tokens) keys += token.stop_key - token.first_key;
-  const std::vector<Split> splits = splits_of(tokens, std::max<int64_t>(kFewestKeys, keys / kWantedSplits));
+  const std::vector<Split> splits =
+      splits_of(tokens, std::clamp<int64_t>(keys / kWantedSplits, kFewestKeys, kMostKeys));
 
   const int threads = threads_for(keys * heads * T::kHeadSize / 4, most_threads);
   std::vector<Row<T>> rows(splits.size() * heads);
@@ -167,15 +171,19 @@ static void run_attention(const Attention<T>& a, int most_threads) {
     for (size_t i = 0; i < tokens.size() * heads; ++i) {
       const Token& token = tokens[i / heads];
       Row<T>* own = &rows[token.first_split * heads + i % heads];
-      for (int split = 1; split < token.splits; ++split) own->combine(own[split * heads]);
+      for (int apart = 1; apart < token.splits; apart *= 2) {  // in pairs, so that no chain of roundings grows long
+        for (int split = 0; split + apart < token.splits; split += 2 * apart) {
+          own[split * heads].combine(own[(split + apart) * heads]);
+        }
+      }
       finish(a, token, i % heads, *own);
     }
   }
 }
 
 static void run(const Arguments& arguments) {
-  using Traits =
-      AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED, OPREG_CAPPED>;
+  using Traits = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
+                                 OPREG_CAPPED, /*kPrecise=*/true>;
   run_attention(Attention<Traits>(arguments), arguments.threads);
 }
 

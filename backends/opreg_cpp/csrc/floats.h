@@ -67,8 +67,9 @@ inline Floats tanh_of(Floats x) {
   const Floats size = x < 0 ? -x : x;
   const Floats decay = power_of_two(size * -2.8853900817779268f);
   const Floats square = x * x;
-  const Floats series = x + x * square * (square * (2 / 15.f) - 1 / 3.f);
-  return size < 0.1f ? series : (x < 0 ? decay - 1 : 1 - decay) / (1 + decay);
+  Floats series = all(62 / 2835.f);
+  for (float term : {-17 / 315.f, 2 / 15.f, -1 / 3.f}) series = series * square + term;
+  return size < 0.3f ? x + x * square * series : (x < 0 ? decay - 1 : 1 - decay) / (1 + decay);
 }
 
 }  // namespace opreg

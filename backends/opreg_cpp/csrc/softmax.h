@@ -44,13 +44,12 @@ struct Row {
     if (largest > row_max) raise_max(largest);
     const Floats weights = power_of_two(scores - row_max);
     row_sums += weights;
-    Floats sums[kRegisters];
-    std::copy_n(accumulator, kRegisters, sums);
+    Floats sums[kRegisters] = {};  // apart from the accumulator, which so takes one rounding for all these keys
     for (int i = 0; i < kWidth; ++i) {
 #pragma GCC unroll 16
       for (int j = 0; j < kRegisters; ++j) sums[j] += weights[i] * values[i][j];
     }
-    std::copy_n(sums, kRegisters, accumulator);
+    for (int j = 0; j < kRegisters; ++j) accumulator[j] += sums[j];
   }
 
   // `other` covers other keys.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "kernel.h"
@@ -15,8 +16,14 @@ constexpr float kLog2E = 1.4426950408889634f;
 // Scores are kept in base 2. This is the row max of a row that has seen no key.
 constexpr float kLowest = -3e38f;
 
+// The largest sinks overflow in base 2. They take all the weight either way. NaN stays NaN.
+OPREG_INLINE float sink_in_base_2(float sink) { return sink * kLog2E > FLT_MAX ? FLT_MAX : sink * kLog2E; }
+
+// Restores the lse of a row whose sink, at either end of float32's range, did not survive base 2.
+OPREG_INLINE float at_least_the_sink(float lse, float sink) { return sink > lse ? sink : lse; }
+
 // What a build is specialised on.
-template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_>
+template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_, bool kPrecise_>
 struct AttentionTraits {
   using Element = Element_;                     // of the query and the result
   using Stored = Stored_;                       // of the keys and values
@@ -25,6 +32,8 @@ struct AttentionTraits {
   static constexpr int kLargerSize = std::max(kHeadSize, kValueSize);
   static constexpr bool kPaged = kPaged_;
   static constexpr bool kCapped = kCapped_;
+  // Scores may be large: take no approximate tanh, and round a score before the row max is taken from it.
+  static constexpr bool kPrecise = kPrecise_;
   static constexpr bool kQuantised = sizeof(Stored) == 1;
 };
 
@@ -62,10 +71,7 @@ struct Attention {
     keys = key.inners * (T::kPaged ? table.inners : 1);
     mask.window = arguments.window;
     mask.causal = arguments.causal;
-    const double given_scale = arguments.scale.value_or(1 / std::sqrt(T::kHeadSize));
-    const double given_cap = arguments.soft_cap.value_or(0);
-    scale = T::kCapped ? given_scale / given_cap : given_scale * kLog2E;
-    cap = given_cap * kLog2E;
+    set_scale_and_cap(arguments.scale.value_or(1 / std::sqrt(T::kHeadSize)), arguments.soft_cap.value_or(0));
     sinks = Weights<Element>::of(arguments.sinks);
     k_scale = Scale::of(arguments.k_scale);
     v_scale = Scale::of(arguments.v_scale);
@@ -74,6 +80,16 @@ struct Attention {
   bool is_empty() const { return query.outers == 0 || query.inners == 0; }
 
  private:
+  // A cap is moved, without effect, to where float32 holds both it and scale / cap. Under 2^-24 it makes every
+  // weight 1, and over both 2^24 and scale * 2^100 it bends no score. attention.py keeps the scale under 2^100.
+  void set_scale_and_cap(double given_scale, double given_cap) {
+    const double highest = std::clamp(std::abs(given_scale) * 0x1p100, 0x1p24, 0x1p127);
+    const double moved_cap = T::kCapped ? std::clamp(given_cap, 0x1p-24, highest) : 0;
+    cap = moved_cap * kLog2E;
+    scale = T::kCapped ? given_scale / moved_cap : given_scale * kLog2E;
+    if (scale == 0 && given_scale > 0) scale = FLT_TRUE_MIN;  // so that a masked -inf stays -inf
+  }
+
   // A paged batch without bounds has one token for each sequence.
   static Heads<Element> by_token(Tensor tensor, bool is_packed) {
     auto rows = Heads<Element>::of_tokens(tensor, tensor.rank() - 2, 0);

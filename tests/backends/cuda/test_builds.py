@@ -29,18 +29,18 @@ SPILLS_AT_256 = 40
 
 def build(source, architecture, dtype, head_size, **traits):
     plain = {"dtype": dtype, "cache_dtype": dtype, "head_size": head_size, "value_size": head_size}
-    return source, architecture, plain | {"paged": True, "capped": False, "rows": 8} | traits
+    return source, architecture, plain | {"paged": True, "capped": False, "precise": False, "rows": 8} | traits
 
 
 ATTENTION_BUILDS = {
     "decode": build(DECODE, "90a", bfloat16, 128),
     "decode of 16 dense rows": build(DECODE, "80", float16, 64, paged=False, capped=True, rows=16),
-    "decode from e4m3": build(DECODE, "90a", bfloat16, 256, cache_dtype=float8_e4m3fn),
+    "decode from e4m3": build(DECODE, "90a", bfloat16, 256, cache_dtype=float8_e4m3fn, capped=True, precise=True),
     "decode from e5m2, narrower values": build(DECODE, "80", float16, 128, cache_dtype=float8_e5m2, value_size=64),
     "prefill": build(MIXED, "90a", bfloat16, 128),
     "dense prefill": build(MIXED, "90a", float16, 256, paged=False),
     "prefill with a cap, wider values": build(MIXED, "90a", float16, 64, capped=True, value_size=128),
-    "prefill of small heads": build(MIXED, "90a", bfloat16, 64),
+    "prefill with a large cap": build(MIXED, "90a", bfloat16, 64, capped=True, precise=True),
 }
 PREAMBLE_BUILDS = [
     ("rope", "rotary_dim 6", RopeKernel, "80"),

@@ -15,7 +15,7 @@ __device__ float scale_of(const Params<T>& p, int kv_head) {
 // The score of a visible key, given q.k times `scale_of`.
 template <class T>
 __device__ float score_of(const Params<T>& p, float scaled) {
-  return T::kCapped ? p.cap * tanh_fast(scaled) : scaled;
+  return T::kCapped ? __fmul_rn(p.cap, T::kPrecise ? tanhf(scaled) : tanh_fast(scaled)) : scaled;
 }
 
 // Adds the sink, stores the lse if `stores`, and returns what to multiply the row's accumulator by.
@@ -23,8 +23,10 @@ template <class T>
 __device__ float finish_row(const Params<T>& p, const Sequence& s, int token, int head, float row_max, float row_sum,
                             bool stores) {
   float factor = T::kQuantised ? p.v_scale[p.by_group.quotient(head)] : 1;
+  float given_sink = -INFINITY;
   if (p.sinks.data && s.index < p.sequences) {
-    const float sink = p.sinks[head] * kLog2E;
+    given_sink = p.sinks[head];
+    const float sink = sink_in_base_2(given_sink);
     const float new_max = fmaxf(row_max, sink);
     const float rescale = exp2_fast(row_max - new_max);
     factor *= rescale;
@@ -34,7 +36,8 @@ __device__ float finish_row(const Params<T>& p, const Sequence& s, int token, in
   if (s.is_invalid) row_sum = NAN;
   if (p.lse && stores) {
     const int64_t row = (p.q_bounds.data ? s.q_start : int64_t{s.index} * p.queries) + token;
-    p.lse[row * p.query.count + head] = row_sum == 0 ? -INFINITY : (row_max + __log2f(row_sum)) * (1 / kLog2E);
+    const float lse = row_sum == 0 ? -INFINITY : (row_max + __log2f(row_sum)) * (1 / kLog2E);
+    p.lse[row * p.query.count + head] = at_least_the_sink(lse, given_sink);
   }
   return row_sum == 0 ? 0 : __fdividef(factor, row_sum);
 }

@@ -2,30 +2,13 @@
 // holds rows g and g + 8: of every 8 keys, number 2t and 2t + 1. So element i is of row i / 2 % 2.
 #pragma once
 
+#include "attention/cap_polynomial.cuh"
 #include "attention/softmax.cuh"
 
 namespace opreg {
 
 // A row max is raised only when a score passes it by this many bits, so the accumulator is seldom rescaled.
 constexpr float kSlack = 8;
-
-// tanh and exp share one slow unit. Up to kReach, tanh(x) is within 2.1e-6 of x + kCubic x^3 + kQuintic x^5.
-// Below -kReach the polynomial keeps falling, and does no harm where those weights are negligible anyway.
-struct CapPolynomial {
-  static constexpr float kReach = 0.4f, kCubic = -0.33269156f, kQuintic = 0.12141109f, kNegligibleBits = 14;
-  float linear, cubic, quintic;  // of the unscaled score
-  float largest_score, lowest_max;
-
-  template <class T>
-  explicit CapPolynomial(const Params<T>& p) {
-    const float square = p.scale * p.scale;
-    linear = p.cap * p.scale;
-    cubic = linear * square * kCubic;
-    quintic = linear * square * square * kQuintic;
-    largest_score = kReach / p.scale;
-    lowest_max = std::isnormal(quintic) ? kNegligibleBits - p.cap * std::tanh(kReach) : INFINITY;
-  }
-};
 
 template <class T, int kKeys>
 struct TileSoftmax {
@@ -62,7 +45,7 @@ struct TileSoftmax {
         odd = fmaxf(odd, scores[i + 1]);
       }
       largest[r] = quad_max(fmaxf(even, odd));
-      tile_max[r] = T::kCapped ? capped(p, largest[r]) : largest[r] * p.scale;
+      tile_max[r] = T::kCapped ? capped(p, largest[r]) : __fmul_rn(largest[r], p.scale);
     }
     const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] + kSlack || tile_max[1] > row_max[1] + kSlack);
 #pragma unroll
@@ -74,13 +57,12 @@ struct TileSoftmax {
     }
 
     if constexpr (!T::kCapped) {
-      exponentiate(scores, [&](float score, float max) { return fmaf(score, p.scale, -max); });
-    } else if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) <= polynomial.largest_score &&
-                                         fminf(row_max[0], row_max[1]) >= polynomial.lowest_max)) {
       exponentiate(scores, [&](float score, float max) {
-        const float square = score * score;
-        return fmaf(score, fmaf(square, fmaf(square, polynomial.quintic, polynomial.cubic), polynomial.linear), -max);
+        return T::kPrecise ? __fmul_rn(score, p.scale) - max : fmaf(score, p.scale, -max);
       });
+    } else if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) <= polynomial.largest_product &&
+                                         fminf(row_max[0], row_max[1]) >= polynomial.lowest_max)) {
+      exponentiate(scores, [&](float score, float max) { return polynomial.score(score, max); });
     } else {
       exponentiate(scores, [&](float score, float max) { return capped(p, score, -max); });
     }
@@ -89,6 +71,7 @@ struct TileSoftmax {
 
  private:
   __device__ static float capped(const Params<T>& p, float score, float plus = 0) {
+    if (T::kPrecise) return score == -INFINITY ? score : score_of(p, score * p.scale) + plus;
     return fmaf(p.cap, tanh_fast(score * p.scale), score == -INFINITY ? score : plus);
   }
 

@@ -59,6 +59,12 @@ def _known_scores(
     return arguments
 
 
+def _many_light_keys(inputs: Inputs) -> Arguments:
+    """Each weighs 1e-6 of the first key, and together they weigh 3% of it."""
+    scores, values = [7.0] + [-10.875] * 40000, [1.0] + [0.0] * 40000
+    return _known_scores(inputs, 3000, scores, values, soft_cap=10.0, return_lse=True)
+
+
 def _views(inputs: Inputs) -> Arguments:
     query, key, value = fused(inputs, 9, 128, 4, 2, 2)
     out = inputs.empty(9, 6, 128)[:, 1:5]
@@ -107,6 +113,8 @@ ATTENTION = (
         "huge capped scores",
         partial(_known_scores, queries=2, scores=[1e4, -1e4, 3e4], values=[1, 2, 4], soft_cap=50.0),
     ),
+    Case("tiny cap", partial(_causal, queries=3, soft_cap=1e-37, return_lse=True)),
+    Case("large cap", partial(_known_scores, queries=40, scores=[90, 91, 89], values=[1, 2, 4], soft_cap=1000.0)),
     Case("huge scores", partial(_known_scores, queries=2, scores=[-1024, -1025, -4096], values=[1, 2, 4])),
     Case("window of two", partial(_known_scores, queries=4, scores=[0] * 4, values=range(4), causal=True, window=2)),
     Case("window", partial(_causal, queries=40, keys=200, heads=(2, 1), window=33, return_lse=True)),
@@ -135,6 +143,7 @@ ATTENTION = (
     _large("few queries, many keys", partial(call, queries=81, keys=9001, sizes=(256, 256), soft_cap=30.0, std=8.0)),
     _large("long prefill", partial(_causal, queries=1500, keys=2111, heads=(14, 2), return_lse=True)),
     _large("long window", partial(_causal, queries=1111, keys=1111, sizes=(64, 64), window=300, sinks=True)),
+    _large("cap, many light keys", _many_light_keys),
     _large("70000 queries", partial(call, queries=70000, keys=3, heads=(1, 1))),
 )
 

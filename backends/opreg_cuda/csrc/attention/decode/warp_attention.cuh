@@ -58,7 +58,7 @@ struct WarpAttention {
       float scores[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scaled = products[i / 2][2 * e + i % 2] * scale;
+        const float scaled = __fmul_rn(products[i / 2][2 * e + i % 2], scale);
         const bool is_visible = visible[e].contains(chunk * kChunkKeys + 2 * t + i % 2 + i / 2 * 8);
         scores[i] = !is_visible ? -INFINITY : score_of(p, scaled);
       }
