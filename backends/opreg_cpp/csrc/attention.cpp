@@ -47,7 +47,7 @@ static std::vector<Token> tokens_of(const Attention<T>& a) {
     lengths.queries = (is_packed && is_real ? a.q_bounds[i + 1] : a.queries) - q_start;
     lengths.keys = !is_real ? 0 : T::kPaged ? a.kv_lens[i] : is_packed ? a.k_bounds[i + 1] - k_start : a.keys;
     for (int j = 0; j < lengths.queries; ++j) {
-      const KeyRange keys = a.mask.keys_of(lengths, j);
+      const KeyRange keys = a.mask().keys_of(lengths, j);
       tokens.push_back({i, is_packed ? 0 : i, q_start + j, k_start, keys.first, std::max(keys.last + 1, 0)});
     }
   }

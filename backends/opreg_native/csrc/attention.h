@@ -49,7 +49,8 @@ struct Attention {
   int sequences;
   int group;          // query heads for each KV head (GQA)
   int queries, keys;  // of each sequence or, where there are bounds or lengths, how many there is room for
-  Mask mask;
+  int window;
+  bool causal;
   float scale, cap;  // a score in base 2 is `q.k * scale` or, with a cap, `cap * tanh(q.k * scale)`
   Weights<Element> sinks;
   Scale k_scale, v_scale;
@@ -69,13 +70,16 @@ struct Attention {
     group = query.count / key.count;
     queries = query.inners;
     keys = key.inners * (T::kPaged ? table.inners : 1);
-    mask.window = arguments.window;
-    mask.causal = arguments.causal;
+    window = arguments.window;
+    causal = arguments.causal;
     set_scale_and_cap(arguments.scale.value_or(1 / std::sqrt(T::kHeadSize)), arguments.soft_cap.value_or(0));
     sinks = Weights<Element>::of(arguments.sinks);
     k_scale = Scale::of(arguments.k_scale);
     v_scale = Scale::of(arguments.v_scale);
   }
+
+  // Not a member: with one, nvcc 13.0 makes the dense prefill 170 instructions longer, and spills more.
+  OPREG_INLINE Mask mask() const { return {window, causal}; }
 
   bool is_empty() const { return query.outers == 0 || query.inners == 0; }
 

@@ -25,8 +25,6 @@ struct TileRange {
   int count;
   int first_unmasked;
   int stop_unmasked;
-
-  OPREG_INLINE bool needs_mask(int tile) const { return tile < first_unmasked || tile >= stop_unmasked; }
 };
 
 // The tiles that some consecutive queries must visit: at least one, so that their rows are always finished.

@@ -26,7 +26,7 @@ __device__ int row_in_block(const Params<T>& p, const Sequence& s, int key) {
 template <class T>
 __device__ bool finds_missing_block(const Params<T>& p, const Sequence& s) {
   const int size = p.by_block_size.value;
-  const int first = p.by_block_size.quotient(p.mask.keys_of_all(s).first);
+  const int first = p.by_block_size.quotient(p.mask().keys_of_all(s).first);
   const int stop = p.by_block_size.quotient(s.keys + size - 1);
   bool is_missing = false;
 #pragma unroll 4
@@ -63,7 +63,7 @@ class Chunk {
       : block_(max(block, 0)),
         row_(row_in_block(p, s, index * kChunkKeys)),
         head_(kv_head),
-        seen_(p.mask.keys_of_all(s).relative_to(index * kChunkKeys)) {}
+        seen_(p.mask().keys_of_all(s).relative_to(index * kChunkKeys)) {}
 
   __device__ const Stored* row(const Heads<Stored>& cache, int i) const {
     const int row = row_ + min(max(i, seen_.first), seen_.last);

@@ -71,7 +71,7 @@ struct TileSoftmax {
 
  private:
   __device__ static float capped(const Params<T>& p, float score, float plus = 0) {
-    if (T::kPrecise) return score == -INFINITY ? score : score_of(p, score * p.scale) + plus;
+    if (T::kPrecise) return score == -INFINITY ? score : score_of(p, __fmul_rn(score, p.scale)) + plus;
     return fmaf(p.cap, tanh_fast(score * p.scale), score == -INFINITY ? score : plus);
   }
 

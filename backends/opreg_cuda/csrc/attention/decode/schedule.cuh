@@ -133,7 +133,7 @@ class Segments {
   }
 
   __device__ static int first_chunk(const Params<T>& p, const Sequence& s) {
-    return p.mask.keys_of_all(s).first / kChunkKeys;
+    return p.mask().keys_of_all(s).first / kChunkKeys;
   }
 
   __device__ static int chunks(const Params<T>& p, const Sequence& s) {

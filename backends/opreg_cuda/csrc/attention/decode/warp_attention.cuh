@@ -26,7 +26,7 @@ struct WarpAttention {
 #pragma unroll
     for (int e = 0; e < kEights; ++e) {
       row_max[e] = kLowest;
-      visible[e] = p.mask.keys_of(tile.sequence, tile.token(grid, min(8 * e + threadIdx.x % 32 / 4, tile.rows - 1)));
+      visible[e] = p.mask().keys_of(tile.sequence, tile.token(grid, min(8 * e + threadIdx.x % 32 / 4, tile.rows - 1)));
     }
   }
 

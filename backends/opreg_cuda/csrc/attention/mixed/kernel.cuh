@@ -114,7 +114,7 @@ void launch(const Arguments& arguments) {
   decode::check_workspace<T, kRows>(arguments.workspace, sms);
   const decode::Grid grid(p, kRows, sms, sms);
   const prefill::TensorMaps maps(p);
-  const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.mask.window));
+  const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
   device.launch<kernel<T, kRows>, sizeof(Shared<T, kRows>)>(sms, prefill::kThreads, p, grid, maps, polynomial);
 }
 

@@ -45,7 +45,7 @@ class Consumer {
         continues = jobs.await_kind(n + 1) == Job::kPrefill;
         if (continues) load_queries(jobs[n + 1]);
       }
-      if (tiles.needs_mask(i)) mask(jobs[n], i, scores);
+      if (i < tiles.first_unmasked || i >= tiles.stop_unmasked) mask(jobs[n], i, scores);
       const bool rescales = softmax.update(p_, polynomial_, scores, rescale);
       // This branch also keeps ptxas from moving the wait for the accumulator ahead of the exponentials.
       if (i < tiles.count - 1 || continues) shared_.key_pipeline.await_full(step_ + 1);

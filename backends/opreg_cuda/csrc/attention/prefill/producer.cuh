@@ -53,7 +53,7 @@ __device__ void produce(const Params<T>& p, const TensorMaps& maps, JobQueue& jo
         }
       };
       // A key that no query sees is masked, but such a value must be 0, since 0 x NaN is NaN.
-      const KeyRange seen = p.mask.keys_of_all(s);
+      const KeyRange seen = p.mask().keys_of_all(s);
       if (kValues && block != kNoBlock && !(seen.contains(first) && seen.contains(first + kChunkKeys - 1))) {
 #pragma unroll 1
         for (int j = 0; j < kChunkKeys; ++j) load(maps.value_rows, j, seen.contains(first + j) ? block : kNoBlock);

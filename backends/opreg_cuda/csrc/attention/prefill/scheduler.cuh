@@ -31,7 +31,7 @@ struct Job {
 
   template <class T>
   __device__ KeyRange keys_of(const Params<T>& p, int row) const {
-    return p.mask.keys_of(sequence, locate(p, row).x);
+    return p.mask().keys_of(sequence, locate(p, row).x);
   }
 
   template <class T>
@@ -109,7 +109,7 @@ class Scheduler {
     Sequence& s = job.sequence;
     constexpr int kKeyBytes = (T::kHeadSize + T::kValueSize) * sizeof(typename T::Stored);
     const int index = ticket - cursor_.start;
-    const int seen = s.keys - p_.mask.keys_of_all(s).first;
+    const int seen = s.keys - p_.mask().keys_of_all(s).first;
     const int fitting = min(max(kSectionBytes / kKeyBytes / max(seen, 1), 1), p_.key.count);
     const int section = ceil_div(p_.key.count, ceil_div(p_.key.count, fitting));
     const int first_head = index / (section * row_tiles(s)) * section;
