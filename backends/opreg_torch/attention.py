@@ -126,7 +126,7 @@ def paged_attention(
             out[rows] = lse[rows] = torch.nan
 
     if not query.is_meta:
-        bounds = torch.arange(len(query) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q
+        bounds = torch.arange(len(query) + 1, device="cpu") if batch.cu_seqlens_q is None else batch.cu_seqlens_q
         if (sequences := _slices(bounds, len(query))) is None:
             out[:] = lse[:] = torch.nan
         else:

@@ -95,7 +95,7 @@ def explain(
     place = torch.device("cuda", 0) if imagined else shared.device_of(device, "to ask about one, use --gpu")
     with (
         machine.imagining(imagined) if imagined else nullcontext(),
-        registry.use(**({"graph_safe": True} if graph else {})),
+        registry.use(graph_safe=True) if graph else nullcontext(),
     ):
         whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, model.at(tokens))]
     if as_json:

@@ -177,10 +177,13 @@ class OpSpec:
 
 
 def check_declaration(spec: OpSpec) -> None:
-    parameters = spec.signature.parameters
-    roles = [("primary", [spec.primary], parameters), ("written argument", spec.writes, parameters)]
-    roles += [("cache", spec.caches, dict.fromkeys(spec.writes)), ("argument", spec.anywhere, parameters)]
-    for role, names, known in roles:
+    parameters = list(spec.signature.parameters)
+    for role, names, known in (
+        ("primary", [spec.primary], parameters),
+        ("written argument", spec.writes, parameters),
+        ("cache", spec.caches, spec.writes),
+        ("argument", spec.anywhere, parameters),
+    ):
         if strangers := [name for name in names if name not in known]:
             raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")
     if not spec.dtypes or not all(isinstance(dtype, torch.dtype) for dtype in spec.dtypes):

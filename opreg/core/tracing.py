@@ -18,6 +18,14 @@ _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%",
 _COMPARISONS = {"eq": ("==", "!="), "ne": ("!=", "=="), "lt": ("<", ">="), "le": ("<=", ">")}
 _COMPARISONS |= {"gt": (">", "<="), "ge": (">=", "<")}
 _PINNING = ("truediv", "pow", "lshift", "rshift", "xor")
+_GUARD = """
+def passes(sizes):
+    ({names}) = sizes
+    try:
+        return {conditions}
+    except ZeroDivisionError:
+        return False
+"""
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class Guard:
         pick = operator.itemgetter(*fixed) if fixed else len
         conditions = ["pick(sizes) == expected", *(note for note, sizes in self._notes.items() if not sizes <= fixed)]
         names = "".join(f"s{index}, " for index in range(len(self._values)))
-        source = f"def passes(sizes):\n    ({names}) = sizes\n    return {' and '.join(conditions)}"
+        source = _GUARD.format(names=names, conditions=" and ".join(conditions))
         namespace: dict[str, Any] = {"pick": pick, "expected": pick(self._values)}
         exec(compile(source, "<opreg guard>", "exec"), namespace)
         passes: Callable[[Sequence[int]], bool] = namespace["passes"]

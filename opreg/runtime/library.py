@@ -44,7 +44,9 @@ class LibraryOp:
             twins = (partial(self._on_copies, run) for run in (self._forward, self._fake))
             self._functional_op = _define(f"{spec.name}_functional", parameters, results + len(spec.writes), *twins)
         if spec.gradient:
-            parameters, results = f"Tensor[] gradients, {parameters}", len(spec.gradient.of)
+            # Not as a list, over which torch could not map the backward pass.
+            gradients = "".join(f"Tensor gradient_{number}, " for number in range(results))
+            parameters, results = gradients + parameters, len(spec.gradient.of)
             self._backward_op = _define(
                 f"{spec.name}_gradients", parameters, results, self._backward, self._fake_backward
             )
@@ -165,21 +167,22 @@ class LibraryOp:
 
     def _differentiate(self, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        found = dict(zip(self._differentiable, as_tuple(self._backward_op(list(gradients), *values)), strict=True))
+        found = dict(zip(self._differentiable, as_tuple(self._backward_op(*gradients, *values)), strict=True))
         names = dict(enumerate((slot.name for slot in self.schema.slots), start=1))
         return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
-    def _backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:
-        gradient = self._spec.gradient
+    def _backward(self, *values: Any) -> Any:
+        """`values` are the results' gradients, and then those of the forward call."""
+        gradient, by_name = self._spec.gradient, dict(zip(self._spec.results, values, strict=False))
         assert gradient
-        arguments, by_name = self.schema.unflatten(values), dict(zip(self._spec.results, gradients, strict=True))
+        backend, arguments = values[len(by_name)], self.schema.unflatten(values[len(by_name) + 1 :])
         backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
         with torch.no_grad():
             found = gradient.compute(self.fetch(backend), arguments, by_name, *backward)
         return self._padded(tuple(found), len(self._differentiable), arguments)
 
-    def _fake_backward(self, gradients: list[Tensor], backend: str | None, *values: Any) -> Any:
-        arguments = self.schema.unflatten(values)
+    def _fake_backward(self, *values: Any) -> Any:
+        arguments = self.schema.unflatten(values[len(self._spec.results) + 1 :])
         inputs = (arguments[name] for name in self._differentiable)
         empties = tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
         return self._padded(empties, len(self._differentiable), arguments)

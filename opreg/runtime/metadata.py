@@ -22,7 +22,7 @@ def read_in_python(writable: int, *values: Any) -> tuple[Hashable, bytes]:
     The sizes are each tensor's shape and strides and each int, in turn, and then the distance of each of `neighbours`.
     The kind is everything else: dtypes, devices, other values, and the modes and transforms that torch is in.
     """
-    if torch.jit.is_tracing():
+    if torch._C._is_tracing():
         raise TypeError("reading a shape would be recorded")
     kind: list[Any] = [active_keys().raw_repr(), torch.is_grad_enabled()]
     sizes: list[int] = []

@@ -126,7 +126,7 @@ class Choice(TypedDict, total=False):
 class TypedRegistry(Registry):
     if TYPE_CHECKING:
 
-        @overload  # type: ignore[override]
+        @overload
         def get(self, op: Literal["rope"], **choice: Unpack[Choice]) -> Rope: ...
         @overload
         def get(self, op: Literal["mrope"], **choice: Unpack[Choice]) -> Mrope: ...

@@ -52,8 +52,10 @@ class Router:
             return self._by_reference(arguments)
         try:
             return self._library(self._named, arguments)
-        except (RuntimeError, AttributeError, TypeError):  # torch's words for a wrong type do not name the cause
-            check_option_types(self.spec, arguments)
+        except (RuntimeError, AttributeError, TypeError) as error:
+            check_option_types(self.spec, arguments)  # torch's words for a wrong type do not name the cause
+            if str(error).startswith("vmap: inplace"):
+                raise InvalidInputError(f"{self.spec.name}: under vmap, what it writes must be mapped too") from error
             raise
 
     def route(self, arguments: Arguments, routes: Routes, sizes: bytes) -> Route:
@@ -139,7 +141,7 @@ class Router:
             name, _, member = path.partition(".")
             traced[name] = replace(traced[name], **{member: symbol}) if member else symbol
         names, found = self._layout.names, metadata.neighbours(self._layout.writable, given)
-        neighbours = [(names[first], names[second], *sizes([distance])) for first, second, distance in found]
+        neighbours = [(names[first], names[second], sizes([distance])[0]) for first, second, distance in found]
         facts = plain.device, plain.dtype, MappingProxyType(traced), bool(self._capturing)
         check_call(self.spec, call := TracedCall(*facts, _trace=trace, _plain_arguments=plain.arguments))
         return trace, call, staging.overlaps(call, self.spec.written(call), neighbours)

@@ -15,19 +15,25 @@ from opreg.core.spec import Arguments, OpSpec, caches_of
 from opreg.runtime import metadata
 from opreg.runtime.staging import through_temporaries
 
+
+def _keys(*names: str) -> list[Any]:
+    return [torch._C._parse_dispatch_key(name) for name in names]
+
+
 # Dispatch modes, such as make_fx's and FakeTensorMode; those of torch.export; jit.trace; and torch.func.
-_WATCHERS = ("Python", "PreDispatch", "Tracer", "FuncTorchDynamicLayerFrontMode")
+_WATCHERS = _keys("Python", "PreDispatch", "Tracer", "FuncTorchDynamicLayerFrontMode")
+_WRAPPERS = _keys("FuncTorchGradWrapper", "FuncTorchBatched", "Batched")
 
 
 def must_see(tensors: Iterable[Tensor]) -> bool:
     """Whether a call has to go through torch's dispatcher. All that this reads is in the call's kind."""
-    active = metadata.active_keys()
-    if any(active.has(torch._C._parse_dispatch_key(name)) for name in _WATCHERS):
+    return any(map(metadata.active_keys().has, _WATCHERS)) or any(map(_is_watched, tensors))
+
+
+def _is_watched(tensor: Tensor) -> bool:
+    if not validation.is_plain(tensor) or (tensor.requires_grad and torch.is_grad_enabled()):
         return True
-    return any(
-        not validation.is_plain(tensor) or is_functional(tensor) or (tensor.requires_grad and torch.is_grad_enabled())
-        for tensor in tensors
-    )
+    return is_functional(tensor) or any(map(torch._C._dispatch_keys(tensor).has, _WRAPPERS))
 
 
 def is_functional(tensor: Tensor) -> bool:

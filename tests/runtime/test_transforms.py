@@ -164,6 +164,46 @@ def test_torch_func_and_checkpointing_give_autograds_gradients(device):
     assert_close(found, [expected] * 4, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("strategy", ["reverse-mode", "forward-mode"])
+def test_a_vectorised_jacobian_equals_a_looped_one(strategy):
+    def function(x):
+        return opreg.attention(opreg.rope(torch.arange(2), x, None, 4, torch.ones(2, 4))[0], x, x)
+
+    x, jacobian = torch.randn(2, 1, 4), torch.autograd.functional.jacobian
+    assert_close(jacobian(function, x, vectorize=True, strategy=strategy), jacobian(function, x), rtol=1e-3, atol=1e-4)
+
+
+def test_vmap_of_a_backward_pass_equals_a_loop():
+    x, weights = torch.randn(2, 1, 4, requires_grad=True), torch.randn(3, 2, 1, 4)
+    out = opreg.attention(x, x, x)
+
+    def backward(weight):
+        return torch.autograd.grad(out, x, weight, retain_graph=True)[0]
+
+    assert_close(torch.vmap(backward)(weights), torch.stack(list(map(backward, weights))))
+
+
+def test_vmap_refuses_to_rotate_one_query_in_place_for_all():
+    query, table = torch.ones(2, 4), torch.ones(2, 4)
+    with pytest.raises(InvalidInputError, match="must be mapped too"):
+        torch.vmap(lambda at: opreg.rope(at, query, None, 4, table, inplace=True)[0])(torch.eye(2).long())
+
+
+@calls
+@pytest.mark.parametrize("backend", ["cpp", "torch"])
+def test_torchs_default_device_and_dtype_change_nothing(op, case, backend):
+    step = Step(op, case, "cpu")
+    tensors = step.tensors(0)
+    with registry.use(prefer=[backend]):
+        with torch.device("meta"), torch.autocast("cpu"):
+            torch.set_default_dtype(torch.float64)
+            try:
+                actual = step(*tensors)
+            finally:
+                torch.set_default_dtype(torch.float32)
+        assert_close(actual, step(*tensors), rtol=0, atol=0)
+
+
 def test_the_backward_pass_is_float32_under_autocast(device):
     x = torch.randn(64, 2, 64, device=device).mul(3).requires_grad_()
     expected = torch.autograd.grad(opreg.attention(x, x.flip(0), x).square().sum(), x)
