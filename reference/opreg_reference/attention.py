@@ -278,17 +278,17 @@ def _attend(
         kv_head = head // (num_heads // key.shape[1])
         k, v = key[:, kv_head].double(), value[:, kv_head].double()
         for rows in (slice(start, start + step) for start in range(0, num_queries, step)):
-            scores = scale * query[rows, head].double() @ k.T
+            scores = scale * (query[rows, head].double() @ k.T)
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
             if causal:
                 scores = scores.masked_fill(key_at > query_at[rows], -torch.inf)
             if window is not None and window < num_keys:
                 scores = scores.masked_fill(key_at < query_at[rows] - window + 1, -torch.inf)
-            lse = torch.logsumexp(scores, dim=-1, keepdim=True)
             if sinks is not None:
-                lse = torch.logaddexp(lse, sinks[head].double())
-            weights = torch.exp(scores - lse).masked_fill(lse == -torch.inf, 0)
+                scores = torch.cat([scores, sinks[head].double().expand(len(scores), 1)], dim=1)
+            lse = torch.logsumexp(scores, dim=-1, keepdim=True)
+            weights = torch.softmax(scores, dim=-1)[:, :num_keys].masked_fill(lse == -torch.inf, 0)
             result.put((rows, head), weights @ v, lse[:, 0])
     return result.out, result.lse
 

@@ -75,8 +75,9 @@ def column(*values):
         (2, [0], [4], {"causal": True}, [0, 4], [-math.inf, 0]),
         (1, [2, 0], [1, 0], {"scale": 0.5}, [0.731059], [1.313262]),
         (1, [0], [8], {"sinks": torch.tensor([math.log(3)]), "soft_cap": 0.1, "scale": 9.0}, [2], [math.log(4)]),
+        (1, [1, 1], [2, 4], {"scale": 2.0**100}, [3], [2.0**100]),
     ],
-    ids=["cap", "cap before mask", "window", "causal alignment", "no key", "scale", "sink"],
+    ids=["cap", "cap before mask", "window", "causal alignment", "no key", "scale", "sink", "a tie of huge scores"],
 )
 def test_attention(queries, scores, values, options, out, lse):
     actual = reference.attention(
