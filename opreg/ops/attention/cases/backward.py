@@ -23,9 +23,10 @@ def _with_gradients(make: Maker, inputs: Inputs) -> Arguments:
     return arguments | {"output": output, "lse": lse, "grad_output": inputs.normal(*output.shape), "grad_lse": grad_lse}
 
 
-# With huge scores, the rounding of the saved output is multiplied by huge keys, so no kernel could be held to a bound.
+# Known scores come from large, nearly equal keys. These multiply the rounding of the saved output, and then cancel,
+# so no kernel could be held to a bound.
 ATTENTION_BACKWARD = [
     replace(case, make=partial(_with_gradients, case.make))
     for case in dense.ATTENTION
-    if not case.large and "huge" not in case.name
+    if not case.large and getattr(case.make, "func", None) is not dense.known_scores
 ]

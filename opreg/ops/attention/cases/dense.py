@@ -48,7 +48,7 @@ def _packed(
     return arguments | dict(zip(("cu_seqlens_q", "cu_seqlens_k"), bounds, strict=True))
 
 
-def _known_scores(
+def known_scores(
     inputs: Inputs, queries: int, scores: Sequence[float], values: Sequence[float], **options: Any
 ) -> Arguments:
     """Every query gives key `j` the score `scores[j]`, and all lanes of its value are `values[j]`."""
@@ -62,7 +62,7 @@ def _known_scores(
 def _many_light_keys(inputs: Inputs) -> Arguments:
     """Each weighs 1e-6 of the first key, and together they weigh 3% of it."""
     scores, values = [7.0] + [-10.875] * 40000, [1.0] + [0.0] * 40000
-    return _known_scores(inputs, 3000, scores, values, soft_cap=10.0, return_lse=True)
+    return known_scores(inputs, 3000, scores, values, soft_cap=10.0, return_lse=True)
 
 
 def _views(inputs: Inputs) -> Arguments:
@@ -106,17 +106,17 @@ ATTENTION = (
     Case("cap of zero", partial(call, soft_cap=0.0)),
     Case(
         "cap before the mask",
-        partial(_known_scores, queries=2, scores=[0, 0], values=[0, 1], soft_cap=1.0, causal=True),
+        partial(known_scores, queries=2, scores=[0, 0], values=[0, 1], soft_cap=1.0, causal=True),
     ),
-    Case("cap not dropped", partial(_known_scores, queries=1, scores=[10, 0], values=[1, 0], soft_cap=1.0)),
+    Case("cap not dropped", partial(known_scores, queries=1, scores=[10, 0], values=[1, 0], soft_cap=1.0)),
     Case(
         "huge capped scores",
-        partial(_known_scores, queries=2, scores=[1e4, -1e4, 3e4], values=[1, 2, 4], soft_cap=50.0),
+        partial(known_scores, queries=2, scores=[1e4, -1e4, 3e4], values=[1, 2, 4], soft_cap=50.0),
     ),
     Case("tiny cap", partial(_causal, queries=3, soft_cap=1e-37, return_lse=True)),
-    Case("large cap", partial(_known_scores, queries=40, scores=[90, 91, 89], values=[1, 2, 4], soft_cap=1000.0)),
-    Case("huge scores", partial(_known_scores, queries=2, scores=[-1024, -1025, -4096], values=[1, 2, 4])),
-    Case("window of two", partial(_known_scores, queries=4, scores=[0] * 4, values=range(4), causal=True, window=2)),
+    Case("large cap", partial(known_scores, queries=40, scores=[90, 91, 89], values=[1, 2, 4], soft_cap=1000.0)),
+    Case("huge scores", partial(known_scores, queries=2, scores=[-1024, -1025, -4096], values=[1, 2, 4])),
+    Case("window of two", partial(known_scores, queries=4, scores=[0] * 4, values=range(4), causal=True, window=2)),
     Case("window", partial(_causal, queries=40, keys=200, heads=(2, 1), window=33, return_lse=True)),
     Case("window wider than any sequence", partial(_causal, window=2**40)),
     Case("NaN before the window", _nan_before_the_window),
