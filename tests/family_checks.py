@@ -77,7 +77,7 @@ def build(config, **options):
 
 def rotations_of(config):
     """Random positions, and one rotation at them for each kind of layer."""
-    model = models.build(models.model_of(config.model_type), copy.deepcopy(config))
+    model = models.build(models.model_of(type(config).model_type), copy.deepcopy(config))
     positions = torch.randint(TABLE_LENGTH, (3, models.TOKENS) if models.takes_three_axes(model) else (models.TOKENS,))
     seen = {(each.layer_type, each.before.shape): each for each in models.rotations(model, positions)}
     assert seen

@@ -11,7 +11,7 @@ ATTENTION_TABLES = re.compile(r"(attn|attention)_config")
 SWITCHES = re.compile(r"(use_|apply_)?(rope|rotary)(_pos|_position)?(_emb|_embeddings?)?")
 POSITION_KINDS = re.compile(r"pos(ition|itional)?_(emb|embed|embeddings?|encoding)(_type)?")
 HEAD_SIZES = ("kv_channels", "head_size", "d_head", "dim_head", "attention_head_dim", "hidden_size_per_head")
-NO_SCALING = (0, 1, "", "default", "none", "no_scaling", "origin", "original", "rope", {}, [])
+NO_SCALING: tuple[object, ...] = (0, 1, "", "default", "none", "no_scaling", "origin", "original", "rope", {}, [])
 
 
 def check_it_has_rope(unread: Keys) -> None:
