@@ -58,7 +58,7 @@ class Plan:
         self._group = int(extent.group)
         self._wave = max(1, self._target.processors * PROGRAMS_PER_PROCESSOR // self._kv_heads)
         self._one_token_rows = power_of_two(self._group)
-        self.block_size = int(extent.block_size) if self._shape.is_paged else 1
+        self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
 
         scale = self._shape.head_size**-0.5 if call.scale is None else float(call.scale)

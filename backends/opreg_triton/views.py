@@ -20,7 +20,7 @@ class Heads(NamedTuple):
 
 
 class Vector(NamedTuple):
-    data: Tensor
+    data: Tensor | None  # None only in a Vector that a kernel builds
     stride: int
 
 

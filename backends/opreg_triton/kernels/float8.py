@@ -1,4 +1,8 @@
-"""Rounding to a float8 cache's type: to nearest, ties to even, saturating, and NaN stays NaN."""
+"""Rounding to a float8 cache's type: to nearest, ties to even, saturating, and NaN stays NaN.
+
+Triton 3.6's own cast does that only from sm_90 on. On sm_89 it truncates to float16 first, so a value just above a tie
+becomes the tie. Before sm_89 it also rounds ties away from zero, and turns NaN into -0.
+"""
 
 from typing import Any
 
@@ -10,8 +14,20 @@ import triton.language as tl
 def quantised(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> Any:
     LIMIT: tl.constexpr = 57344.0 if DTYPE.is_fp8e5() else 448.0
     scaled = tl.clamp(tl.div_rn(values.to(tl.float32), scale), -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    # Before sm_89, Triton's cast to e5m2 rounds ties away from zero, and turns NaN into -0.
-    return e5m2_bits(scaled).to(DTYPE, bitcast=True) if DTYPE.is_fp8e5() and SM < 89 else scaled.to(DTYPE)
+    if SM >= 90:
+        result = scaled.to(DTYPE)
+    elif DTYPE.is_fp8e5():
+        result = e5m2_bits(scaled).to(DTYPE, bitcast=True)
+    else:
+        result = with_sticky_bit(scaled).to(DTYPE)
+    return result
+
+
+@triton.jit
+def with_sticky_bit(x: tl.tensor) -> Any:
+    """`x` with float16's last bit set if any below it is, so that truncating to float16 makes no new tie of e4m3."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where((bits & 0x1FFF) != 0, bits | 0x2000, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit

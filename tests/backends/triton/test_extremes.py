@@ -102,23 +102,43 @@ def test_an_lse_of_plus_infinity_marks_an_empty_part(device):
     assert torch.equal(lse[:3], torch.stack([parts["lse_b"][0], -parts["lse_a"][1], parts["lse_a"][2]]))
 
 
-def test_our_rounding_to_e5m2_has_torchs_bits(device):
-    """On every float16, which includes every tie, and on its two neighbours in float32."""
+def applied(name, values, dtype, device):
+    """The result of an elementwise function of `kernels.float8`."""
     import triton
     import triton.language as tl
 
-    from opreg_triton.kernels.float8 import e5m2_bits
+    from opreg_triton.kernels import float8
 
     @triton.jit
-    def convert(source, destination, function: tl.constexpr):
+    def apply(source, destination, function: tl.constexpr):
         index = tl.program_id(0) * 4096 + tl.arange(0, 4096)
         tl.store(destination + index, function(tl.load(source + index)))
 
+    result = torch.empty(len(values), dtype=dtype, device=device)
+    apply[(len(values) // 4096,)](values.to(device), result, getattr(float8, name))
+    return result.cpu()
+
+
+def around_every_tie(dtype):
+    """Every float16, which includes every tie of a float8, and its two neighbours in float32."""
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()
     neighbours = [halves.nextafter(torch.tensor(side)) for side in (-torch.inf, torch.inf)]
-    values = torch.cat([halves, *neighbours]).clamp(-57344, 57344)
-    bits = torch.empty(len(values), dtype=torch.uint8, device=device)
-    convert[(len(values) // 4096,)](values.to(device), bits, e5m2_bits)
+    return torch.cat([halves, *neighbours]).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+
+
+def assert_rounded_like_torch(actual, values):
     is_nan = values.isnan()
-    assert torch.equal(bits.cpu().view(torch.float8_e5m2).float().isnan(), is_nan)
-    assert torch.equal(bits.cpu()[~is_nan], values.to(torch.float8_e5m2).view(torch.uint8)[~is_nan])
+    assert torch.equal(actual.float().isnan(), is_nan)
+    assert torch.equal(actual.view(torch.uint8)[~is_nan], values.to(actual.dtype).view(torch.uint8)[~is_nan])
+
+
+def test_our_rounding_to_e5m2_has_torchs_bits(device):
+    values = around_every_tie(torch.float8_e5m2)
+    assert_rounded_like_torch(applied("e5m2_bits", values, torch.uint8, device).view(torch.float8_e5m2), values)
+
+
+def test_rounding_to_e4m3_survives_a_truncation_to_float16(device):
+    values = around_every_tie(torch.float8_e4m3fn)
+    marked = applied("with_sticky_bit", values, torch.float32, device)
+    truncated = (marked.view(torch.int32) & ~0x1FFF).view(torch.float32)
+    assert_rounded_like_torch(truncated.to(torch.float8_e4m3fn), values)
