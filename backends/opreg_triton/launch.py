@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opreg import kit
 from opreg_triton.target import INTERPRETED, Target
 
 
@@ -73,4 +74,6 @@ def kernel(target: Target, name: str, traits: tuple[Any, ...], **options: Any) -
 
     Always give the option `enable_fp_fusion`. Triton 3.9 warns that its default is about to change.
     """
+    if not INTERPRETED:
+        kit.use_native_call_path()
     return Kernel(target, name, traits, options)

@@ -35,6 +35,10 @@ def skip_if_absent(op, backend, device):
         registry.get(op, device=device, dtype=torch.float16)
 
 
+def draws(backend, device):
+    return 6 if (backend, device) == ("triton", "cpu") else 40  # the interpreter is slow
+
+
 def draw_scoring(draw, inputs):
     sinks = inputs.tensor(draw.choices(SINKS, k=4), torch.float32) if draw.random() < 0.3 else None
     return {name: draw.choice(values) for name, values in EXTREMES.items()} | {"sinks": sinks, "causal": True}
@@ -44,7 +48,7 @@ def draw_scoring(draw, inputs):
 def test_attention(backend, device):
     skip_if_absent("attention", backend, device)
     draw, inputs, taken = random.Random(0), Inputs(device, torch.float16), 0
-    for _ in range(40):
+    for _ in range(draws(backend, device)):
         arguments = dense.call(inputs, draw.choice([1, 3, 40]), draw.choice([2, 70]), return_lse=True)
         hints = {"max_q_len": draw.choice(HINTS), "max_kv_len": draw.choice(HINTS)}
         taken += check("attention", backend, arguments | draw_scoring(draw, inputs) | hints)
@@ -55,7 +59,7 @@ def test_attention(backend, device):
 def test_paged_attention(backend, device):
     skip_if_absent("paged_attention", backend, device)
     draw, inputs, taken = random.Random(1), Inputs(device, torch.float16), 0
-    for _ in range(40):
+    for _ in range(draws(backend, device)):
         arguments = paged.call(inputs, (37, 2, 70), draw.choice([None, (1, 3, 1), (30, 3, 1)]), return_lse=True)
         batch = arguments["batch"].members() | {"max_q_len": draw.choice(HINTS), "max_kv_len": draw.choice(HINTS)}
         taken += check(
