@@ -6,8 +6,12 @@ and so gets the same verdict. Code that has not opted in is asked again instead,
 """
 
 import operator
+import re
+import struct
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, TypeVar
 
 from opreg.core.call import Call
@@ -20,7 +24,7 @@ _COMPARISONS |= {"gt": (">", "<="), "ge": (">=", "<")}
 _PINNING = ("truediv", "pow", "lshift", "rshift", "xor")
 _GUARD = """
 def passes(sizes):
-    ({names}) = sizes
+    [{names}] = unpack(sizes)
     try:
         return {conditions}
     except ZeroDivisionError:
@@ -57,40 +61,53 @@ class Trace:
 
 
 class Guard:
-    """Tells whether other sizes meet all of a trace's notes.
+    """Tells whether other sizes, packed as int64s, meet all of a trace's notes.
 
-    Those are up to a hundred, but most sizes never change in a process. So a shortcut compares the sizes that have
-    stayed the same in one step, and evaluates only the notes on the rest. That takes a third of the time.
+    Those are up to a hundred, but most sizes never change in a process. So a `shortcut` compares the sizes that have
+    stayed the same in one step, and evaluates only the notes on the rest. If it says no, `passes` may still say yes.
     """
 
     PATIENCE = 16  # calls that the shortcut misses before it is compiled anew
 
     def __init__(self, trace: Trace) -> None:
         self._values, self._notes = trace.values, trace.notes
-        self._in_full = self._compile(trace.pinned)
         self._unchanged, self._misses = set(range(len(trace.values))), 0
-        self._shortcut: Callable[[Sequence[int]], bool] = lambda sizes: False
+        self._in_full = self._compile(trace.pinned)
+        self.shortcut: Callable[[bytes], bool] = lambda sizes: False
 
-    def passes(self, sizes: Sequence[int]) -> bool:
-        if self._shortcut(sizes):
+    def passes(self, sizes: bytes) -> bool:
+        if self.shortcut(sizes):
             return True
         if not self._in_full(sizes):
             return False
-        self._unchanged = {index for index in self._unchanged if sizes[index] == self._values[index]}
+        numbers = array("q", sizes)
+        self._unchanged = {index for index in self._unchanged if numbers[index] == self._values[index]}
         self._misses += 1
         if self._misses % self.PATIENCE == 0:
-            self._shortcut = self._compile(self._unchanged)
+            self.shortcut = self._compile(self._unchanged)
         return True
 
-    def _compile(self, fixed: set[int]) -> Callable[[Sequence[int]], bool]:
-        """Only numbers and operators enter the source."""
-        pick = operator.itemgetter(*fixed) if fixed else len
-        conditions = ["pick(sizes) == expected", *(note for note, sizes in self._notes.items() if not sizes <= fixed)]
-        names = "".join(f"s{index}, " for index in range(len(self._values)))
-        source = _GUARD.format(names=names, conditions=" and ".join(conditions))
-        namespace: dict[str, Any] = {"pick": pick, "expected": pick(self._values)}
+    def _compile(self, fixed: set[int]) -> Callable[[bytes], bool]:
+        """One `unpack` gives each run of `fixed` sizes as bytes, and each other size as an int.
+
+        Only numbers and operators enter the source. The fixed sizes enter it as numbers, which Python folds.
+        """
+        formats, names, conditions = [], [], []
+        for is_fixed, run in groupby(range(len(self._values)), key=fixed.__contains__):
+            indices = list(run)
+            formats.append(f"{8 * len(indices)}s" if is_fixed else "q" * len(indices))
+            names += [f"run{indices[0]}"] if is_fixed else [f"s{index}" for index in indices]
+            if is_fixed:
+                conditions.append(f"{names[-1]} == {array('q', [self._values[i] for i in indices]).tobytes()!r}")
+
+        def folded(size: re.Match[str]) -> str:
+            return f"({self._values[int(size[1])]})" if int(size[1]) in fixed else size[0]
+
+        conditions += [re.sub(r"\bs(\d+)", folded, note) for note, sizes in self._notes.items() if not sizes <= fixed]
+        source = _GUARD.format(names=", ".join(names), conditions=" and ".join(dict.fromkeys(conditions)) or True)
+        namespace: dict[str, Any] = {"unpack": struct.Struct("=" + "".join(formats)).unpack}
         exec(compile(source, "<opreg guard>", "exec"), namespace)
-        passes: Callable[[Sequence[int]], bool] = namespace["passes"]
+        passes: Callable[[bytes], bool] = namespace["passes"]
         return passes
 
 

@@ -12,7 +12,6 @@ The keys hold all that checks and selection can see, so a remembered route is ne
 
 import inspect
 import typing
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -21,6 +20,7 @@ import torch
 from torch.autograd import forward_ad
 
 from opreg.core.spec import OUT, Arguments, OpSpec
+from opreg.core.tracing import Guard
 from opreg.runtime import metadata
 
 # Options and sizes vary without end. What is forgotten only has to be found again.
@@ -39,12 +39,12 @@ class Route:
 
 @dataclass(frozen=True, slots=True)
 class Precedent:
-    """What was decided for one call, and holds for all whose sizes its guard `passes`.
+    """What was decided for one call, and holds for all whose sizes pass `guard`.
 
     If code that needs plain sizes had a say, `confirm` asks it again, and returns the route or None.
     """
 
-    passes: Callable[[Sequence[int]], bool]
+    guard: Guard
     route: Route
     confirm: Callable[[Arguments], Route | None] | None = None
 
@@ -54,17 +54,21 @@ class Routes:
     """Those of the calls that differ only in their sizes."""
 
     exact: dict[bytes, Route] = field(default_factory=dict)
-    precedents: tuple[Precedent, ...] = ()
+    precedents: tuple[Precedent, ...] = ()  # the latest to serve comes first
 
-    def find(self, sizes: bytes, arguments: Callable[[], Arguments]) -> Route | None:
-        numbers = memoryview(sizes).cast("q").tolist()
-        precedents = self.precedents
-        for precedent in precedents:
-            if precedent.passes(numbers):
-                route = precedent.confirm(arguments()) if precedent.confirm else precedent.route
+    def guess(self, sizes: bytes) -> Route | None:
+        """The quick part of `find`."""
+        for precedent in self.precedents:
+            if precedent.confirm is None and precedent.guard.shortcut(sizes):
+                return self.keep(sizes, precedent.route)
+        return None
+
+    def find(self, sizes: bytes, arguments: Arguments) -> Route | None:
+        for precedent in (precedents := self.precedents):
+            if precedent.guard.passes(sizes):
+                route = precedent.confirm(arguments) if precedent.confirm else precedent.route
                 if route is not None:
-                    if precedent is not precedents[0]:  # the next call is probably like this one
-                        self.precedents = (precedent, *(other for other in precedents if other is not precedent))
+                    self.precedents = (precedent, *(other for other in precedents if other is not precedent))
                     return self.keep(sizes, route)
         return None
 
@@ -78,14 +82,19 @@ class Routes:
         self.precedents = (precedent, *self.precedents[: MOST_PRECEDENTS - 1])
 
 
+class Kinds(dict[Hashable, Routes]):
+    def __missing__(self, kind: Hashable) -> Routes:
+        return self.setdefault(kind, Routes())  # unlike a defaultdict, this gives two threads the same one
+
+
 @dataclass(slots=True)
 class Memory:
     """An operator's routes. To forget them, `kinds` is replaced, so a call in flight cannot revive one."""
 
-    kinds: defaultdict[Hashable, Routes] = field(default_factory=lambda: defaultdict(Routes))
+    kinds: Kinds = field(default_factory=Kinds)
 
     def forget(self) -> None:
-        self.kinds = defaultdict(Routes)
+        self.kinds = Kinds()
 
 
 @dataclass(frozen=True)
@@ -129,7 +138,7 @@ def __call__(_self, {parameters}):
         _routes, _sizes = _Routes(), b""
     _route = _routes.exact.get(_sizes)
     if _route is None:
-        _route = _find({names}, _routes, _sizes)
+        _route = _routes.guess(_sizes) or _find({by_name}, _routes, _sizes)
     _result = _route.run({forwarded})
     if _route.written is not None:
         _metadata.bump(_route.written({names}))
@@ -145,11 +154,8 @@ def generate(spec: OpSpec, router: Router, scope: Callable[[], Hashable]) -> Run
     options = [f"_type({name})" for name in names if name not in layout.names]
     options += [name for name in names if name not in layout.names and name not in spec.bundles]
 
-    def find(values: tuple[Any, ...], routes: Routes, sizes: bytes) -> Route:
-        def arguments() -> Arguments:
-            return dict(zip(names, values, strict=True))
-
-        return routes.find(sizes, arguments) or router.route(arguments(), routes, sizes)
+    def find(arguments: Arguments, routes: Routes, sizes: bytes) -> Route:
+        return routes.find(sizes, arguments) or router.route(arguments, routes, sizes)
 
     bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters]
     source = _SOURCE.format(

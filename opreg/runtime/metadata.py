@@ -24,7 +24,7 @@ def read_in_python(writable: int, *values: Any) -> tuple[Hashable, bytes]:
     """
     if torch._C._is_tracing():
         raise TypeError("reading a shape would be recorded")
-    kind: list[Any] = [active_keys().raw_repr(), torch.is_grad_enabled()]
+    kind: list[Any] = [active_keys().raw_repr()]
     sizes: list[int] = []
     for value in values:
         if isinstance(value, Tensor):
@@ -36,7 +36,7 @@ def read_in_python(writable: int, *values: Any) -> tuple[Hashable, bytes]:
                 value.dtype,
                 value.device,
                 len(shape),
-                value.requires_grad,
+                value.requires_grad and torch.is_grad_enabled(),
             )
             sizes += *shape, *value.stride()
         elif is_size(value):

@@ -1,5 +1,6 @@
 """The slow path of a call: check it, choose an implementation, build it, and note what all that depended on."""
 
+from array import array
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -63,7 +64,8 @@ class Router:
             self.memory.forget()
         if transforms.must_see(tensor for _, tensor in named_tensors(arguments)):
             route = Route(self._by_name(self.through_torch))
-            routes.add(Precedent(lambda sizes: True, route))
+            if sizes:  # any will do
+                routes.add(Precedent(Trace(array("q", sizes)).close(), route))
             return routes.keep(sizes, route)
 
         trace, call, overlaps = self._checked(arguments)
@@ -76,7 +78,7 @@ class Router:
             route, rebuild = self._served(policy, call, caches_overlap=bool(overlaps))
         if not policy["verify"]:  # which checks each shape once
             confirm = partial(self._confirm, trace.questions, route, rebuild) if trace.questions or rebuild else None
-            routes.add(Precedent(trace.close().passes, route, confirm))
+            routes.add(Precedent(trace.close(), route, confirm))
         return routes.keep(sizes, route)
 
     def verify(self, arguments: Arguments) -> float:

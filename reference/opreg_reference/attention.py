@@ -288,7 +288,8 @@ def _attend(
             if sinks is not None:
                 scores = torch.cat([scores, sinks[head].double().expand(len(scores), 1)], dim=1)
             lse = torch.logsumexp(scores, dim=-1, keepdim=True)
-            weights = torch.softmax(scores, dim=-1)[:, :num_keys].masked_fill(lse == -torch.inf, 0)
+            has_no_weights = lse == -torch.inf if sinks is None else (lse == -torch.inf) | (sinks[head] == torch.inf)
+            weights = torch.softmax(scores, dim=-1)[:, :num_keys].masked_fill(has_no_weights, 0)
             result.put((rows, head), weights @ v, lse[:, 0])
     return result.out, result.lse
 

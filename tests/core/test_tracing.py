@@ -1,6 +1,7 @@
 """A guard passes only sizes for which the traced code would have given the same answer."""
 
 import math
+from array import array
 
 import pytest
 from hypothesis import given, settings
@@ -26,7 +27,9 @@ sizes = st.tuples(*[st.integers(0, 6)] * 3)
 
 def traced(decide, values):
     trace = Trace(values)
-    return decide(*map(trace.size, range(len(values)))), trace.close().passes
+    answer = decide(*map(trace.size, range(len(values))))
+    guard = trace.close()
+    return answer, lambda later: guard.passes(array("q", later).tobytes())
 
 
 @pytest.mark.parametrize("name", DECISIONS)

@@ -1,5 +1,6 @@
 """A new token count or length reuses an earlier choice, and still meets every check and every `declines`."""
 
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -44,13 +45,15 @@ def step(op, tokens, device):
     [pytest.param(op, *each.values, marks=each.marks, id=f"{op}-{each.id}") for op in STEPPED for each in targets(op)],
 )
 def test_new_sizes_are_served_rightly_without_a_new_selection(op, backend, device, selections):
+    counts = []
     with only(backend):
         for tokens in (3, 4, 9, 17):
             ours, theirs = step(op, tokens, device), step(op, tokens, device)
             actual, expected = registry.get(op)(**ours), getattr(reference, op)(**theirs)
             caches = [[arguments[name] for name in SPECS[op].writes] for arguments in (ours, theirs)]
             torch.testing.assert_close((actual, caches[0]), (expected, caches[1]), rtol=0.01, atol=0.01, equal_nan=True)
-    assert len(selections) == 1 or backend == "flashinfer"
+            counts.append(len(selections))
+    assert counts == counts[:1] * 4
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
@@ -67,7 +70,7 @@ def test_a_gpu_backends_verdict_holds_for_other_sizes(op, backend):
             if not variant.declines_call(call):
                 break
     guard = trace.close().passes
-    assert all(guard(traced(tokens)[0].values) for tokens in (4, 17, 200))
+    assert all(guard(array("q", traced(tokens)[0].values).tobytes()) for tokens in (4, 17, 200))
 
 
 def test_every_check_is_still_made_for_new_sizes():

@@ -140,7 +140,7 @@ def test_forward_mode_equals_finite_differences(op, case, jvp, device):
     def function(primary):
         return step(*tensors[:at], primary, *tensors[at + 1 :])
 
-    tangent = torch.randn_like(tensors[at])
+    tangent = step.tensors(1)[at]
     above, below = (function(tensors[at] + sign * 0.01 * tangent) for sign in (1, -1))
     for actual, high, low in zip(jvp(function, tensors[at], tangent), above, below, strict=True):
         assert_close(torch.zeros_like(high) if actual is None else actual, (high - low) / 0.02, rtol=2e-3, atol=2e-3)

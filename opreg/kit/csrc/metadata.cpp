@@ -82,7 +82,8 @@ struct Metadata {
     const c10::IntArrayRef shape = tensor.sizes(), strides = tensor.strides();
     const c10::Device device = tensor.device();
     kind.append({kTensor, static_cast<int64_t>(keys.raw_repr()), static_cast<int64_t>(tensor.dtype().toScalarType()),
-                 device.index(), static_cast<int64_t>(shape.size()), tensor.requires_grad()});
+                 device.index(), static_cast<int64_t>(shape.size()),
+                 tensor.requires_grad() && c10::GradMode::is_enabled()});
     sizes.append(shape.begin(), shape.end());
     sizes.append(strides.begin(), strides.end());
     if (!(device.is_cpu() || device.is_cuda()) || tensor.numel() == 0 || !tensor.has_storage()) return;
@@ -96,7 +97,8 @@ struct Metadata {
     const auto is_writable = [&](const AddressRange& range) { return range.index < 64 && writable >> range.index & 1; };
     for (auto a = ranges.begin(); a != ranges.end(); ++a) {
       for (auto b = a + 1; b != ranges.end(); ++b) {
-        if ((is_writable(*a) || is_writable(*b)) && a->start < b->stop && b->start < a->stop && a->device == b->device) {
+        if ((is_writable(*a) || is_writable(*b)) && a->start < b->stop && b->start < a->stop &&
+            a->device == b->device) {
           kind.append({kNeighbours, a->index, b->index});
           sizes.push_back(b->start - a->start);
         }
@@ -130,7 +132,6 @@ PyObject* read_metadata(PyObject*, PyObject* const* values, Py_ssize_t count) {
     Metadata metadata;
     const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
     metadata.kind.push_back((local.included_ - local.excluded_).raw_repr());
-    metadata.kind.push_back(c10::GradMode::is_enabled());
     for (Py_ssize_t i = 1; i < count; ++i) metadata.add(i - 1, values[i]);
     metadata.add_neighbours(writable);
     return PyTuple_Pack(2, metadata.whole_kind().get(), as_bytes(metadata.sizes).get());
