@@ -1,4 +1,7 @@
-"""Attention, sequence by sequence. The lengths of packed and paged sequences are read on the host."""
+"""Attention, sequence by sequence. The lengths of packed and paged sequences are read on the host.
+
+No sequence's arithmetic depends on another's, so `batch_invariant` always holds.
+"""
 
 from functools import partial
 from itertools import pairwise
@@ -12,15 +15,16 @@ from opreg.kit import first_bad_bound
 from opreg_reference.kv_cache import as_nhd, gather
 from opreg_torch.claims import implement
 from opreg_torch.kv_cache import Scale, per_head
+from opreg_torch.mask import Mask
 from opreg_torch.softmax import Scoring, add_gradients, attend, merge
 
 Result = Tensor | tuple[Tensor, Tensor]
 
 
 def declines(call: Call) -> str | None:
-    has_lengths = "batch" in call.arguments or call.cu_seqlens_q is not None
+    has_lengths = "batch" in call.arguments or call.cu_seqlens_q is not None or call.key_range is not None
     return (
-        "reads the sequences' lengths on the host, which a CUDA graph cannot"
+        "reads the sequences' lengths and key ranges on the host, which a CUDA graph cannot"
         if has_lengths and call.capturing
         else None
     )
@@ -42,8 +46,11 @@ def attention(
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
     return_lse: bool = False,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
-    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, sinks, alibi_slopes)
     out, lse = _empty_result(query, value.shape[-1])
 
     sequences = _sequences(query, key, cu_seqlens_q, cu_seqlens_k)
@@ -51,7 +58,8 @@ def attention(
         out[:] = lse[:] = torch.nan
     for rows, keys in sequences or ():
         fetch = partial(_cut, key[keys], value[keys])
-        attend(query[rows], len(key[keys]), fetch, scoring, out[rows], lse[rows])
+        mask = Mask(len(query[rows]), len(key[keys]), causal, window, _part(key_range, rows))
+        attend(query[rows], mask, fetch, scoring, out[rows], lse[rows])
     return (out, lse) if return_lse else out
 
 
@@ -74,8 +82,11 @@ def attention_backward(
     cu_seqlens_k: Tensor | None = None,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, sinks, alibi_slopes)
     delta = (grad_output.float() * output).sum(dim=-1) - (0 if grad_lse is None else grad_lse)
     lse = lse.masked_fill(lse == -torch.inf, torch.inf)  # a row without keys has no weights
     sequences = _sequences(query, key, cu_seqlens_q, cu_seqlens_k)
@@ -83,7 +94,8 @@ def attention_backward(
     grad_query, grad_key, grad_value = (x.new_full(x.shape, start, dtype=torch.float32) for x in (query, key, value))
     for rows, keys in sequences or ():
         by_query = [x[rows] for x in (query, grad_output, lse[..., None], delta[..., None], grad_query)]
-        add_gradients(scoring, by_query, [x[keys] for x in (key, value, grad_key, grad_value)])
+        mask = Mask(len(query[rows]), len(key[keys]), causal, window, _part(key_range, rows))
+        add_gradients(mask, scoring, by_query, [x[keys] for x in (key, value, grad_key, grad_value)])
     grad_sinks = None
     if sinks is not None:
         grad_sinks = -((sinks.float() - lse).exp() * delta).reshape(-1, len(sinks)).sum(dim=0).to(sinks.dtype)
@@ -106,22 +118,36 @@ def paged_attention(
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
+    key_range: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
-    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, causal, window, sinks)
+    scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, sinks, alibi_slopes)
     out, lse = _empty_result(query, value_cache.shape[-1])
     key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
     num_blocks, block_size = key_cache.shape[:2]
 
     def fetch(table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
         tokens = torch.arange(start, stop, device=query.device)
-        where = table[tokens // block_size], tokens % block_size
+        where = table[tokens // block_size].clamp(0, num_blocks - 1), tokens % block_size
         return _dequantised(gather(key_cache, *where), k_scale), _dequantised(gather(value_cache, *where), v_scale)
 
+    def has_bad_block(table: Tensor, mask: Mask) -> bool:
+        seen = mask.seen_range(0, mask.queries)
+        entries = slice(seen.start // block_size, -(-seen.stop // block_size))
+        for entry in ((table[entries] < 0) | (table[entries] >= num_blocks)).nonzero()[:, 0].tolist():
+            start = (entries.start + entry) * block_size
+            hidden = mask.hidden(range(mask.queries), range(start, min(start + block_size, mask.keys)), query.device)
+            if hidden is None or not hidden.all():
+                return True
+        return False
+
     def fill(rows: slice, table: Tensor, length: int) -> None:
-        first = scoring.mask(rows.stop - rows.start, length).key_range(0, 1).start
-        used = table[first // block_size : -(-length // block_size)]
-        if 0 <= length <= len(table) * block_size and ((used >= 0) & (used < num_blocks)).all():
-            attend(query[rows], length, partial(fetch, table), scoring, out[rows], lse[rows])
+        mask = Mask(rows.stop - rows.start, length, causal, window, _part(key_range, rows), _part(tree_mask, rows))
+        fits = 0 <= length <= len(table) * block_size and (tree_mask is None or mask.queries <= tree_mask.shape[1])
+        if fits and not has_bad_block(table, mask):
+            attend(query[rows], mask, partial(fetch, table), scoring, out[rows], lse[rows])
         else:
             out[rows] = lse[rows] = torch.nan
 
@@ -166,6 +192,10 @@ def _slices(bounds: Tensor, rows: int) -> list[slice] | None:
     """None unless the bounds rise from 0 to at most `rows`."""
     is_sound = first_bad_bound(bounds := bounds.cpu(), rows) is None
     return [slice(start, stop) for start, stop in pairwise(bounds.tolist())] if is_sound else None
+
+
+def _part(per_query: Tensor | None, rows: Any) -> Tensor | None:
+    return None if per_query is None else per_query[rows]
 
 
 def _cut(key: Tensor, value: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:

@@ -14,23 +14,43 @@ class Mask:
     keys: int
     causal: bool
     window: int | None
+    key_range: Tensor | None = None  # the sequence's own rows, as of `tree_mask`
+    tree_mask: Tensor | None = None
 
-    def key_range(self, first_query: int, stop_query: int) -> range:
-        """The keys that at least one of these queries sees."""
-        if not self.causal:
-            return range(self.keys)
+    @property
+    def may_have_gaps(self) -> bool:
+        """Whether `seen_range` may hold keys that none of its queries sees."""
+        return self.key_range is not None or self.tree_mask is not None
+
+    def seen_range(self, first_query: int, stop_query: int) -> range:
+        """These queries see no key outside it."""
+        start, stop, lead = 0, self.keys, self.keys - self.queries
+        if self.causal:
+            start, stop = max(0, lead + first_query - self._reach + 1), lead + min(stop_query, self.queries)
+        if self.key_range is not None and len(ranges := self.key_range[first_query:stop_query]):
+            start, stop = max(start, int(ranges[:, 0].min())), min(stop, int(ranges[:, 1].max()))
+        return range(start, stop) if start < stop else range(0)
+
+    def distances(self, queries: range, keys: range, device: torch.device) -> Tensor:
+        """[queries, keys]: how far each key lies behind the query's position."""
+        positions = torch.arange(queries.start, queries.stop, device=device) + (self.keys - self.queries)
+        return positions[:, None] - torch.arange(keys.start, keys.stop, device=device)
+
+    def hidden(self, queries: range, keys: range, device: torch.device) -> Tensor | None:
+        """[queries, keys], or None if these queries see all of these keys."""
+        nearest = self.keys - self.queries + queries.start - keys.start  # the first query's distance from the first key
+        is_inside = not self.causal or (nearest >= len(keys) - 1 and nearest + len(queries) <= self._reach)
+        if is_inside and not self.may_have_gaps:
+            return None
+        behind, rows = self.distances(queries, keys, device), slice(queries.start, queries.stop)
+        hidden = torch.zeros_like(behind, dtype=torch.bool) if is_inside else (behind < 0) | (behind >= self._reach)
+        if self.key_range is not None:
+            key = torch.arange(keys.start, keys.stop, device=device)
+            hidden |= (key < self.key_range[rows, :1]) | (key >= self.key_range[rows, 1:])
         lead = self.keys - self.queries
-        return range(max(0, lead + first_query - self._reach + 1), lead + min(stop_query, self.queries))
-
-    def apply(self, scores: Tensor, first_query: int, first_key: int) -> Tensor:
-        """Set to -inf, in place, the hidden ones of a tile's scores [..., queries, query heads, keys]."""
-        queries, _, keys = scores.shape[-3:]
-        nearest = self.keys - self.queries + first_query - first_key  # the first query's distance from the first key
-        if not self.causal or (nearest >= keys - 1 and nearest + queries <= self._reach):
-            return scores
-        at = torch.arange(nearest, nearest + queries, device=scores.device)
-        behind = at[:, None, None] - torch.arange(keys, device=scores.device)
-        return scores.masked_fill_((behind < 0) | (behind >= self._reach), -torch.inf)
+        if self.tree_mask is not None and (first_new := max(keys.start, lead)) < keys.stop:
+            hidden[:, first_new - keys.start :] |= ~self.tree_mask[rows, first_new - lead : keys.stop - lead]
+        return hidden
 
     @property
     def _reach(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,36 +19,60 @@ Fetch = Callable[[int, int], tuple[Tensor, Tensor]]  # keys and values `start` t
 class Scoring:
     scale: float
     soft_cap: float | None
-    causal: bool
-    window: int | None
     sinks: Tensor | None
-
-    def mask(self, queries: int, keys: int) -> Mask:
-        return Mask(queries, keys, self.causal, self.window)
+    alibi_slopes: Tensor | None
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """Capped, but not masked: [Hk, Tq, group, keys], from `by_kv_head`'s query and a key [keys, Hk, D]."""
         scores = _product(query.flatten(1, 2) * self.scale, key.permute(1, 2, 0))
         if self.soft_cap:
             scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
-        return scores.unflatten(1, query.shape[1:3])
+        return scores.view(*query.shape[:3], len(key))
 
 
-def attend(query: Tensor, keys: int, fetch: Fetch, scoring: Scoring, out: Tensor, lse: Tensor) -> None:
+@dataclass(frozen=True)
+class Tile:
+    """Some queries of a sequence against some of its keys."""
+
+    mask: Mask
+    queries: range
+    keys: range
+    device: torch.device
+
+    @cached_property
+    def hidden(self) -> Tensor | None:
+        return self.mask.hidden(self.queries, self.keys, self.device)
+
+    def cleaned(self, rows: Tensor) -> Tensor:
+        """Keys or values with 0 for those that no query sees, which may hold NaN."""
+        if self.hidden is None or not self.mask.may_have_gaps:
+            return rows
+        return rows.masked_fill(self.hidden.all(dim=0)[:, None, None], 0)
+
+    def finish(self, scores: Tensor, alibi_slopes: Tensor | None) -> Tensor:
+        """Add the bias to capped scores [Hk, Tq, group, keys] and mask them, in place."""
+        if alibi_slopes is not None:
+            distances = self.mask.distances(self.queries, self.keys, self.device).abs_()
+            scores -= alibi_slopes.reshape(len(scores), 1, -1, 1) * distances[:, None]
+        return scores if self.hidden is None else scores.masked_fill_(self.hidden[:, None], -torch.inf)
+
+
+def attend(query: Tensor, mask: Mask, fetch: Fetch, scoring: Scoring, out: Tensor, lse: Tensor) -> None:
     """Fill out [Tq, Hq, Dv] and lse [Tq, Hq] for query [Tq, Hq, D]."""
-    (queries, heads, head_size), mask = query.shape, scoring.mask(len(query), keys)
+    (queries, heads, head_size), keys = query.shape, mask.keys
     keys_at_once = max(1, min(keys, ELEMENTS_AT_ONCE // (heads * head_size)))
     queries_at_once = max(1, ELEMENTS_AT_ONCE // (heads * max(keys_at_once, head_size)))
     for row in range(0, queries, queries_at_once):
         rows = slice(row, row + queries_at_once)
-        tile, seen = query[rows].float(), mask.key_range(rows.start, rows.stop)
-        accumulator = tile.new_zeros(out[rows].shape)
-        running_lse = tile.new_full(lse[rows].shape, -torch.inf)
+        wide, seen = query[rows].float(), mask.seen_range(rows.start, rows.stop)
+        accumulator = wide.new_zeros(out[rows].shape)
+        running_lse = wide.new_full(lse[rows].shape, -torch.inf)
         if scoring.sinks is not None:
             running_lse[:] = scoring.sinks
         for start in seen[::keys_at_once]:
-            key, value = fetch(start, min(seen.stop, start + keys_at_once))
-            scores = mask.apply(scoring.scores(_by_kv_head(tile, key.shape[1]), key), row, start)
+            tile = Tile(mask, range(queries)[rows], range(start, min(seen.stop, start + keys_at_once)), query.device)
+            key, value = map(tile.cleaned, fetch(tile.keys.start, tile.keys.stop))
+            scores = tile.finish(scoring.scores(_by_kv_head(wide, key.shape[1]), key), scoring.alibi_slopes)
             accumulator, running_lse = merge(accumulator, running_lse, *_weighted(scores, value))
         out[rows], lse[rows] = accumulator, running_lse
 
@@ -59,25 +84,29 @@ def merge(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[T
     return share(out_a, lse_a, lse_b) + share(out_b, lse_b, lse_a), torch.logaddexp(lse_a, lse_b)
 
 
-def add_gradients(scoring: Scoring, by_query: list[Tensor], by_key: list[Tensor]) -> None:
+def add_gradients(mask: Mask, scoring: Scoring, by_query: list[Tensor], by_key: list[Tensor]) -> None:
     """Recompute one sequence's weights, and add to its float32 gradients.
 
     by_query: query, grad_output, lse, delta and grad_query, each [Tq, Hq, ...]; a score's gradient is
         `weight * (grad_weight - delta)`
     by_key: key, value, grad_key and grad_value, each [Tk, Hk, ...]
     """
-    (queries, heads, _), (keys, kv_heads, _) = by_query[0].shape, by_key[0].shape
-    mask, step = scoring.mask(queries, keys), max(1, int((ELEMENTS_AT_ONCE / heads) ** 0.5))
+    (queries, heads, _), (_, kv_heads, _) = by_query[0].shape, by_key[0].shape
+    step = max(1, int((ELEMENTS_AT_ONCE / heads) ** 0.5))
     for row in range(0, queries, step):
         query, grad_output, lse, delta, grad_query = (
             _by_kv_head(x[row : row + step].float(), kv_heads) for x in by_query
         )
-        seen = mask.key_range(row, row + step)
+        seen = mask.seen_range(row, row + step)
         for start in seen[::step]:
-            key, value, grad_key, grad_value = (x[start : min(start + step, seen.stop)].float() for x in by_key)
+            tile = Tile(
+                mask, range(queries)[row : row + step], range(start, min(start + step, seen.stop)), query.device
+            )
+            key, value, grad_key, grad_value = (x[start : tile.keys.stop].float() for x in by_key)
+            key, value = tile.cleaned(key), tile.cleaned(value)
             scores = scoring.scores(query, key)
             slope = scoring.scale * (1 - (scores / scoring.soft_cap).square()) if scoring.soft_cap else scoring.scale
-            weights = mask.apply(scores, row, start).sub_(lse).exp_()
+            weights = tile.finish(scores, scoring.alibi_slopes).sub_(lse).exp_()
             grad_weights = _product(grad_output.flatten(1, 2), value.permute(1, 2, 0)).view_as(weights)
             grad_scores = (weights * (grad_weights - delta) * slope).flatten(1, 2)
             grad_query += _product(grad_scores, key.transpose(0, 1)).view_as(grad_query)
@@ -99,7 +128,8 @@ def _weighted(scores: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
 
 def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
     """A view [Hk, Tq, group, ...], so that a KV head's queries share one product."""
-    return rows.unflatten(1, (kv_heads, -1)).transpose(0, 1)
+    grouped: Tensor = rows.unflatten(1, (kv_heads, -1))
+    return grouped.transpose(0, 1)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -46,8 +46,11 @@ def attention(
     max_kv_len: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
-    """The plan holds `soft_cap`, `causal`, `window` and `scale`."""
+    """The plan holds `soft_cap`, `causal`, `window`, `scale` and `batch_invariant`."""
     *token_shape, heads, _ = query.shape
     if out is None:
         out = query.new_empty(*token_shape, heads, plan.value_size)
@@ -64,12 +67,18 @@ def attention(
         *indices(None),  # no kv_lens
         *indices(None),  # no block table
     )
+    options = (
+        None if sinks is None else vector(sinks),
+        None if key_range is None else token_heads(key_range, len(token_shape), 0),
+        None,  # no tree
+        None if alibi_slopes is None else vector(alibi_slopes),
+    )
     plan.run(
         token_heads(query, len(token_shape), 0),
         token_heads(out, len(token_shape), 0),
         lse,
         keys,
-        None if sinks is None else vector(sinks),
+        options,
         Lengths(sequences, math.prod(token_shape), key_shape[-3], cu_seqlens_q is not None, max_q_len, max_kv_len),
     )
     return out if lse is None else (out, lse)
@@ -104,8 +113,12 @@ def paged_attention(
     v_scale: float | Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
-    """The plan holds `soft_cap`, `causal`, `window` and `scale`."""
+    """The plan holds `soft_cap`, `causal`, `window`, `scale` and `batch_invariant`."""
     tokens, heads, _ = query.shape
     if out is None:
         out = query.new_empty(tokens, heads, plan.value_size)
@@ -134,9 +147,15 @@ def paged_attention(
         batch.max_kv_len,
         key_cache.shape[0],
         table_stride,
+        0 if tree_mask is None else tree_mask.shape[1],
     )
-    sink_vector = None if sinks is None else vector(sinks)
-    plan.run(_by_sequence(query, is_packed), _by_sequence(out, is_packed), lse, keys, sink_vector, lengths)
+    options = (
+        None if sinks is None else vector(sinks),
+        None if key_range is None else _by_sequence(key_range[:, None], is_packed),
+        None if tree_mask is None else _by_sequence(tree_mask[:, None], is_packed),
+        None if alibi_slopes is None else vector(alibi_slopes),
+    )
+    plan.run(_by_sequence(query, is_packed), _by_sequence(out, is_packed), lse, keys, options, lengths)
     return out if lse is None else (out, lse)
 
 

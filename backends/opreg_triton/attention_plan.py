@@ -37,6 +37,7 @@ class Lengths:
     max_kv_len: int | None
     cache_blocks: int = 0
     table_stride: int = 0
+    tree_width: int = 0
 
 
 def declines(call: Call) -> str | None:
@@ -66,6 +67,8 @@ class Plan:
         self._window = min(int(call.window or MOST_KEYS), MOST_KEYS)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
 
+        # One tiling, and no split, make a sequence's arithmetic independent of the batch.
+        self._adapts = not call.batch_invariant
         is_extreme = _is_extreme(scale, call.arguments.get("k_scale"), soft_cap)
         # Float64 scores take twice the registers, so a prefill keeps the small tile too.
         self._decode_rows, self._decode = self._attention(self._group, scale < 0, is_extreme)
@@ -81,9 +84,15 @@ class Plan:
         self._merge = launch.kernel(self._target, "merge_parts", traits, enable_fp_fusion=True)
 
     def run(
-        self, query: Heads, out: Heads, lse: Tensor | None, keys: tuple[Any, ...], sinks: Any, lengths: Lengths
+        self,
+        query: Heads,
+        out: Heads,
+        lse: Tensor | None,
+        keys: tuple[Any, ...],
+        options: tuple[Any, ...],
+        lengths: Lengths,
     ) -> None:
-        """`keys` are the kernel's arguments from `key` to `entry_stride`."""
+        """`keys` are the kernel's arguments from `key` to `entry_stride`, and `options` those from `sinks` on."""
         tokens = lengths.tokens
         sequences = lengths.sequences
         if tokens == 0:
@@ -93,7 +102,7 @@ class Plan:
             longest_query = min(tokens, lengths.max_q_len or max(tokens - sequences + 1, 1))
         else:
             queries = longest_query = tokens // sequences
-        is_decode = longest_query == 1 or longest_query * self._group <= tiling.DECODE_ROWS
+        is_decode = self._adapts and (longest_query == 1 or longest_query * self._group <= tiling.DECODE_ROWS)
         tile_rows = self._decode_rows if is_decode else self._prefill_rows
         tiles = ceil_div(queries * self._group, tile_rows)
         tiles = tiles + sequences if lengths.is_packed else tiles * sequences
@@ -101,7 +110,7 @@ class Plan:
         rows = tokens * self._kv_heads * self._group
         workspace = None
         spare_slots = 0
-        if is_decode or tiles * self._kv_heads < self._target.processors:
+        if is_decode or (self._adapts and tiles * self._kv_heads < self._target.processors):
             longest_seen = min(lengths.keys, lengths.max_kv_len or lengths.keys, self._window + longest_query)
             waves = max(tiles * longest_seen // (self._wave * KEYS_PER_PART), 1) if is_decode else 1
             spare_slots = self._wave * min(waves, MOST_WAVES)
@@ -112,8 +121,16 @@ class Plan:
 
         (self._decode if is_decode else self._prefill).launch(
             (tiles + spare_slots) * self._kv_heads,
-            (query, out, lse, workspace, *keys, *self._scoring, sinks),
-            (sequences, queries, lengths.keys, lengths.cache_blocks, lengths.table_stride, spare_slots),
+            (query, out, lse, workspace, *keys, *self._scoring, *options),
+            (
+                sequences,
+                queries,
+                lengths.keys,
+                lengths.cache_blocks,
+                lengths.table_stride,
+                lengths.tree_width,
+                spare_slots,
+            ),
         )
         if workspace is not None:
             self._merge.launch(rows, (out, lse, workspace), (queries,))

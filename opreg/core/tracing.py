@@ -138,7 +138,7 @@ class Size:
         return self._value
 
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(operator.ne(self, 0))
 
     def __hash__(self) -> int:
         return hash(int(self))

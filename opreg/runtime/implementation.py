@@ -100,16 +100,19 @@ class Implementation:
         ours, theirs = self.parameters.values(), self.spec.signature.parameters.values()
         if [(p.name, p.kind) for p in ours] == [(p.name, p.kind) for p in theirs]:
             return function
+        return self._adapter(function)
 
-        def adapted(*args: Any, **kwargs: Any) -> Any:
-            arguments = dict(zip(self.spec.signature.parameters, args, strict=False), **kwargs)
-            result = function(**{name: arguments[name] for name in self.parameters})
-            out = None if OUT in self.parameters else arguments.get(OUT)
-            if out is None:
-                return result
-            return (out.copy_(result[0]), *result[1:]) if isinstance(result, tuple) else out.copy_(result)
-
-        return adapted
+    @cached_property
+    def _adapter(self) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Gives the function the operator's signature. Like the call path, it is generated for speed."""
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.spec.signature.parameters.values()]
+        passed = (f"{name}={name}" for name in self.parameters)
+        call = f"_function({', '.join(passed)})"
+        if OUT in self.spec.signature.parameters and OUT not in self.parameters:
+            call = f"_deliver({call}, {OUT})"
+        source = f"lambda _function: lambda {str(inspect.Signature(bare))[1:-1]}: {call}"
+        adapter: Callable[..., Any] = eval(compile(source, f"<opreg {self.name}>", "eval"), {"_deliver": _deliver})
+        return adapter
 
     def _claims_fault(self) -> str | None:
         for claim in ("devices", "features"):
@@ -142,3 +145,9 @@ class Implementation:
             if is_needed and name not in self.parameters:
                 return f"it must take {name}"
         return None
+
+
+def _deliver(result: Any, out: torch.Tensor | None) -> Any:
+    if out is None:
+        return result
+    return (out.copy_(result[0]), *result[1:]) if isinstance(result, tuple) else out.copy_(result)

@@ -57,6 +57,9 @@ class AttentionOptions(TypedDict, total=False):
     scale: float | None
     sinks: Tensor | None
     out: Tensor | None
+    key_range: Tensor | None
+    alibi_slopes: Tensor | None
+    batch_invariant: bool
 
 
 class DenseOptions(AttentionOptions, total=False):
@@ -70,6 +73,7 @@ class PagedOptions(AttentionOptions, total=False):
     layout: Literal["NHD", "HND"]
     k_scale: float | Tensor | None
     v_scale: float | Tensor | None
+    tree_mask: Tensor | None
 
 
 # fmt: off

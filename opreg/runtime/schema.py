@@ -5,6 +5,7 @@ import operator
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
@@ -41,11 +42,18 @@ class Schema:
         self._fixed = {name: value for name, value in ((OUT, None), (INPLACE, False)) if name in spec.annotations}
         annotations = {name: hint for name, hint in spec.annotations.items() if name not in self._fixed}
         self.slots = list(_slots(annotations))
+        # The last slots have defaults, so that a program exported before an option was added still runs.
+        defaults = (spec.signature.parameters[slot.argument].default for slot in reversed(self.slots))
+        found = list(takewhile(lambda value: value is None or value is False, defaults))[::-1]
+        last = self.slots[len(self.slots) - len(found) :]
+        self._defaults = [None if slot.is_tensor else value for slot, value in zip(last, found, strict=True)]
 
     def declaration(self, writes: Sequence[str]) -> str:
         """Every slot is optional, so that the operator's own checks are the ones that complain."""
         alias = {name: f"(a{number}!)" for number, name in enumerate(writes)}
         slots = [f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots]
+        for number, default in enumerate(self._defaults, start=len(slots) - len(self._defaults)):
+            slots[number] += f"={default}"
         return ", ".join([*slots, *(f"Tensor? {name}_token=None" for name in self._bundles)])
 
     def flatten(self, arguments: Arguments) -> list[Any]:
@@ -57,7 +65,9 @@ class Schema:
         return values
 
     def unflatten(self, values: Sequence[Any]) -> Arguments:
-        """The bundles' tokens may follow the slots' values."""
+        """The bundles' tokens may follow the slots' values, or torch may leave out the last that are defaults."""
+        if missing := max(len(self.slots) - len(values), 0):
+            values = [*values, *self._defaults[-missing:]]
         arguments: Arguments = {name: {} for name in self._bundles}
         for slot, value in zip(self.slots, values, strict=False):
             home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from opreg_reference.kv_cache import as_nhd, gather, per_head
-
-SCORES_AT_ONCE = 2**24  # bounds the reference's memory, so that it can check a server's real calls
+from opreg_reference.mask import Mask, part
 
 
 class PagedBatch(Protocol):
@@ -36,6 +35,9 @@ def attention(
     max_kv_len: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Compute `softmax(mask(cap(scale * query . key))) @ value`, with grouped query heads (GQA).
 
@@ -54,6 +56,11 @@ def attention(
         max_kv_len: Likewise.
         return_lse: Also return the natural log of the softmax's denominator: float32, `query.shape[:-1]`.
         out: Write the result here.
+        key_range: Integers `query.shape[:-2] + (2,)`. A query sees only the keys `start <= j < end`, counted
+            within its own sequence and clipped to it.
+        alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score, after the cap.
+        batch_invariant: A sequence's result has the same bits whatever else is in the batch, and whatever the
+            hints say. This rules out some ways of sharing the work, so it may be slower.
 
     Returns:
         The output, of shape `query.shape[:-1] + (Dv,)`, or with `return_lse` the pair `(output, lse)`.
@@ -78,8 +85,10 @@ def attention(
     if not _rises_from_zero(q_bounds, len(q)) or not _rises_from_zero(k_bounds, len(k)):
         result.spoil(slice(None))
     else:
+        ranges = None if key_range is None else key_range.reshape(-1, 2)
         for rows, keys in zip(_slices(q_bounds), _slices(k_bounds), strict=True):
-            result.put(rows, *_attend(q[rows], k[keys], v[keys], soft_cap, causal, window, scale, sinks))
+            mask = Mask(len(q[rows]), len(k[keys]), q.device, causal, window, part(ranges, rows))
+            result.put(rows, *_attend(q[rows], k[keys], v[keys], mask, soft_cap, scale, sinks, alibi_slopes))
         padding = slice(q_bounds[-1], None)
         result.put(padding, 0, -torch.inf)
     return result.deliver(query, return_lse, out)
@@ -103,6 +112,9 @@ def attention_backward(
     cu_seqlens_k: Tensor | None = None,
     max_q_len: int | None = None,
     max_kv_len: int | None = None,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Compute the gradients of `attention`. Autograd calls this for you.
 
@@ -125,7 +137,7 @@ def attention_backward(
         >>> opreg.attention_backward(query, key, value, output, lse, torch.ones_like(output))[2].flatten()
         tensor([0.5000, 0.5000])
     """
-    shared = {"soft_cap": soft_cap, "causal": causal, "window": window, "scale": scale, "return_lse": True}
+    shared = {"soft_cap": soft_cap, "causal": causal, "window": window, "scale": scale, "key_range": key_range}
     options: dict[str, Any] = shared | {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     packed = (
         (bounds.tolist(), len(rows))
@@ -143,7 +155,10 @@ def attention_backward(
                 x.narrow(-2, h, 1).detach().double().requires_grad_() for x, h in zip(inputs, heads, strict=False)
             ]
             q, k, v, *sink = leaves
-            results = attention(q, k, v, sinks=sink[0][0] if sink else None, **options)
+            slopes = part(alibi_slopes, slice(head, head + 1))
+            results = attention(
+                q, k, v, sinks=sink[0][0] if sink else None, alibi_slopes=slopes, return_lse=True, **options
+            )
             weights = (
                 grad_output.narrow(-2, head, 1),
                 (torch.zeros_like(lse) if grad_lse is None else grad_lse).narrow(-1, head, 1),
@@ -171,6 +186,10 @@ def paged_attention(
     v_scale: float | Tensor | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each sequence's new tokens to its keys and values in a paged cache: decode, prefill or any mix.
 
@@ -189,6 +208,12 @@ def paged_attention(
         v_scale: That of its values.
         return_lse: Also return the natural log of the softmax's denominator: float32 `[T, Hq]`.
         out: Write the result here.
+        key_range: Integers `[T, 2]`. A query sees only the keys `start <= j < end` of its sequence.
+        tree_mask: Bool `[T, M]`, for a tree of draft tokens. Query `t` sees the `i`-th new token of its sequence
+            only if `tree_mask[t, i]`. Earlier keys are unaffected. `M` is at least the most queries of a sequence.
+        alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score after the cap, for a query at position `p`.
+        batch_invariant: A sequence's result has the same bits whatever else is in the batch, wherever its blocks
+            lie, and whatever the hints say. It may be slower.
 
     Returns:
         The output `[T, Hq, Dv]`, or with `return_lse` the pair `(output, lse)`. A row that sees no key gives 0.
@@ -209,18 +234,19 @@ def paged_attention(
         return result.deliver(query, return_lse, out)
 
     for rows, table, length in zip(_slices(bounds), batch.block_table, batch.kv_lens.tolist(), strict=True):
-        if not 0 <= length <= len(table) * block_size:
+        queries = len(query[rows])
+        if not 0 <= length <= len(table) * block_size or (tree_mask is not None and queries > tree_mask.shape[1]):
             result.spoil(rows)
             continue
-        first_seen = 0 if window is None else max(0, length - len(query[rows]) - window + 1)
-        tokens = torch.arange(first_seen, length, device=query.device)
-        blocks, offsets = table[tokens // block_size], tokens % block_size
+        mask = Mask(queries, length, query.device, causal, window, part(key_range, rows), part(tree_mask, rows))
+        tokens = torch.arange(length, device=query.device)
+        blocks, offsets = table[tokens // block_size].where(mask.seen_keys(), 0), tokens % block_size
         if ((blocks < 0) | (blocks >= num_blocks)).any():
             result.spoil(rows)
             continue
         k = gather(key_cache, blocks, offsets).float() * per_head(k_scale, query.device)
         v = gather(value_cache, blocks, offsets).float() * per_head(v_scale, query.device)
-        result.put(rows, *_attend(query[rows], k, v, soft_cap, causal, window, scale, sinks))
+        result.put(rows, *_attend(query[rows], k, v, mask, soft_cap, scale, sinks, alibi_slopes))
     result.put(slice(bounds[-1], None), 0, -torch.inf)
     return result.deliver(query, return_lse, out)
 
@@ -259,32 +285,27 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    mask: Mask,
     soft_cap: float | None,
-    causal: bool,
-    window: int | None,
     scale: float | None,
     sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """One sequence: query [Tq, Hq, D] against key and value [Tk, Hk, D]."""
-    if window is not None:  # keys that no query sees may hold anything
-        key, value = (x[max(0, len(x) - len(query) - window + 1) :] for x in (key, value))
-    (num_queries, num_heads, head_size), num_keys = query.shape, len(key)
+    (_, num_heads, head_size), num_keys = query.shape, len(key)
     scale = head_size**-0.5 if scale is None else scale
-    key_at = torch.arange(num_keys, device=query.device)
-    query_at = torch.arange(num_keys - num_queries, num_keys, device=query.device)[:, None]
+    is_unseen = ~mask.seen_keys()[:, None]
     result = _Result(query, value.shape[-1])
-    step = max(1, SCORES_AT_ONCE // max(1, num_keys))
-    for head in range(num_heads):
-        kv_head = head // (num_heads // key.shape[1])
-        k, v = key[:, kv_head].double(), value[:, kv_head].double()
-        for rows in (slice(start, start + step) for start in range(0, num_queries, step)):
+    for rows in mask.chunks():
+        is_hidden = ~mask.visible(rows)
+        for head in range(num_heads):
+            k, v = (x[:, head // (num_heads // key.shape[1])].double().masked_fill(is_unseen, 0) for x in (key, value))
             scores = scale * (query[rows, head].double() @ k.T)
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
-            if causal:
-                scores = scores.masked_fill(key_at > query_at[rows], -torch.inf)
-            if window is not None and window < num_keys:
-                scores = scores.masked_fill(key_at < query_at[rows] - window + 1, -torch.inf)
+            if alibi_slopes is not None:
+                scores = scores - alibi_slopes[head].double() * mask.distances(rows).abs()
+            scores = scores.masked_fill(is_hidden, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[head].double().expand(len(scores), 1)], dim=1)
             lse = torch.logsumexp(scores, dim=-1, keepdim=True)

@@ -76,8 +76,44 @@ def column(*values):
         (1, [2, 0], [1, 0], {"scale": 0.5}, [0.731059], [1.313262]),
         (1, [0], [8], {"sinks": torch.tensor([math.log(3)]), "soft_cap": 0.1, "scale": 9.0}, [2], [math.log(4)]),
         (1, [1, 1], [2, 4], {"scale": 2.0**100}, [3], [2.0**100]),
+        (
+            3,
+            [0] * 4,
+            [0, 1, 2, 3],
+            {"key_range": torch.tensor([[1, 3], [-5, 1], [2, 2]])},
+            [1.5, 0, 0],
+            [math.log(2), 0, -math.inf],
+        ),
+        (
+            2,
+            [0] * 4,
+            [0, 1, 2, 3],
+            {"key_range": torch.tensor([[1, 9], [0, 3]]), "causal": True},
+            [1.5, 1],
+            [math.log(2), math.log(3)],
+        ),
+        (
+            2,
+            [0, 0],
+            [0, 4],
+            {"alibi_slopes": torch.tensor([math.log(3)]), "soft_cap": 0.1},
+            [1, 3],
+            [math.log(4 / 3)] * 2,
+        ),
     ],
-    ids=["cap", "cap before mask", "window", "causal alignment", "no key", "scale", "sink", "a tie of huge scores"],
+    ids=[
+        "cap",
+        "cap before mask",
+        "window",
+        "causal alignment",
+        "no key",
+        "scale",
+        "sink",
+        "a tie of huge scores",
+        "key range",
+        "key range and causal",
+        "ALiBi",
+    ],
 )
 def test_attention(queries, scores, values, options, out, lse):
     actual = reference.attention(
@@ -96,6 +132,14 @@ def test_paged_attention_follows_the_table_and_pads_with_zeros():
     batch = PagedBatch(torch.tensor([[2, 0]]), torch.tensor([3]), torch.tensor([0, 2]))
     out = reference.paged_attention(torch.zeros(3, 1, 1), values, values, batch, v_scale=2.0)
     assert out.flatten().tolist() == [2, 4, 0]
+
+
+def test_a_draft_token_sees_the_prefix_and_its_own_branch():
+    values = torch.tensor([0.0, 3, 6, 12]).view(1, 4, 1, 1)  # one key of prefix, a root, and its two children
+    tree = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool()
+    batch = PagedBatch(torch.tensor([[0]]), torch.tensor([4]), torch.tensor([0, 3]))
+    out = reference.paged_attention(torch.zeros(3, 1, 1), values, values, batch, tree_mask=tree)
+    assert out.flatten().tolist() == [1.5, 3, 5]
 
 
 def test_merge_weighs_by_mass_and_keeps_two_empty_parts_empty():

@@ -86,7 +86,8 @@ def test_every_released_call_is_still_valid_and_means_the_same(release, today):
     for name, old in json.loads(RELEASES[release].read_text()).items():
         new = today[name]
         assert by_position(new)[: len(by_position(old))] == by_position(old), name
-        assert not [entry for entry in old if entry not in new], name
+        may_be_given = [entry[:2] for entry in new]
+        assert all(entry[:2] in may_be_given if entry[2] == "required" else entry in new for entry in old), name
         assert not [entry for entry in new if entry not in old and entry[2] == "required"], name
 
 

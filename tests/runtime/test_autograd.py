@@ -26,6 +26,9 @@ CALLS = [
             "batch of sequences",
             "packed",
             "narrower values",
+            "chunks",
+            "NaN between ranges",
+            "ALiBi on both sides, after the cap",
         )
     ),
 ]

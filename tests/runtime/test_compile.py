@@ -22,6 +22,8 @@ CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
     ("attention", "views and out"),
     ("attention", "packed with hints"),
     ("paged_attention", "prefill and decode"),
+    ("paged_attention", "every mask"),
+    ("attention", "batch-invariant"),
 ]
 
 

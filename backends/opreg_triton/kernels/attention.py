@@ -21,10 +21,32 @@ from opreg_triton.kernels.common import (
     scale_of,
 )
 from opreg_triton.kernels.loads import Source, has_bad_block, load_tile, place_keys, widened
-from opreg_triton.kernels.mask import KeyRange, Mask, masked, row_range, sequence_range, tile_ranges
+from opreg_triton.kernels.mask import (
+    KeyRange,
+    Mask,
+    TileRanges,
+    Tree,
+    ranges_of_rows,
+    row_range,
+    sequence_range,
+    tile_ranges,
+    visible,
+    within_key_range,
+)
 from opreg_triton.kernels.merge import parts_in
 from opreg_triton.kernels.schedule import Batch, describe, locate
-from opreg_triton.kernels.softmax import Scoring, accumulate, begin, capped, finish, uncapped_factor, weigh, with_sink
+from opreg_triton.kernels.softmax import (
+    Alibi,
+    Scoring,
+    accumulate,
+    begin,
+    biased,
+    capped,
+    finish,
+    uncapped_factor,
+    weigh,
+    with_sink,
+)
 from opreg_triton.views import Vector
 
 
@@ -38,12 +60,22 @@ class Query(NamedTuple):
 class Edge(NamedTuple):
     """What a step needs if some row may not see some of its keys."""
 
-    loaded: KeyRange  # the other keys may not exist, or hold NaN
+    loaded: KeyRange | None  # the other keys may not exist, or hold NaN; None to load just those that a row sees
     rows: KeyRange  # for each row
+    tree: Tree | None
 
 
 @triton.jit(
-    do_not_specialize=["window", "sequences", "queries", "keys", "cache_blocks", "table_stride", "spare_slots"],
+    do_not_specialize=[
+        "window",
+        "sequences",
+        "queries",
+        "keys",
+        "cache_blocks",
+        "table_stride",
+        "tree_width",
+        "spare_slots",
+    ],
     do_not_specialize_on_alignment=["q_bounds", "k_bounds", "kv_lens", "table"],
 )
 def attention(
@@ -67,15 +99,20 @@ def attention(
     soft_cap: tl.tensor,
     window: tl.tensor,
     sinks: tl.tuple,
+    key_range: tl.tuple,
+    tree_mask: tl.tuple,
+    alibi_slopes: tl.tuple,
     sequences: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     cache_blocks: tl.tensor,
     table_stride: tl.tensor,
+    tree_width: tl.tensor,
     spare_slots: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
     SPLIT: tl.constexpr = workspace is not None
+    HAS_GAPS: tl.constexpr = key_range is not None or tree_mask is not None  # keys amid a tile's that no row sees
     GROUP: tl.constexpr = TRAITS.group
     ROWS: tl.constexpr = TRAITS.tile_rows
     KEYS: tl.constexpr = TRAITS.tile_keys
@@ -115,10 +152,20 @@ def attention(
     mask = Mask(q_len, sequence.k_len, window)
     last_token = tl.minimum((task.tile * ROWS + ROWS - 1) // GROUP, q_len - 1)
     seen = tile_ranges(mask, task.tile * ROWS // GROUP, last_token)
-    own = _own_keys(seen.any_row, task, TRAITS, SPLIT)
+    rows = row_range(mask, token)
+    first_new_key = sequence.k_len - q_len
     is_spoilt = ~(task.has_sound_bounds & sequence.has_sound_length)
+    if key_range is not None:
+        rows = within_key_range(rows, key_range, place, exists)
+        seen = ranges_of_rows(rows, exists)
+    if tree_mask is not None:
+        seen = TileRanges(seen.any_row, KeyRange(seen.every_row.start, tl.minimum(seen.every_row.stop, first_new_key)))
+        is_spoilt |= (q_len > tree_width) & (task.sequence < sequences)
+    own = _own_keys(seen.any_row, task, TRAITS, SPLIT)
     blocks = Vector(None if table is None else table + task.sequence.to(tl.int64) * table_stride, entry_stride)
-    if table is not None:  # a bad block spoils its whole sequence, so the outer parts look beyond their tile's keys
+    # A bad block spoils its whole sequence, so the outer parts look beyond their tile's keys. Which blocks a mask with
+    # gaps uses shows only in the steps, where a bad one spoils the rows that see it.
+    if table is not None and not HAS_GAPS:
         used = sequence_range(mask)
         start = tl.where(task.part == 0, used.start, own.start)
         stop = tl.where(is_spoilt, 0, tl.where(task.part == task.parts - 1, used.stop, own.stop))
@@ -134,9 +181,23 @@ def attention(
         scoring = Scoring(uncapped_factor(scale), None)
     else:
         scoring = Scoring(tl.cast(soft_cap, SCORE) * LOG2_E, scale / tl.cast(soft_cap, SCORE))
-    source = Source(key, value, kv_head, blocks, task.sequence if k_bounds is None else 0, sequence.k_start)
-    rows = row_range(mask, token)
-    edge = Edge(KeyRange(seen.any_row.start, own.stop), KeyRange(rows.start, tl.minimum(rows.stop, own.stop)))
+    source = Source(
+        key,
+        value,
+        kv_head,
+        blocks,
+        task.sequence if k_bounds is None else 0,
+        sequence.k_start,
+        cache_blocks if table is not None and HAS_GAPS else None,
+    )
+    edge = Edge(
+        None if HAS_GAPS else KeyRange(seen.any_row.start, own.stop),
+        KeyRange(rows.start, tl.minimum(rows.stop, own.stop)),
+        None
+        if tree_mask is None
+        else Tree(head_at(tree_mask, place.outer, place.inner, 0), tree_mask.element_stride, exists, first_new_key),
+    )
+    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     steps = tl.cdiv(own.stop - own.start, KEYS)
     plain_from = 0
@@ -145,10 +206,10 @@ def attention(
         plain_from = tl.minimum(tl.cdiv(tl.maximum(seen.every_row.start - own.start, 0), KEYS), steps)
         plain_steps = tl.maximum((tl.minimum(seen.every_row.stop, own.stop) - own.start) // KEYS - plain_from, 0)
         for step in range(plain_from, plain_from + plain_steps):
-            state = _step(state, q, source, own.start + step * KEYS, scoring, None, TRAITS)
+            state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, None, TRAITS)
     for step in tl.range(steps - plain_steps, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
         first_key = own.start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
-        state = _step(state, q, source, first_key, scoring, edge, TRAITS)
+        state = _step(state, q, source, first_key, scoring, alibi, edge, TRAITS)
     if sinks is not None:
         sink = element(sinks, head, exists).to(tl.float32)
         state = with_sink(state, tl.where((task.part == 0) & (task.sequence < sequences), sink, -INFINITY))
@@ -201,6 +262,7 @@ def _step(
     source: tl.tuple,
     first_key: tl.tensor,
     scoring: tl.tuple,
+    alibi: tl.tuple,
     edge: tl.tuple,
     TRAITS: tl.constexpr,
 ) -> Any:
@@ -208,11 +270,17 @@ def _step(
     DTYPE: tl.constexpr = q.channels.dtype
     if edge is None:
         exists = tl.full([TRAITS.tile_keys], 1, tl.int1)
+    elif edge.loaded is None:
+        is_seen = visible(first_key, edge.rows, edge.tree, TRAITS.tile_keys)
+        exists = tl.max(is_seen.to(tl.int32), 0) > 0
     else:
         keys = first_key + tl.arange(0, TRAITS.tile_keys)
         exists = (keys >= edge.loaded.start) & (keys < edge.loaded.stop)
     head = source.kv_head
     place = place_keys(source, first_key, exists, TRAITS.block_size)
+    if source.cache_blocks is not None:
+        is_bad = (place.outer < 0) | (place.outer >= source.cache_blocks)
+        exists &= ~is_bad
 
     k = load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
     products = tl.dot(q.channels, tl.trans(widened(k, DTYPE)), input_precision="ieee")
@@ -220,9 +288,17 @@ def _step(
         k = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
         products = tl.dot(q.more_channels, tl.trans(widened(k, DTYPE)), products, input_precision="ieee")
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
+    factor = scoring.factor
+    if alibi is not None:
+        scores = biased(scores, scoring, alibi, first_key)
+        factor = tl.full([], 1, scores.dtype)
+    if source.cache_blocks is not None:
+        scores = tl.where(is_bad[None, :], float("nan"), scores)
     if edge is not None:
-        scores = masked(scores, first_key, edge.rows)
+        if edge.loaded is not None:
+            is_seen = visible(first_key, edge.rows, None, TRAITS.tile_keys)
+        scores = tl.where(is_seen, scores, -INFINITY)
 
-    weights = weigh(state, scores, scoring)
+    weights = weigh(state, scores, factor)
     v = load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size)
     return accumulate(state, weights, widened(v, DTYPE))

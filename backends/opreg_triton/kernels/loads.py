@@ -20,6 +20,7 @@ class Source(NamedTuple):
     blocks: Vector  # the sequence's row of the block table; its data is None in a dense call
     outer: tl.tensor  # a dense sequence's index in the batch, and its first key
     k_start: tl.tensor
+    cache_blocks: tl.tensor | None  # None if the blocks have been checked beforehand
 
 
 @triton.jit

@@ -1,11 +1,11 @@
-"""Which keys a query sees. The causal and window rule is written here, and nowhere else in the kernels."""
+"""Which keys a query sees. The rules of all masks are written here, and nowhere else in the kernels."""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from opreg_triton.kernels.common import INFINITY
+from opreg_triton.kernels.common import head_at
 
 
 class Mask(NamedTuple):
@@ -28,6 +28,15 @@ class TileRanges(NamedTuple):
     every_row: KeyRange  # keys inside it need not be masked
 
 
+class Tree(NamedTuple):
+    """A tile's rows of a `tree_mask`."""
+
+    rows: tl.tensor  # a pointer for each
+    column_stride: tl.tensor
+    exists: tl.tensor  # for each row
+    first_new_key: tl.tensor  # that of column 0; it and those after it have a column, or the sequence is spoilt
+
+
 @triton.jit
 def row_range(mask: tl.tuple, query: tl.tensor) -> Any:
     """The keys that a query sees. `query` is one index, or one for each row."""
@@ -47,6 +56,28 @@ def tile_ranges(mask: tl.tuple, first_query: tl.tensor, last_query: tl.tensor) -
 
 
 @triton.jit
+def within_key_range(rows: tl.tuple, key_range: tl.tuple, place: tl.tuple, exists: tl.tensor) -> Any:
+    """Each row's KeyRange, cut to the one that the caller gave it. A row that does not exist gets an empty one."""
+    at = head_at(key_range, place.outer, place.inner, 0)
+    start = tl.load(at, exists, other=0)
+    stop = tl.load(at + key_range.element_stride, exists, other=0)
+    last = tl.maximum(rows.stop, rows.start)  # both ends are clipped before they are narrowed to 32 bits
+    start = tl.minimum(tl.maximum(start, rows.start), last)
+    stop = tl.minimum(tl.maximum(stop, rows.start), last)
+    return KeyRange(start.to(tl.int32), stop.to(tl.int32))
+
+
+@triton.jit
+def ranges_of_rows(rows: tl.tuple, exists: tl.tensor) -> Any:
+    """As `tile_ranges`, for rows whose ranges follow no rule."""
+    sees_any = rows.start < rows.stop
+    stop = tl.max(tl.where(sees_any, rows.stop, 0))
+    any_row = KeyRange(tl.min(tl.where(sees_any, rows.start, stop)), stop)
+    every_row = KeyRange(tl.max(tl.where(exists, rows.start, 0)), tl.min(tl.where(exists, rows.stop, stop)))
+    return TileRanges(any_row, every_row)
+
+
+@triton.jit
 def sequence_range(mask: tl.tuple) -> Any:
     """The keys that some query of the sequence sees."""
     return KeyRange(row_range(mask, mask.q_len * 0).start, mask.k_len)
@@ -59,9 +90,15 @@ def most_keys(mask: tl.tuple) -> Any:
 
 
 @triton.jit
-def masked(scores: tl.tensor, first_key: tl.tensor, rows: tl.tuple) -> Any:
-    """`scores` of the keys from `first_key` on, with -inf outside each row's KeyRange."""
+def visible(first_key: tl.tensor, rows: tl.tuple, tree: tl.tuple, KEYS: tl.constexpr) -> Any:
+    """[rows, KEYS]: which keys from `first_key` on lie in each row's KeyRange, and are allowed by the Tree, if any."""
     count = tl.maximum(rows.stop - rows.start, 0).to(tl.uint32)
     # Unsigned, so that one comparison tests both ends.
-    offset = ((first_key - rows.start)[:, None] + tl.arange(0, scores.shape[1])[None, :]).to(tl.uint32)
-    return tl.where(offset < count[:, None], scores, -INFINITY)
+    offset = ((first_key - rows.start)[:, None] + tl.arange(0, KEYS)[None, :]).to(tl.uint32)
+    is_seen = offset < count[:, None]
+    if tree is not None:
+        column = (first_key - tree.first_new_key + tl.arange(0, KEYS))[None, :]
+        is_new = is_seen & tree.exists[:, None] & (column >= 0)
+        allows = tl.load(tree.rows[:, None] + column.to(tl.int64) * tree.column_stride, is_new, other=0)
+        is_seen &= (column < 0) | (allows != 0)
+    return is_seen

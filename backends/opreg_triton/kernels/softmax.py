@@ -23,6 +23,13 @@ class Scoring(NamedTuple):
     tanh_factor: tl.tensor | None
 
 
+class Alibi(NamedTuple):
+    """For each row."""
+
+    slope: tl.tensor
+    position: tl.tensor
+
+
 class Softmax(NamedTuple):
     accumulator: tl.tensor  # [rows, channels]: the values, weighted
     row_max: tl.tensor
@@ -58,6 +65,13 @@ def capped(products: tl.tensor, scoring: tl.tuple, MAY_APPROXIMATE: tl.constexpr
 
 
 @triton.jit
+def biased(scores: tl.tensor, scoring: tl.tuple, alibi: tl.tuple, first_key: tl.tensor) -> Any:
+    """`capped` scores with their factor, less ALiBi's penalty."""
+    distance = tl.abs((alibi.position - first_key)[:, None] - tl.arange(0, scores.shape[1])[None, :])
+    return scores * scoring.factor - (alibi.slope.to(scores.dtype) * LOG2_E)[:, None] * distance.to(scores.dtype)
+
+
+@triton.jit
 def lowest(SHAPE: tl.constexpr, DTYPE: tl.constexpr) -> Any:
     return tl.full(SHAPE, LOWEST_FLOAT64 if DTYPE.is_fp64() else LOWEST_FLOAT32, DTYPE)
 
@@ -75,9 +89,9 @@ def begin(ROWS: tl.constexpr, CHANNELS: tl.constexpr, DTYPE: tl.constexpr) -> An
 
 
 @triton.jit
-def weigh(state: tl.tuple, scores: tl.tensor, scoring: tl.tuple) -> Any:
-    row_max = tl.maximum(state.row_max, tl.max(scores, 1) * scoring.factor)
-    return Weights(weight(scores * scoring.factor, row_max[:, None]), weight(state.row_max, row_max), row_max)
+def weigh(state: tl.tuple, scores: tl.tensor, factor: tl.tensor) -> Any:
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1) * factor)
+    return Weights(weight(scores * factor, row_max[:, None]), weight(state.row_max, row_max), row_max)
 
 
 @triton.jit

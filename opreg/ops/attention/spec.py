@@ -19,9 +19,10 @@ from opreg.ops.attention.cases import backward, dense, merge, paged
 from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache import spec as kv_cache
 from opreg.ops.kv_cache.shapes import CacheShape
+from opreg_reference.mask import Mask, part
 
 DIFFERENTIABLE = ("query", "key", "value", "sinks")
-HEAD_DIMS = {"query": -2, "sinks": 0, "out": -2, "lse": -1}
+HEAD_DIMS = {"query": -2, "sinks": 0, "alibi_slopes": 0, "out": -2, "lse": -1}
 
 
 def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
@@ -36,6 +37,11 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
     if call.sinks:
         need_dtype("sinks", call.sinks, torch.float32, call.dtype)
         need_shape("sinks", call.sinks, heads)
+    if call.key_range:
+        validate_indices("key_range", call.key_range, *query.shape[:-2], 2)
+    if call.alibi_slopes:
+        need_dtype("alibi_slopes", call.alibi_slopes, torch.float32)
+        need_shape("alibi_slopes", call.alibi_slopes, heads)
     for name in ("out", "output", "grad_output"):
         if rows := call.arguments.get(name):
             need_dtype(name, rows, call.dtype)
@@ -165,6 +171,9 @@ def _validate_paged(call: Call) -> None:
     need_shape("query", call.query, "T", "Hq", "D")
     cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
     validate_options(call, cache.heads, call.value_cache.shape[-1])
+    if call.tree_mask:
+        need_dtype("tree_mask", call.tree_mask, torch.bool)
+        need_shape("tree_mask", call.tree_mask, call.query.shape[0], "M")
     validate_hints(max_q_len=batch.max_q_len, max_kv_len=batch.max_kv_len)
     validate_indices("batch.block_table", batch.block_table, "B", "max_blocks")
     sequences = batch.block_table.shape[0]
@@ -188,10 +197,21 @@ def _check_paged_indices(
         queries = batch.cu_seqlens_q.diff()
     room = f"block_table has {table.shape[1]} blocks of {block_size} for each sequence"
     need_range("batch.kv_lens", lengths, 0, table.shape[1] * block_size, room)
+    key_range, tree_mask = options["key_range"], options["tree_mask"]
+    if tree_mask is not None and len(queries) and (most := int(queries.max())) > tree_mask.shape[1]:
+        raise InvalidInputError(f"tree_mask has {tree_mask.shape[1]} columns, but a sequence has {most} queries")
     starts = torch.arange(table.shape[1], device=table.device) * block_size
     is_seen = (starts < lengths[:, None]) & (queries > 0)[:, None]
     if window is not None and window < table.shape[1] * block_size:
         is_seen &= starts + block_size > (lengths - queries - window + 1)[:, None]
+    if key_range is not None or tree_mask is not None:  # these may hide a block that does not exist
+        ends = [0, *queries.cumsum(0).tolist()]
+        for i in (is_seen & ((table < 0) | (table >= blocks))).any(dim=1).nonzero()[:, 0].tolist():
+            own = (part(rows, slice(ends[i], ends[i + 1])) for rows in (key_range, tree_mask))
+            seen_keys = Mask(
+                int(queries[i]), int(lengths[i]), table.device, options["causal"], window, *own
+            ).seen_keys()
+            is_seen[i] = torch.isin(starts // block_size, seen_keys.nonzero() // block_size)
     need_range("batch.block_table", table[is_seen], 0, blocks - 1, f"the cache has {blocks} blocks")
 
 

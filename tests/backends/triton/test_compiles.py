@@ -17,6 +17,7 @@ CALLS = [
     ("paged_attention", "decode, sinks", torch.float16, {"soft_cap": 1e30}),
     ("paged_attention", "latent attention", torch.bfloat16, {}),
     ("paged_attention", "head size 256", torch.bfloat16, {}),
+    ("paged_attention", "every mask", torch.bfloat16, {}),
     ("merge_attention", "plain", torch.bfloat16, {}),
 ]
 

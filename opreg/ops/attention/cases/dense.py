@@ -1,11 +1,12 @@
 """Cases of `attention`. Options vary at one head size, since backends compile a kernel for each size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
@@ -86,6 +87,33 @@ def _nan_before_the_window(inputs: Inputs) -> Arguments:
     return arguments
 
 
+def slopes(inputs: Inputs, heads: int) -> Tensor:
+    return inputs.tensor([2 ** (-8 * (head + 1) / heads) for head in range(heads)], torch.float32)
+
+
+def _biased(inputs: Inputs, **keywords: Any) -> Arguments:
+    return call(inputs, return_lse=True, **keywords) | {"alibi_slopes": slopes(inputs, 4)}
+
+
+def _ranged(inputs: Inputs, rule: Callable[[int], tuple[int, int]], tokens: int = 300, **keywords: Any) -> Arguments:
+    """`rule` gives the range of the query at a position."""
+    arguments = call(inputs, tokens, tokens, (2, 1), return_lse=True, **keywords)
+    return arguments | {"key_range": inputs.indices([rule(at) for at in range(tokens)], torch.int32)}
+
+
+def _random_ranges(inputs: Inputs, make: Callable[[Inputs], Arguments]) -> Arguments:
+    """Some are empty or reversed, and some reach past either end."""
+    arguments = make(inputs)
+    return arguments | {"key_range": inputs.integers(100, *arguments["query"].shape[:-2], 2).sub_(20)}
+
+
+def _nan_between_ranges(inputs: Inputs) -> Arguments:
+    arguments = call(inputs, 3, 300, return_lse=True)
+    for hidden in (slice(5), slice(20, 190), slice(260, None)):
+        arguments["key"][hidden] = arguments["value"][hidden] = torch.nan
+    return arguments | {"key_range": inputs.indices([[5, 20], [190, 260], [2**40, -(2**40)]])}
+
+
 def _bad_bounds(inputs: Inputs, name: str, bounds: Sequence[int]) -> Arguments:
     return _packed(inputs, [2, 3], [4, 6]) | {name: inputs.indices(bounds, torch.int32)}
 
@@ -122,6 +150,18 @@ ATTENTION = (
     Case("NaN before the window", _nan_before_the_window),
     Case("sinks", partial(_causal, sinks=True, soft_cap=2.0, return_lse=True)),
     Case("sinks, rows without keys", _sinks_in_the_dtype),
+    Case("two-sided window", partial(_ranged, rule=lambda at: (at - 100, at + 101))),
+    Case("chunks", partial(_ranged, rule=lambda at: (at // 96 * 96, 2**31 - 1), causal=True, window=80)),
+    Case("prefix model", partial(_ranged, rule=lambda at: (0, max(at + 1, 140)), sinks=True)),
+    Case("random ranges", partial(_random_ranges, make=partial(call, batch=[3], keys=70)), replay=True),
+    Case(
+        "random ranges, packed", spread(partial(_random_ranges, make=partial(_packed, q_lens=[9, 1], kv_lens=[40, 70])))
+    ),
+    Case("range of a decode", lambda inputs: call(inputs, None, 300) | {"key_range": inputs.indices([130, 290])}),
+    Case("NaN between ranges", _nan_between_ranges),
+    Case("ALiBi", partial(_biased, queries=70, keys=300, causal=True)),
+    Case("ALiBi on both sides, after the cap", partial(_biased, soft_cap=2.0, std=2.0)),
+    Case("batch-invariant", partial(_packed, q_lens=[1, 40], kv_lens=[300, 40], causal=True, batch_invariant=True)),
     Case("no keys", partial(call, keys=0, return_lse=True)),
     Case("zero tokens", partial(call, queries=0, return_lse=True)),
     Case("batch of sequences", partial(_causal, batch=[3], return_lse=True)),
@@ -144,6 +184,7 @@ ATTENTION = (
     _large("long prefill", partial(_causal, queries=1500, keys=2111, heads=(14, 2), return_lse=True)),
     _large("long window", partial(_causal, queries=1111, keys=1111, sizes=(64, 64), window=300, sinks=True)),
     _large("cap, many light keys", _many_light_keys),
+    _large("long chunks", partial(_ranged, rule=lambda at: (at // 1024 * 1024, at + 1), tokens=3000)),
     _large("70000 queries", partial(call, queries=70000, keys=3, heads=(1, 1))),
 )
 

@@ -108,6 +108,24 @@ def _tensor_scales(inputs: Inputs) -> Arguments:
     return call(inputs, cache_dtype=E5M2, layout="HND") | head_scales(inputs, 2)
 
 
+def _masked(inputs: Inputs, tree: int = 0, ranges: bool = False, alibi: bool = False, **keywords: Any) -> Arguments:
+    """`tree` is the width of a random tree mask."""
+    arguments = call(inputs, return_lse=True, **keywords)
+    tokens, heads, _ = arguments["query"].shape
+    return arguments | {
+        "tree_mask": inputs.tensor(inputs.integers(3, tokens, tree) > 0, torch.bool) if tree else None,
+        "key_range": inputs.integers(50, tokens, 2).mul_(inputs.indices([1, 4])).sub_(9) if ranges else None,
+        "alibi_slopes": dense.slopes(inputs, heads) if alibi else None,
+    }
+
+
+def _freed_blocks(inputs: Inputs, first_seen: int = 96) -> Arguments:
+    """As with Llama 4's chunks: the blocks before the last chunk have been given back."""
+    arguments = call(inputs, (150, 120), return_lse=True)
+    arguments["batch"].block_table[0, :6] = NO_BLOCK
+    return arguments | {"key_range": inputs.indices([[first_seen, 192], [0, 192]], torch.int32)}
+
+
 def _spoilt(inputs: Inputs, name: str, at: Any, values: Sequence[int], **keywords: Any) -> Arguments:
     arguments = call(inputs, return_lse=True, **keywords)
     indices = getattr(arguments["batch"], name)
@@ -125,6 +143,7 @@ def _past_32_bit_offsets(inputs: Inputs) -> Arguments:
 
 
 _mixed = partial(call, kv_lens=(70, 33, 45, 19), q_lens=(1, 33, 20, 1))
+_drafts = partial(_masked, kv_lens=(150, 7, 3, 70), q_lens=(7, 7, 5, 1))
 _long = partial(call, kv_lens=(2500, 777, 1, 4000, 130), q_lens=(1100, 1, 1, 3, 130), return_lse=True)
 _large = partial(Case, dtypes=dense.SIXTEEN_BITS, large=True)
 _bad = partial(Case, bad_indices=True)
@@ -142,6 +161,15 @@ PAGED_ATTENTION = (
     Case("decode, window", partial(call, kv_lens=(150, 3, 40), window=40)),
     Case("sinks", partial(_mixed, sinks=True, return_lse=True)),
     Case("decode, sinks", partial(call, kv_lens=(0, 150), sinks=True, return_lse=True)),
+    Case("tree of drafts", partial(_drafts, tree=7, padding=9), replay=True),
+    Case(
+        "wide tree, not causal", partial(_masked, kv_lens=(200, 45), q_lens=(70, 1), tree=80, causal=False, padding=2)
+    ),
+    Case("ranges", partial(_masked, kv_lens=(170, 33), q_lens=(40, 1), ranges=True, causal=False)),
+    Case("range past freed blocks", _freed_blocks),
+    Case("decode, ALiBi", partial(_masked, kv_lens=(300, 5), alibi=True)),
+    Case("every mask", spread(partial(_drafts, tree=8, ranges=True, alibi=True, window=100, soft_cap=3.0, sinks=True))),
+    Case("batch-invariant", partial(_mixed, batch_invariant=True)),
     Case("empty sequence", partial(call, kv_lens=(0, 5), return_lse=True)),
     Case("padded batch", partial(call, kv_lens=(9, 20, 3), q_lens=(2, 0, 3), padding=3, return_lse=True)),
     Case("more queries than keys", partial(call, kv_lens=(2, 0), q_lens=(5, 2), return_lse=True)),
@@ -168,8 +196,11 @@ PAGED_ATTENTION = (
         "bad block in a prefill",
         partial(_spoilt, name="block_table", at=([1], [0]), values=[99], q_lens=(1, 150), kv_lens=(5, 160)),
     ),
+    _bad("range over a freed block", partial(_freed_blocks, first_seen=95)),
+    _bad("tree too narrow", partial(_drafts, tree=5)),
     _bad("falling bounds", partial(_spoilt, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
     _large("long decode", partial(call, kv_lens=(33001, 1, 700, 0, 4096), heads=(8, 2), soft_cap=50.0)),
+    _large("long tree", partial(_masked, kv_lens=(9000, 300), q_lens=(8, 30), tree=30, heads=(8, 2))),
     _large("many sequences", partial(call, kv_lens=[7 * i % 300 for i in range(1100)], heads=(2, 1))),
     _large("long mix", partial(_long, heads=(14, 2))),
     _large("long mix, head size 256", partial(_long, sizes=(256, 256), soft_cap=50.0, block_size=64)),

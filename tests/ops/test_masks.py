@@ -1,0 +1,76 @@
+"""`key_range`, `tree_mask`, `alibi_slopes` and `batch_invariant`, beyond the parity matrix."""
+
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+import opreg
+from opreg import Inputs, InvalidInputError, PagedBatch, registry
+from opreg.ops.attention.cases import dense, paged
+from support import case_arguments, implementations, only, targets
+
+
+def taking(option):
+    """The backends of `paged_attention` that have the option."""
+    found = implementations("paged_attention")
+    return [each for each in targets("paged_attention", interpreter=True) if option in found[each.values[0]].parameters]
+
+
+@pytest.mark.parametrize(("backend", "device"), taking("tree_mask"))
+def test_random_ragged_batches_with_random_masks(backend, device):
+    draw, inputs = random.Random(0), Inputs(device, torch.float16)
+    for _ in range(4 if (backend, device) == ("triton", "cpu") else 24):
+        q_lens = draw.choices([0, 1, 2, 7, 70], k=draw.randint(1, 4))
+        kv_lens = [draw.randint(0, 400) for _ in q_lens]
+        scoring = draw.choice([{"causal": False}, {}, {"window": draw.randint(1, 200)}])
+        arguments = paged.call(inputs, kv_lens, q_lens, padding=draw.randint(0, 2), return_lse=True, **scoring)
+        tokens = len(arguments["query"])
+        masks = {
+            "key_range": inputs.integers(450, tokens, 2).sort().values - 25,
+            "tree_mask": inputs.integers(2, tokens, 70).bool(),
+            "alibi_slopes": dense.slopes(inputs, 4),
+        }
+        chosen = {name: masks[name] for name in draw.choice([["key_range"], ["tree_mask"], list(masks)])}
+        assert registry.get("paged_attention", backend=backend).check(**arguments | chosen) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(("backend", "device"), taking("batch_invariant"))
+def test_an_invariant_sequence_has_the_same_bits_alone_elsewhere_and_with_other_hints(backend, device, dtype):
+    kv_lens, q_lens = (9000 if device == "cuda" else 300, 40, 200), (1, 40, 3)
+    arguments = paged.call(Inputs(device, dtype), kv_lens, q_lens, batch_invariant=True, return_lse=True)
+    batch, blocks = arguments["batch"], len(arguments["key_cache"])
+    moved = {name: arguments[name].flip(0) for name in ("key_cache", "value_cache")}
+    with only(backend):
+        together = opreg.paged_attention(**arguments)
+        for i, (start, stop) in enumerate(pairwise(batch.cu_seqlens_q.tolist())):
+            bounds = None if stop - start == 1 else batch.cu_seqlens_q[i : i + 2] - start
+            own = PagedBatch(blocks - 1 - batch.block_table[i, None], batch.kv_lens[i, None], bounds, max_kv_len=1)
+            alone = opreg.paged_attention(**arguments | moved | {"query": arguments["query"][start:stop], "batch": own})
+            torch.testing.assert_close(alone, tuple(x[start:stop] for x in together), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("key_range", torch.Tensor.float, "must be int32 or int64"),
+        ("key_range", lambda x: x[1:], r"must be of shape \[20, 2\]"),
+        ("tree_mask", torch.Tensor.int, "must be bool"),
+        ("tree_mask", lambda x: x[1:], r"must be of shape \[20, M\]"),
+        ("tree_mask", lambda x: x[:, :6], "has 6 columns, but a sequence has 7 queries"),
+        ("alibi_slopes", torch.Tensor.half, "must be float32"),
+        ("alibi_slopes", lambda x: x[None], r"must be of shape \[4\]"),
+    ],
+)
+def test_a_bad_mask_is_refused_by_name(name, change, complaint):
+    arguments = case_arguments("paged_attention", "every mask")
+    with pytest.raises(InvalidInputError, match=f"{name} .*{complaint}"):
+        opreg.paged_attention(**arguments | {name: change(arguments[name])})
+
+
+def test_a_graph_that_was_recorded_before_these_options_still_runs():
+    query, key, value = torch.randn(3, 5, 2, 8)
+    released = (None, query, key, value, None, True, None, None, None, None, None, None, None, False)
+    assert torch.equal(torch.ops.opreg.attention(*released)[0], opreg.attention(query, key, value, causal=True))
