@@ -206,10 +206,10 @@ def attention(
         plain_from = tl.minimum(tl.cdiv(tl.maximum(seen.every_row.start - own.start, 0), KEYS), steps)
         plain_steps = tl.maximum((tl.minimum(seen.every_row.stop, own.stop) - own.start) // KEYS - plain_from, 0)
         for step in range(plain_from, plain_from + plain_steps):
-            state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, None, TRAITS)
+            state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, edge, False, TRAITS)
     for step in tl.range(steps - plain_steps, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
         first_key = own.start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
-        state = _step(state, q, source, first_key, scoring, alibi, edge, TRAITS)
+        state = _step(state, q, source, first_key, scoring, alibi, edge, True, TRAITS)
     if sinks is not None:
         sink = element(sinks, head, exists).to(tl.float32)
         state = with_sink(state, tl.where((task.part == 0) & (task.sequence < sequences), sink, -INFINITY))
@@ -264,11 +264,12 @@ def _step(
     scoring: tl.tuple,
     alibi: tl.tuple,
     edge: tl.tuple,
+    AT_EDGE: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> Any:
-    """Take in one tile of keys. Without an Edge, every row sees all of them."""
+    """Take in one tile of keys. Unless it is AT_EDGE, every row sees all of them."""
     DTYPE: tl.constexpr = q.channels.dtype
-    if edge is None:
+    if not AT_EDGE:
         exists = tl.full([TRAITS.tile_keys], 1, tl.int1)
     elif edge.loaded is None:
         is_seen = visible(first_key, edge.rows, edge.tree, TRAITS.tile_keys)
@@ -294,7 +295,7 @@ def _step(
         factor = tl.full([], 1, scores.dtype)
     if source.cache_blocks is not None:
         scores = tl.where(is_bad[None, :], float("nan"), scores)
-    if edge is not None:
+    if AT_EDGE:
         if edge.loaded is not None:
             is_seen = visible(first_key, edge.rows, None, TRAITS.tile_keys)
         scores = tl.where(is_seen, scores, -INFINITY)

@@ -2,7 +2,7 @@
 
 Triton turns every constant in a tuple into a tensor when the tuple is assigned, except None. So a field that is None
 switches code off at compile time, and all other constants travel in the kernel's traits. Triton 3.6 cannot return a
-tuple that holds None, so the caller builds those.
+tuple that holds None, so the caller builds those; nor can it compare one with None.
 """
 
 from typing import Any, NamedTuple
