@@ -46,6 +46,8 @@ def warmup(
         for report in shared.progress(reports, "building", len(steps))
         for why in report
     )
+    if not ready:
+        raise NoBackendError(f"nothing was built: the model calls none of {', '.join(op or ['the operators'])}")
     header = ("op", "device", "dtype", "backend")
     if as_json:
         shared.print_json([dict(zip(header, row, strict=True)) for row in ready])

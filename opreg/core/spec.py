@@ -144,6 +144,10 @@ class OpSpec:
         return {name: self.bundles.get(name) or hints.get(name, object) for name in self.signature.parameters}
 
     @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {name: parameter.default for name, parameter in self.signature.parameters.items()}
+
+    @cached_property
     def all_features(self) -> Mapping[str, Callable[[Call], bool]]:
         return {
             "strided": lambda call: not all(t.is_contiguous() for t in call.tensors.values()),

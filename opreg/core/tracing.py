@@ -155,6 +155,18 @@ class Size:
     def __abs__(self) -> "Size":
         return Size(self._trace, abs(self._value), f"abs({self._source})", self._sizes)
 
+    def __invert__(self) -> "Size":
+        return Size(self._trace, ~self._value, f"(~{self._source})", self._sizes)
+
+    def __round__(self, digits: int = 0) -> int:
+        return round(int(self), digits)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return operator.floordiv(other, self), operator.mod(other, self)
+
     def bit_length(self) -> int:
         return int(self).bit_length()
 

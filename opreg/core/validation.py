@@ -92,7 +92,7 @@ def check_writable(call: Call, written: Iterable[str]) -> None:
     for name in written:
         tensor = call.tensors[name]
         if _repeats_an_element(tensor):
-            kind = "an expanded view" if 0 in tensor.strides else "a view whose elements share memory"
+            kind = "an expanded view" if 0 in tensor.strides else "a view whose elements may share memory"
             need(False, name, kind, "writable: clone it first")
 
 

@@ -16,8 +16,8 @@ from opreg.core.call import Bundle, as_tuple, named_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
 from opreg.runtime import transforms
-from opreg.runtime.schema import Schema
-from opreg.runtime.staging import through_temporaries
+from opreg.runtime.schema import Inexpressible, Schema
+from opreg.runtime.staging import through_temporaries, with_copies
 
 _LIBRARY = torch.library.Library("opreg", "FRAGMENT")
 
@@ -32,8 +32,8 @@ class LibraryOp:
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
         try:
             self.schema = Schema(spec)
-        except KeyError as error:
-            self.obstacle: str | None = f"torch.library has no type for an argument annotated {error}"
+        except Inexpressible as error:
+            self.obstacle: str | None = str(error)
             return
         self.obstacle = None
         parameters, results = f"str? backend, {self.schema.declaration(())}", len(spec.results)
@@ -58,8 +58,9 @@ class LibraryOp:
         spec = self._spec
         if self.obstacle:
             raise InvalidInputError(f"{spec.name} runs only eagerly, on plain tensors: {self.obstacle}")
-        for name, tensor in named_tensors(arguments):
-            if tensor.requires_grad and torch.is_grad_enabled() and name not in self._differentiable and name != OUT:
+        learnt = [name for name, x in named_tensors(arguments) if x.requires_grad and torch.is_grad_enabled()]
+        for name in learnt:
+            if name not in self._differentiable and name != OUT:
                 raise InvalidInputError(
                     f"{spec.name}: {name} requires a gradient, which this operator does not compute; "
                     "detach it, or call under torch.no_grad() or torch.inference_mode()"
@@ -71,8 +72,22 @@ class LibraryOp:
             for cache in caches if torch.compiler.is_dynamo_compiling() else ():
                 torch._dynamo.mark_static(cache)
             if spec.apart and len(_storages(caches)) < len(caches):
-                return spec.apart(partial(self._record_part, backend), arguments)
+                return self._record_apart(backend, arguments, _copies)
+        elif spec.apart and len(caches) > 1 and any(map(transforms.is_functional, caches)):
+            return self._record_apart(backend, arguments, lambda rows: [tensor.clone() for tensor in rows])
+        if learnt and spec.gradient and not spec.gradient.is_linear and spec.destinations(arguments):
+            arguments = with_copies(arguments, self._differentiable)  # which are kept, and may be overwritten
         return self._record(backend, arguments)
+
+    def _record_apart(self, backend: str | None, arguments: Arguments, copy: Callable[..., list[Tensor]]) -> None:
+        """The rows to store may come from the caches, so all are read before the first part writes."""
+        spec = self._spec
+        assert spec.apart
+        if spec.primary not in spec.writes:  # otherwise its first part computes the rows
+            given = {name: x for name, x in named_tensors(arguments) if name in self._names and name not in spec.writes}
+            rows = [name for name, x in given.items() if x.is_floating_point() and x.dim() > 1]
+            arguments = arguments | dict(zip(rows, copy([given[name] for name in rows]), strict=True))
+        spec.apart(partial(self._record_part, backend), arguments)
 
     def _record(self, backend: str | None, arguments: Arguments) -> Any:
         return through_temporaries(self._spec, arguments, self._caches, partial(self._call_op, backend))
@@ -99,7 +114,7 @@ class LibraryOp:
 
     def _call_op(self, backend: str | None, arguments: Arguments) -> Any:
         spec = self._spec
-        values = [*self.schema.flatten(arguments), *(_token_of(arguments[name]) for name in spec.bundles)]
+        values = [*self.schema.flatten(arguments), *(_token_of(arguments[name]) for name in self.schema.bundles)]
         written = [arguments[name] for name in spec.writes]
         if not torch.compiler.is_dynamo_compiling() and any(
             x is not None and transforms.is_functional(x) for x in written
@@ -125,6 +140,7 @@ class LibraryOp:
         return tensors if number > 1 else tensors[0] if number else None
 
     def _forward(self, backend: str | None, *values: Any) -> Any:
+        transforms.refuse_tangents(self._spec)
         arguments = self.schema.unflatten(values)
         with torch.no_grad():
             return self._padded(self.fetch(backend)(**arguments), len(self._spec.results), arguments)
@@ -175,6 +191,7 @@ class LibraryOp:
         """`values` are the results' gradients, and then those of the forward call."""
         gradient, by_name = self._spec.gradient, dict(zip(self._spec.results, values, strict=False))
         assert gradient
+        transforms.refuse_tangents(self._spec)
         backend, arguments = values[len(by_name)], self.schema.unflatten(values[len(by_name) + 1 :])
         backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
         with torch.no_grad():
@@ -191,10 +208,12 @@ class LibraryOp:
         raise InvalidInputError(f"{self._spec.name}: its gradient has no gradient")
 
 
-def _define(name: str, parameters: str, results: int, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define(name: str, parameters: str, results: int | None, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """With `results` None, it returns a list."""
+    returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
     names = (name.replace("-", "_") + (f"_{serial}" if serial else "") for serial in count())
     free = next(name for name in names if not hasattr(torch.ops.opreg, name))
-    _LIBRARY.define(f"{free}({parameters}) -> ({', '.join(['Tensor'] * results)})", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.define(f"{free}({parameters}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(free, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opreg::{free}", fake, lib=_LIBRARY)
     return getattr(torch.ops.opreg, free).default
@@ -208,6 +227,12 @@ def _empty_beside(tensors: list[Tensor]) -> Tensor:
     return tensors[0].new_empty(0)
 
 
+def _contiguous_copies(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+# Opaque, since Inductor would compute a copy where it is used, after its source has been overwritten.
+_copies = _define("copies", "Tensor[] tensors", None, _contiguous_copies, _contiguous_copies)
 # Traced code cannot see storages, but it can see the length of this operator's result.
 _storages = _define("count_storages", "Tensor[] tensors", 1, _one_for_each_storage, _one_for_each_storage)
 # Opaque, so that a compiler cannot give two bundles the same buffer.

@@ -1,7 +1,7 @@
 """The slow path of a call: check it, choose an implementation, build it, and note what all that depended on."""
 
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opreg.config.policy import Policy
 from opreg.core import tracing
-from opreg.core.call import Call, TensorInfo, map_tensors, named_tensors
+from opreg.core.call import Call, TensorInfo, named_tensors
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, metadata_of
@@ -25,8 +25,10 @@ from opreg.runtime.fastpath import Layout, Precedent, Route, Routes, Run
 from opreg.runtime.implementation import REFERENCE, Implementation, qualified
 from opreg.runtime.library import LibraryOp
 from opreg.runtime.selection import Explanation, Selector
-from opreg.runtime.staging import without_destinations
+from opreg.runtime.staging import with_copies, without_destinations
 from opreg.runtime.state import state
+
+_LARGEST = torch.iinfo(torch.int64).max
 
 
 class Router:
@@ -39,18 +41,23 @@ class Router:
         self.selector, self.spec, self.memory = selector, selector.spec, state.new_memory()
         self._library, self._named = library, qualified(selector.backend, selector.variant)
         self._capturing, self._layout = capturing, Layout.of(self.spec)
+        self._counts = [name for name, hint in self.spec.annotations.items() if hint in (int, int | None)]
         self.call = fastpath.generate(self.spec, self, state.scope.get)
 
     def through_torch(self, arguments: Arguments) -> Any:
         """The way for calls that torch must see. torch.compile traces this."""
         if sharding.is_sharded(arguments):
             return sharding.call(partial(self.call, None), self.spec, arguments)
-        if transforms.is_differentiated(arguments):
+        if transforms.is_differentiated():
             return self._by_reference(arguments)
         if torch.compiler.is_dynamo_compiling():
             return self._library(self._named, arguments)
-        if self._library.obstacle and all(is_plain(tensor) for _, tensor in named_tensors(arguments)):
-            return self._by_reference(arguments)
+        if all(is_plain(tensor) for _, tensor in named_tensors(arguments)):
+            if self._library.obstacle:
+                return self._by_reference(arguments)
+            if not transforms.is_recording():  # torch would turn True into 1, and takes no int past 64 bits
+                check_option_types(self.spec, arguments)
+                arguments = arguments | {name: _LARGEST for name in self._counts if (arguments[name] or 0) > _LARGEST}
         try:
             return self._library(self._named, arguments)
         except (RuntimeError, AttributeError, TypeError) as error:
@@ -89,14 +96,14 @@ class Router:
         if _reads_values(policy, call):
             self._check_values(arguments)
         if copied := self._to_copy(arguments, overlaps):
-            arguments = without_destinations(_with_copies(arguments, copied))
+            arguments = without_destinations(self.spec, with_copies(arguments, copied))
             call = self.spec.describe(arguments)
         if any(pair <= set(caches_of(self.spec)) for pair in overlaps) and not self._writes_at_once(arguments):
-            arguments = _with_copies(arguments, caches_of(self.spec))
+            arguments = with_copies(arguments, caches_of(self.spec))
         return verification.bounded(self._build(policy, call)[0], arguments)
 
     def _by_reference(self, arguments: Arguments) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling() and not transforms.has_symbolic_sizes(arguments):
             call = self.spec.describe(arguments)
             rejected = {"all others": "torch's transform cannot see into a kernel"}
             why = Explanation(self.spec.name, str(call.device), dtype_name(call.dtype), REFERENCE, rejected)
@@ -159,7 +166,7 @@ class Router:
         spec = self.spec
         in_place, inputs = set(caches_of(spec)) - copied, copied - set(spec.writes)
         return staging.through_temporaries(
-            spec, arguments, in_place, lambda given: self.call(None, **_with_copies(given, inputs))
+            spec, arguments, in_place, lambda given: self.call(None, **with_copies(given, inputs))
         )
 
     def _writes_at_once(self, arguments: Arguments) -> bool:
@@ -235,10 +242,6 @@ def _reads_values(policy: Policy, call: Call) -> bool:
     """Whether indices are checked. Reading them from a GPU synchronises, which a capture forbids."""
     asked = policy["check_indices"] and not call.capturing and call.device.type != "meta"
     return bool(asked or call.device.type == "cpu")
-
-
-def _with_copies(arguments: Arguments, names: Collection[str]) -> Arguments:
-    return arguments | map_tensors(Tensor.clone, {name: arguments[name] for name in names})
 
 
 def _until_passed(guard: Callable[[Arguments], object]) -> Callable[[Arguments], None]:

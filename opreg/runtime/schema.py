@@ -11,9 +11,14 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from opreg.core.call import Bundle
-from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec
+from opreg.core.spec import Arguments, OpSpec
+from opreg.runtime.staging import switched_off
 
 _TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+
+
+class Inexpressible(Exception):
+    """Why an operator cannot be one of torch's."""
 
 
 class Slot(NamedTuple):
@@ -35,15 +40,18 @@ class Slot(NamedTuple):
 
 
 class Schema:
-    """`out` and `inplace` have no slots: results are always new. Raises KeyError for a type that torch lacks."""
+    """`out` and `inplace` have no slots: results are always new."""
 
     def __init__(self, spec: OpSpec) -> None:
-        self._bundles = dict(spec.bundles)
-        self._fixed = {name: value for name, value in ((OUT, None), (INPLACE, False)) if name in spec.annotations}
+        self.bundles = {name: hint for name, hint in spec.annotations.items() if _is_bundle(hint)}
+        self._fixed = switched_off(spec)
+        returned = typing.get_type_hints(spec.reference).get("return")
+        if typing.get_origin(returned) is tuple and len(typing.get_args(returned)) > len(spec.results):
+            raise Inexpressible("its spec must name each of its `results`")
         annotations = {name: hint for name, hint in spec.annotations.items() if name not in self._fixed}
         self.slots = list(_slots(annotations))
         # The last slots have defaults, so that a program exported before an option was added still runs.
-        defaults = (spec.signature.parameters[slot.argument].default for slot in reversed(self.slots))
+        defaults = (spec.defaults[slot.argument] for slot in reversed(self.slots))
         found = list(takewhile(lambda value: value is None or value is False, defaults))[::-1]
         last = self.slots[len(self.slots) - len(found) :]
         self._defaults = [None if slot.is_tensor else value for slot, value in zip(last, found, strict=True)]
@@ -54,7 +62,7 @@ class Schema:
         slots = [f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots]
         for number, default in enumerate(self._defaults, start=len(slots) - len(self._defaults)):
             slots[number] += f"={default}"
-        return ", ".join([*slots, *(f"Tensor? {name}_token=None" for name in self._bundles)])
+        return ", ".join([*slots, *(f"Tensor? {name}_token=None" for name in self.bundles)])
 
     def flatten(self, arguments: Arguments) -> list[Any]:
         values = []
@@ -68,21 +76,25 @@ class Schema:
         """The bundles' tokens may follow the slots' values, or torch may leave out the last that are defaults."""
         if missing := max(len(self.slots) - len(values), 0):
             values = [*values, *self._defaults[-missing:]]
-        arguments: Arguments = {name: {} for name in self._bundles}
+        arguments: Arguments = {name: {} for name in self.bundles}
         for slot, value in zip(self.slots, values, strict=False):
             home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)
             if home.get(name) is None:
                 home[name] = value
-        bundles = {name: kind(**arguments[name]) for name, kind in self._bundles.items()}
+        bundles = {name: kind(**arguments[name]) for name, kind in self.bundles.items()}
         for bundle, token in zip(bundles.values(), values[len(self.slots) :], strict=False):
             if token is not None:
                 vars(bundle)["plans"] = vars(token).setdefault("plans", {})
         return arguments | bundles | self._fixed
 
 
+def _is_bundle(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Bundle)
+
+
 def _slots(annotations: Mapping[str, Any], bundle: str | None = None) -> Iterator[Slot]:
     for name, hint in annotations.items():
-        if isinstance(hint, type) and issubclass(hint, Bundle):
+        if _is_bundle(hint):
             yield from _slots(hint.annotations(), name)
             continue
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
@@ -95,6 +107,7 @@ def _slots(annotations: Mapping[str, Any], bundle: str | None = None) -> Iterato
 
 def _type_name(hint: Any) -> str:
     origin, options = typing.get_origin(hint), typing.get_args(hint)
-    if origin is Literal:
-        return _TYPES[type(options[0])]
-    return f"{_TYPES[options[0]]}[]" if origin is Sequence else _TYPES[hint]
+    element = type(options[0]) if origin is Literal else options[0] if origin is Sequence else hint
+    if element not in _TYPES:
+        raise Inexpressible(f"torch.library has no type for an argument annotated {element}")
+    return _TYPES[element] + "[]" * (origin is Sequence)

@@ -1,7 +1,7 @@
 """Running a call through temporaries, for arguments that a kernel cannot be given as they are.
 
 Every way of calling gives one answer for overlapping arguments: all inputs are read before anything is written,
-and then the results are stored in the order of the arguments.
+then the caches are written, and then the other results are stored, each in the order of the arguments.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.core.call import Call, TensorInfo, as_tuple
+from opreg.core.call import Call, TensorInfo, as_tuple, map_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec
 
@@ -19,7 +19,7 @@ def through_temporaries(
 ) -> Any:
     """`run` a call that changes only the arguments `in_place`, then copy its results to the other written ones."""
     copied = [name for name in spec.writes if name not in in_place and arguments[name] is not None]
-    given = without_destinations(arguments) | {name: arguments[name].clone() for name in copied}
+    given = without_destinations(spec, arguments) | {name: arguments[name].clone() for name in copied}
     returned = run(given)
     results, destinations = list(as_tuple(returned)), spec.destinations(arguments)
     for name, result in zip(spec.results, results, strict=False):
@@ -33,8 +33,20 @@ def through_temporaries(
     return tuple(results) if isinstance(returned, tuple) else results[0] if results else None
 
 
-def without_destinations(arguments: Arguments) -> Arguments:
-    return arguments | {name: off for name, off in ((OUT, None), (INPLACE, False)) if name in arguments}
+def without_destinations(spec: OpSpec, arguments: Arguments) -> Arguments:
+    """The call that returns new tensors. An `out` that must be given is replaced by a copy."""
+    required = [OUT] if OUT in arguments and OUT not in spec.writes and OUT not in switched_off(spec) else []
+    return with_copies(arguments, required) | switched_off(spec)
+
+
+def switched_off(spec: OpSpec) -> Arguments:
+    """The values of `out` and `inplace` with which results are new tensors."""
+    off: Arguments = {INPLACE: False} if INPLACE in spec.annotations else {}
+    return off | ({OUT: None} if spec.defaults.get(OUT, ...) is None and OUT not in spec.writes else {})
+
+
+def with_copies(arguments: Arguments, names: Collection[str]) -> Arguments:
+    return arguments | map_tensors(lambda tensor: tensor.clone(), {name: arguments[name] for name in names})
 
 
 def is_lazy(tensor: Tensor) -> bool:

@@ -7,13 +7,15 @@ import torch
 from torch import DispatchKey, Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import TorchFunctionMode
 
 from opreg.core import validation
 from opreg.core.call import named_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, OpSpec, caches_of
 from opreg.runtime import metadata
-from opreg.runtime.staging import through_temporaries
+from opreg.runtime.staging import through_temporaries, with_copies
 
 
 def _keys(*names: str) -> list[Any]:
@@ -50,18 +52,53 @@ def has_tangent(arguments: Arguments) -> bool:
     return any(forward_ad.unpack_dual(tensor).tangent is not None for _, tensor in named_tensors(arguments))
 
 
-def is_differentiated(arguments: Arguments) -> bool:
+def is_differentiated() -> bool:
     """Whether derivatives are wanted in a way that a registered backward pass does not serve."""
-    if torch.compiler.is_dynamo_compiling():
+    if may_have_tangents() or torch.compiler.is_dynamo_compiling():
         return may_have_tangents()
-    kinds = {interpreter.key() for interpreter in get_interpreter_stack() or ()}
-    return bool(kinds & {TransformType.Grad, TransformType.Jvp}) or (may_have_tangents() and has_tangent(arguments))
+    return any(interpreter.key() == TransformType.Grad for interpreter in get_interpreter_stack() or ())
+
+
+def refuse_tangents(spec: OpSpec) -> None:
+    """For the kernel of `torch.ops.opreg.NAME`, which only a recorded graph calls under forward AD."""
+    if may_have_tangents():
+        raise InvalidInputError(
+            f"{spec.name}: forward-mode AD cannot see into a recorded call; apply it to the Python function instead"
+        )
+
+
+def is_recording() -> bool:
+    """Whether a tracer other than torch.compile's is making a graph."""
+    return get_proxy_mode() is not None or torch._C._is_tracing()
+
+
+def has_symbolic_sizes(arguments: Arguments) -> bool:
+    return any(isinstance(size, torch.SymInt) for _, tensor in named_tensors(arguments) for size in tensor.shape)
+
+
+class _WithoutReadingValues(TorchFunctionMode):
+    """A tracer would keep what `tolist` gives as constants, without a word."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.tolist:
+            raise RuntimeError("its derivative depends on the values of its indices, which a graph cannot record")
+        return function(*args, **(kwargs or {}))
 
 
 def by_reference(spec: OpSpec, arguments: Arguments) -> Any:
     """The reference is plain torch, so torch can differentiate and trace it in every way."""
+    if spec.writes:  # under a transform, there is no telling which inputs overlap them
+        written = [*spec.writes, *spec.destinations(arguments)]
+        arguments = with_copies(arguments, [name for name in arguments if name not in written])
+
+    def run(given: Arguments) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not is_recording():
+            return spec.reference(**given)
+        with _WithoutReadingValues():
+            return spec.reference(**given)
+
     try:
-        return through_temporaries(spec, arguments, caches_of(spec), lambda given: spec.reference(**given))
+        return through_temporaries(spec, arguments, caches_of(spec), run)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -166,6 +166,7 @@ def test_after_warmup_a_new_process_compiles_nothing(device, gemma, tmp_path):
         ("tune --tokens 0", "--tokens is '0'"),
         ("tune --output .", "not a regular file"),
         ("bench --backend nobody", "unknown backend"),
+        ("warmup --op attention_backward", "nothing was built"),
         ("warmup --cache-dtype int4", "unknown cache dtype"),
     ],
 )

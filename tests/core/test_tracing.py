@@ -57,3 +57,8 @@ def test_a_size_that_is_kept_past_its_trace_cannot_be_used():
     kept, _ = traced(lambda tokens: tokens + 1, (7,))
     with pytest.raises(RuntimeError, match=r"keep int\(size\) instead"):
         range(kept)
+
+
+@pytest.mark.parametrize("compute", [lambda n: divmod(n, 4), lambda n: divmod(30, n), lambda n: ~n, round])
+def test_a_size_computes_like_an_int(compute):
+    assert compute(Trace([7]).size(0)) == compute(7)

@@ -70,7 +70,7 @@ def test_two_processes_build_once(source):
         subprocess.Popen([sys.executable, "-c", LOAD, source, *COMMAND], stderr=subprocess.PIPE, text=True)
         for _ in range(2)
     ]
-    assert sum(process.communicate()[1].count("building") for process in processes) == 1
+    assert sum(process.communicate()[1].count(f"building {source.name}") for process in processes) == 1
     assert [process.returncode for process in processes] == [0, 0]
 
 

@@ -26,7 +26,7 @@ def test_the_example_equals_one_process_and_builds_each_kernel_once(tmp_path):
     errors = [float(error) for error in re.findall(r"from one process (\S+)", run.stdout)]
     assert len(errors) == 2
     assert max(errors) < 1e-5
-    assert run.stderr.count("opreg: building") == len(list(tmp_path.glob("*.so")))
+    assert run.stderr.count("opreg: building") == len(list(tmp_path.rglob("*.so")))
 
 
 def test_every_operator_takes_sharded_heads_and_refuses_other_placements():
@@ -43,6 +43,8 @@ def check_on_this_rank():
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     for op, spec in state.catalog.specs().items():
+        if spec.is_backward:  # it gets each rank's own tensors
+            continue
         plain = case_arguments(op)
         dims = {
             name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None

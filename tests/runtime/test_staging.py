@@ -1,4 +1,4 @@
-"""Arguments that overlap: all inputs are read first, and the results are stored in the order of the arguments."""
+"""Arguments that overlap: all inputs are read first, then the caches are written, then the other results."""
 
 import random
 
@@ -124,7 +124,7 @@ def test_views_said_to_interleave_share_no_element():
 
 def test_a_written_view_is_refused_only_if_its_own_elements_share_memory():
     buffer, table = torch.randn(16), torch.randn(3, 2)
-    with pytest.raises(InvalidInputError, match="query is a view whose elements share memory"):
+    with pytest.raises(InvalidInputError, match="query is a view whose elements may share memory"):
         opreg.rope(torch.arange(3), buffer.as_strided((3, 2), (1, 1)), None, 2, table, inplace=True)
     woven = buffer.as_strided((3, 2), (2, 3))
     expected = reference.rope(torch.arange(3), woven, None, 2, table)[0]

@@ -28,7 +28,7 @@ def batch(width):
         ({"scale": 0.0}, "positive scale"),
         ({"scale": 1e-38}, "needs a scale"),
         ({"scale": 1e9}, "needs a scale"),
-        ({"soft_cap": 1e-38}, "needs a soft_cap"),
+        ({"soft_cap": 1e-30}, "needs a soft_cap"),
         ({"soft_cap": 3e38}, "needs a soft_cap"),
     ],
 )
