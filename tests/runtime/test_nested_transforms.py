@@ -40,7 +40,7 @@ def test_a_tracer_never_keeps_index_values_as_constants(derivative):
         make_fx(derivative(packed))(ROWS, torch.tensor([0, 2, 6]))
 
 
-def test_a_gradient_is_traced_with_symbolic_sizes():
+def test_a_gradient_is_traced_with_symbolic_sizes(either_call_path):
     gradient = gradient_of(lambda query: opreg.attention(query, query, query))
     assert_close(make_fx(gradient, tracing_mode="symbolic")(ROWS)(ROWS * 2), gradient(ROWS * 2))
 

@@ -75,7 +75,8 @@ struct Metadata {
 
   void add_tensor(int64_t index, const c10::TensorImpl& tensor) {
     const c10::DispatchKeySet keys = tensor.key_set();
-    if (keys.has(c10::DispatchKey::Python)) {  // a subclass, whose sizes may be symbols
+    // Asking a subclass or a tracer's stand-in for its sizes would run Python.
+    if (keys.has(c10::DispatchKey::Python) || tensor.has_symbolic_sizes_strides()) {
       PyErr_SetString(PyExc_TypeError, "not a plain tensor");
       throw PythonError();
     }
