@@ -18,15 +18,24 @@ from opreg.core.inputs import Inputs
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
 from opreg.runtime.operators import (
+    act_and_mul,
+    act_and_mul_backward,
+    add_rms_norm,
     attention,
     attention_backward,
+    copy_blocks,
+    kv_cache_read,
     kv_cache_write,
     merge_attention,
+    mla_cache_write,
     mrope,
     paged_attention,
     registry,
+    rms_norm,
+    rms_norm_backward,
     rope,
     rope_kv_write,
+    rope_mla_write,
 )
 
 __version__ = "0.1.0"
@@ -47,17 +56,26 @@ __all__ = [
     "RotaryEmbedding",
     "Tolerance",
     "UnknownOpError",
+    "act_and_mul",
+    "act_and_mul_backward",
+    "add_rms_norm",
     "attention",
     "attention_backward",
+    "copy_blocks",
     "get_rope",
+    "kv_cache_read",
     "kv_cache_write",
     "merge_attention",
+    "mla_cache_write",
     "mrope",
     "paged_attention",
     "registry",
     "reshape_and_cache",
+    "rms_norm",
+    "rms_norm_backward",
     "rope",
     "rope_kv_write",
+    "rope_mla_write",
 ]
 
 

@@ -1,4 +1,4 @@
-"""A plugin: the backend "aten", on torch's own fused kernels, and the operator `rms_norm`.
+"""A plugin: the backend "aten", on torch's own fused kernels, and the operator `layer_norm`.
 
 After `pip install examples/plugin`, both show in `opreg info`, `opreg parity` and `opreg tune`.
 """
@@ -29,9 +29,9 @@ def attention(query: Tensor, key: Tensor, value: Tensor, *, causal: bool = False
 
 
 def reference(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
-    """Divide each row of x [T, D] by its root mean square, and multiply it by weight [D]."""
-    wide = x.double()
-    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps) * weight).to(x.dtype)
+    """Give each row of x [T, D] mean 0 and variance 1, and multiply it by weight [D]."""
+    centred = x.double() - x.double().mean(dim=-1, keepdim=True)
+    return (centred * torch.rsqrt(centred.square().mean(dim=-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 
 def validate(call: Call) -> None:
@@ -45,7 +45,7 @@ def example(inputs: Inputs, tokens: int = 5, size: int = 64, std: float = 1.0) -
 
 registry.declare(
     OpSpec(
-        "rms_norm",
+        "layer_norm",
         reference,
         primary="x",
         validate=validate,
@@ -59,6 +59,6 @@ registry.declare(
 )
 
 
-@registry.implement("rms_norm", backend="aten")
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
-    return functional.rms_norm(x, weight.shape, weight, eps)
+@registry.implement("layer_norm", backend="aten")
+def layer_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, eps=eps)

@@ -126,7 +126,7 @@ def _explanations(
     except (InvalidInputError, RuntimeError, TypeError):  # a plugin's workload may need values
         found = calls(torch.device("cpu"))
     if not found:
-        raise InvalidInputError(f"this model never calls {spec.name}; --sections tells mrope from rope")
+        raise InvalidInputError(f"this model never calls {spec.name}; mrope needs --sections, and MLA --latent-size")
     for arguments in found:
         check_types(spec, arguments)
         check_call(spec, call := metadata_of(spec, arguments, device))

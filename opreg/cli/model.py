@@ -19,6 +19,10 @@ from opreg.layers.table import RopeSpec
 
 MOST_TOKENS = 2**20
 CACHE_DTYPES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+# By opreg's names and transformers'.
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"} | dict.fromkeys(
+    ("gelu_tanh", "gelu_pytorch_tanh", "gelu_new"), "gelu_tanh"
+)
 
 
 @dataclass(frozen=True)
@@ -33,16 +37,32 @@ class Model:
         return [replace(layer, tokens=tokens) for layer in self.layers]
 
 
-class _Attention(BaseModel):
-    """What a config says of attention, beyond RoPE."""
+class _Layer(BaseModel):
+    """What a config says of a layer, beyond RoPE."""
 
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     attn_logit_softcapping: Positive | None = None
     sliding_window: Whole = 0
     use_sliding_window: bool = True
+    kv_lora_rank: Count | None = None
+    hidden_size: Count | None = None
+    intermediate_size: Any = None  # a list in a few families
+    hidden_act: Any = None
+    hidden_activation: Any = None
     dtype: str | None = None
     torch_dtype: str = "bfloat16"
+
+    def beyond_attention(self) -> dict[str, Any]:
+        """The fields of a workload that the config settles."""
+        names = (str(name) for name in (self.hidden_activation, self.hidden_act))
+        found = {
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.intermediate_size if isinstance(self.intermediate_size, int) else None,
+            "activation": next((ACTIVATIONS[name] for name in names if name in ACTIVATIONS), None),
+            "latent_size": self.kv_lora_rank,
+        }
+        return {name: value for name, value in found.items() if value}
 
 
 def _option(help: str, **limits: Any) -> Any:
@@ -55,7 +75,7 @@ def model(
     kv_heads: Annotated[int | None, _option("By default 8.", min=1, max=1024)] = None,
     head_size: Annotated[list[int] | None, _option("Repeat it for several. By default 128.", min=2, max=1024)] = None,
     rotary_dim: Annotated[int | None, _option("By default the head size.", min=2, max=1024)] = None,
-    gptj: Annotated[bool, _option("Pair adjacent lanes.")] = False,
+    gptj: Annotated[bool, _option("Pair adjacent elements.")] = False,
     sections: Annotated[str | None, _option("MRoPE's, such as 16,24,24.")] = None,
     interleaved: Annotated[bool, _option("MRoPE's axes take turns.")] = False,
     qk_norm: Annotated[bool, _option("Normalise each query and key head.")] = False,
@@ -66,7 +86,13 @@ def model(
     layout: Annotated[str, _option("The cache's: NHD or HND.")] = "NHD",
     block_size: Annotated[int, _option("The cache's.", min=1, max=4096)] = 16,
     context: Annotated[int, _option("The keys that a decoded token attends to.", min=1, max=MOST_TOKENS)] = 1024,
+    latent_size: Annotated[int | None, _option("MLA's, such as 512.", min=1, max=4096)] = None,
+    hidden_size: Annotated[int | None, _option("By default 4096.", min=1, max=2**17)] = None,
+    intermediate_size: Annotated[int | None, _option("By default 14336.", min=1, max=2**18)] = None,
+    activation: Annotated[str | None, _option("The gate's: silu, gelu or gelu_tanh.")] = None,
 ) -> Model:
+    if activation and activation.lower() not in ACTIVATIONS:
+        raise InvalidInputError(unknown("activation", activation, ACTIVATIONS))
     if cache_dtype and cache_dtype.lower() not in CACHE_DTYPES:
         raise InvalidInputError(unknown("cache dtype", cache_dtype, CACHE_DTYPES))
     if layout.upper() not in ("NHD", "HND"):
@@ -85,6 +111,10 @@ def model(
         "layout": layout.upper(),
         "block_size": block_size,
         "context": context,
+        "latent_size": latent_size,
+        "hidden_size": hidden_size,
+        "intermediate_size": intermediate_size,
+        "activation": activation and ACTIVATIONS[activation.lower()],
     }
     given = {name: value for name, value in given.items() if value} | ({"is_neox": False} if gptj else {})
     base = _from_config(model_config) if model_config else Model([Workload()], "bfloat16")
@@ -94,12 +124,12 @@ def model(
 
 def _from_config(path: Path) -> Model:
     with reading(path) as keys:
-        attention = validated(_Attention, keys)
+        attention = validated(_Layer, keys)
         layers = dict.fromkeys(_layers(ModelConfig.of(keys), attention))
     return Model(list(layers), attention.dtype or attention.torch_dtype)
 
 
-def _layers(config: ModelConfig, attention: _Attention) -> Iterator[Workload]:
+def _layers(config: ModelConfig, attention: _Layer) -> Iterator[Workload]:
     window = (attention.use_sliding_window and attention.sliding_window) or None
     tables = config.tables()
     # A workload has no angles, so a config need not settle them.
@@ -121,4 +151,5 @@ def _layers(config: ModelConfig, attention: _Attention) -> Iterator[Workload]:
                 soft_cap=attention.attn_logit_softcapping,
                 window=window if "sliding" in kind else None,
                 sinks=config.model_type == "gpt_oss",
+                **attention.beyond_attention(),
             )

@@ -100,6 +100,8 @@ class OpSpec:
     apart: has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
         overlap and, under torch.compile, those that are views of one tensor
     caches_agree: given the arguments, whether caches that overlap get the same values wherever they do
+    may_alias: two arguments, one of them written, that every implementation takes as the very same view. Other
+        overlaps go through temporaries
     gradient: the backward pass, for an operator without `writes`
     head_dims: given the arguments, the dimension of heads in each argument and result that has one
     bundles: the class of each argument that is a bundle
@@ -128,6 +130,7 @@ class OpSpec:
     allocate: Callable[..., Any] | None = None
     apart: Callable[[Run, Arguments], None] | None = None
     caches_agree: Callable[[Arguments], bool] | None = None
+    may_alias: Sequence[str] = ()
     gradient: Gradient | None = None
     head_dims: Callable[[Arguments], Mapping[str, int]] | None = None
     bundles: Mapping[str, type[Bundle]] = field(default_factory=dict)
@@ -186,7 +189,7 @@ def check_declaration(spec: OpSpec) -> None:
         ("primary", [spec.primary], parameters),
         ("written argument", spec.writes, parameters),
         ("cache", spec.caches, spec.writes),
-        ("argument", spec.anywhere, parameters),
+        ("argument", [*spec.anywhere, *spec.may_alias], parameters),
     ):
         if strangers := [name for name in names if name not in known]:
             raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")

@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class Workload:
-    """One kind of attention layer, in a step of `tokens` tokens."""
+    """One kind of decoder layer, in a step of `tokens` tokens."""
 
     query_heads: int = 32
     kv_heads: int = 8
@@ -26,3 +26,7 @@ class Workload:
     block_size: int = 16
     context: int = 1024  # the keys that a decoded token attends to
     tokens: int = 1
+    hidden_size: int = 4096
+    intermediate_size: int = 14336
+    activation: str = "silu"
+    latent_size: int | None = None  # of MLA's cache, beside a key of `rotary_dim`

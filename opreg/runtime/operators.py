@@ -120,6 +120,42 @@ class AttentionBackward(Operator):
     __call__ = staticmethod(reference.attention_backward)
 
 
+class MlaCacheWrite(Operator):
+    __call__ = staticmethod(reference.mla_cache_write)
+
+
+class RopeMlaWrite(Operator):
+    __call__ = staticmethod(reference.rope_mla_write)
+
+
+class KvCacheRead(Operator):
+    __call__ = staticmethod(reference.kv_cache_read)
+
+
+class CopyBlocks(Operator):
+    __call__ = staticmethod(reference.copy_blocks)
+
+
+class RmsNorm(Operator):
+    __call__ = staticmethod(reference.rms_norm)
+
+
+class AddRmsNorm(Operator):
+    __call__ = staticmethod(reference.add_rms_norm)
+
+
+class RmsNormBackward(Operator):
+    __call__ = staticmethod(reference.rms_norm_backward)
+
+
+class ActAndMul(Operator):
+    __call__ = staticmethod(reference.act_and_mul)
+
+
+class ActAndMulBackward(Operator):
+    __call__ = staticmethod(reference.act_and_mul_backward)
+
+
 class Choice(TypedDict, total=False):
     backend: str | None
     variant: str | None
@@ -147,6 +183,24 @@ class TypedRegistry(Registry):
         @overload
         def get(self, op: Literal["attention_backward"], **choice: Unpack[Choice]) -> AttentionBackward: ...
         @overload
+        def get(self, op: Literal["mla_cache_write"], **choice: Unpack[Choice]) -> MlaCacheWrite: ...
+        @overload
+        def get(self, op: Literal["rope_mla_write"], **choice: Unpack[Choice]) -> RopeMlaWrite: ...
+        @overload
+        def get(self, op: Literal["kv_cache_read"], **choice: Unpack[Choice]) -> KvCacheRead: ...
+        @overload
+        def get(self, op: Literal["copy_blocks"], **choice: Unpack[Choice]) -> CopyBlocks: ...
+        @overload
+        def get(self, op: Literal["rms_norm"], **choice: Unpack[Choice]) -> RmsNorm: ...
+        @overload
+        def get(self, op: Literal["add_rms_norm"], **choice: Unpack[Choice]) -> AddRmsNorm: ...
+        @overload
+        def get(self, op: Literal["rms_norm_backward"], **choice: Unpack[Choice]) -> RmsNormBackward: ...
+        @overload
+        def get(self, op: Literal["act_and_mul"], **choice: Unpack[Choice]) -> ActAndMul: ...
+        @overload
+        def get(self, op: Literal["act_and_mul_backward"], **choice: Unpack[Choice]) -> ActAndMulBackward: ...
+        @overload
         def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
         def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
 
@@ -161,3 +215,12 @@ attention: Attention = built_in("attention")
 paged_attention: PagedAttention = built_in("paged_attention")
 merge_attention: MergeAttention = built_in("merge_attention")
 attention_backward: AttentionBackward = built_in("attention_backward")
+mla_cache_write: MlaCacheWrite = built_in("mla_cache_write")
+rope_mla_write: RopeMlaWrite = built_in("rope_mla_write")
+kv_cache_read: KvCacheRead = built_in("kv_cache_read")
+copy_blocks: CopyBlocks = built_in("copy_blocks")
+rms_norm: RmsNorm = built_in("rms_norm")
+add_rms_norm: AddRmsNorm = built_in("add_rms_norm")
+rms_norm_backward: RmsNormBackward = built_in("rms_norm_backward")
+act_and_mul: ActAndMul = built_in("act_and_mul")
+act_and_mul_backward: ActAndMulBackward = built_in("act_and_mul_backward")

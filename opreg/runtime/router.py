@@ -153,7 +153,7 @@ class Router:
         neighbours = [(names[first], names[second], sizes([distance])[0]) for first, second, distance in found]
         facts = plain.device, plain.dtype, MappingProxyType(traced), bool(self._capturing)
         check_call(self.spec, call := TracedCall(*facts, _trace=trace, _plain_arguments=plain.arguments))
-        return trace, call, staging.overlaps(call, self.spec.written(call), neighbours)
+        return trace, call, staging.overlaps(self.spec, call, neighbours)
 
     def _to_copy(self, arguments: Arguments, overlaps: list[set[str]]) -> set[str]:
         """The arguments that a kernel cannot be given as they are. Of an overlap, one is enough, and never a cache."""

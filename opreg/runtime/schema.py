@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from opreg.core.call import Bundle
 from opreg.core.spec import Arguments, OpSpec
 from opreg.runtime.staging import switched_off
 
-_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str"}
+_TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
 
 
 class Inexpressible(Exception):

@@ -54,17 +54,25 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
-def overlaps(call: Call, written: Collection[str], neighbours: Iterable[tuple[str, str, int]]) -> list[set[str]]:
-    """The pairs of arguments that may share an element which the call writes.
+def overlaps(spec: OpSpec, call: Call, neighbours: Iterable[tuple[str, str, int]]) -> list[set[str]]:
+    """The pairs of arguments that may share an element which the call writes, other than as the spec allows.
 
     neighbours: two names, and by how many bytes the second begins after the first
     """
+    written = spec.written(call)
     return [
         {first, second}
         for first, second, distance in neighbours
         if (first in written or second in written)
+        and not (
+            {first, second} == set(spec.may_alias) and _coincide(call.tensors[first], call.tensors[second], distance)
+        )
         and not _interleave(call.tensors[first], call.tensors[second], distance)
     ]
+
+
+def _coincide(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
+    return distance == 0 and first.strides == second.strides
 
 
 def _interleave(first: TensorInfo, second: TensorInfo, distance: int) -> bool:

@@ -1,17 +1,30 @@
 """What each operator means, in plain, slow torch. A function's signature here is its operator's."""
 
+from opreg_reference.activation import act_and_mul, act_and_mul_backward
 from opreg_reference.attention import attention, attention_backward, merge_attention, paged_attention
+from opreg_reference.cache_copy import copy_blocks, kv_cache_read
 from opreg_reference.kv_cache import kv_cache_write
+from opreg_reference.mla import mla_cache_write, rope_mla_write
+from opreg_reference.norm import add_rms_norm, rms_norm, rms_norm_backward
 from opreg_reference.rope import mrope, rope
 from opreg_reference.rope_kv_write import rope_kv_write
 
 __all__ = [
+    "act_and_mul",
+    "act_and_mul_backward",
+    "add_rms_norm",
     "attention",
     "attention_backward",
+    "copy_blocks",
+    "kv_cache_read",
     "kv_cache_write",
     "merge_attention",
+    "mla_cache_write",
     "mrope",
     "paged_attention",
+    "rms_norm",
+    "rms_norm_backward",
     "rope",
     "rope_kv_write",
+    "rope_mla_write",
 ]

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, python
+from support import DATA, ROOT, python
 
 
 def install(source, tmp_path):
@@ -46,14 +46,14 @@ def command(environment, *arguments):
 
 def test_a_plugins_backend_and_operator_show_in_info_parity_and_tune(with_plugin, tmp_path):
     operators = command(with_plugin, "info")["operators"]
-    assert operators["rms_norm"]["aten"]["gap"] is operators["attention"]["aten"]["gap"] is None
+    assert operators["layer_norm"]["aten"]["gap"] is operators["attention"]["aten"]["gap"] is None
     cells = command(with_plugin, "parity", "--backend", "aten")
-    assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "rms_norm"}
+    assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "layer_norm"}
     tuned = command(
         with_plugin,
         "tune",
         "--op",
-        "rms_norm,attention",
+        "layer_norm,attention",
         "--tokens",
         8,
         "--context",
@@ -63,16 +63,16 @@ def test_a_plugins_backend_and_operator_show_in_info_parity_and_tune(with_plugin
     )
     assert {each["op"] for each in tuned["measurements"] if each["backend"] == "aten" and each["microseconds"]} == {
         "attention",
-        "rms_norm",
+        "layer_norm",
     }
 
 
 def test_a_kernel_author_gets_the_matrix_with_one_helper_and_compile_for_nothing(with_plugin, tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import torch\nfrom opreg import registry\nfrom opreg.testing import parity_test\n"
-        "test_parity = parity_test('aten', ops=['rms_norm'], devices=['cpu'])\n"
+        "test_parity = parity_test('aten', ops=['layer_norm'], devices=['cpu'])\n"
         "def test_compiles():\n"
-        "    op, x = registry.get('rms_norm'), torch.randn(3, 8)\n"
+        "    op, x = registry.get('layer_norm'), torch.randn(3, 8)\n"
         "    compiled = torch.compile(lambda: op(x, x[0]), fullgraph=True, backend='aot_eager')\n"
         "    assert torch.equal(compiled(), op(x, x[0]))\n"
     )
@@ -80,6 +80,24 @@ def test_a_kernel_author_gets_the_matrix_with_one_helper_and_compile_for_nothing
         "10 passed"
         in python("-m", "pytest", "-q", "--rootdir", tmp_path, tmp_path / "test_mine.py", **with_plugin).stdout
     )
+
+
+def test_the_released_plugin_keeps_its_rms_norm_beside_the_built_in_one(tmp_path):
+    environment = install(DATA / "release-0.1.0" / "plugin", tmp_path)
+    cells = command(environment, "parity", "--backend", "aten")
+    assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "rms_norm"}
+    run = python(
+        "-c",
+        "import opreg, torch\n"
+        "x, weight = torch.tensor([[2.0, -2.0]]), torch.ones(2)\n"
+        "theirs = opreg.registry.get('rms_norm')\n"
+        "print(theirs.explain(x, weight).backend, theirs(x, weight, eps=0.0).tolist())\n"
+        "with opreg.registry.use(prefer=['torch'], strict=True):\n"
+        "    print(opreg.rms_norm(x, weight, 0.0, weight_offset=1.0).tolist())\n",
+        **environment,
+    )
+    assert run.stdout.splitlines() == ["aten [[1.0, -1.0]]", "[[2.0, -2.0]]"], run.stderr
+    assert run.stderr.count("opreg.rms_norm stays the built-in one") == 1
 
 
 def test_a_plugin_that_fails_to_import_is_reported_and_harms_nothing(tmp_path):

@@ -19,7 +19,7 @@ from support import case_arguments, only, targets
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "either_call_path")
 SPECS = state.catalog.specs()
-MODEL = Workload(query_heads=4, kv_heads=2)
+MODEL = Workload(query_heads=4, kv_heads=2, hidden_size=128, intermediate_size=256, latent_size=512)
 STEPPED = [op for op, spec in SPECS.items() if spec.workload]
 
 
@@ -143,7 +143,7 @@ def test_a_strangers_validate_is_obeyed_at_every_size(selections):
 
 @pytest.mark.parametrize("op", SPECS)
 def test_the_trace_numbers_sizes_as_the_reader_does(op):
-    for case in (case for case in SPECS[op].cases if not case.large):
+    for case in (case for case in SPECS[op].cases if not case.large and torch.float16 in case.dtypes):
         arguments, layout = case_arguments(op, case.name, dtype=torch.float16), Layout.of(SPECS[op])
         _, sizes = metadata.read(layout.writable, *layout.values(arguments))
         assert memoryview(sizes).cast("q").tolist() == registry.get(op)._router._checked(arguments)[0].values

@@ -48,7 +48,7 @@ def test_each_is_importable_and_is_what_the_registry_returns(op):
 def test_its_docstring_names_its_arguments_and_its_example_runs(op):
     text, parameters = getattr(opreg, op).__doc__, list(inspect.signature(getattr(opreg, op)).parameters)
     described = re.findall(r"^ +(\w+): ", text, re.MULTILINE)
-    assert described == (parameters[: parameters.index("soft_cap")] if SPECS[op].is_backward else parameters)
+    assert described == (parameters[: parameters.index("soft_cap")] if op == "attention_backward" else parameters)
     results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, {}, op, None, None))
     assert (results.failed, results.attempted > 2) == (0, True)
 

@@ -26,6 +26,10 @@ TANGLES = [
     ("rope_kv_write", "plain", ("value", "key_cache", "value_cache")),
     ("attention", "views and out", ("query", "key", "value", "out")),
     ("paged_attention", "views and out", ("query", "out")),
+    ("rope_mla_write", "plain", ("query_pe", "latent", "cache")),
+    ("rms_norm", "out", ("x", "weight", "out")),
+    ("add_rms_norm", "in place", ("x", "residual")),
+    ("act_and_mul", "out", ("x", "out")),
 ]
 
 
@@ -94,7 +98,8 @@ def test_check_takes_overlapping_arguments_and_leaves_them_alone(tangle):
 def test_the_views_that_engines_pass_are_never_copied(op, scratch_registry, monkeypatch):
     monkeypatch.delattr(Router, "_staged")
     for case in (case for case in SPECS[op].cases if not case.large and not case.bad_indices):
-        registry.get(op, backend="reference")(**case_arguments(op, case.name, dtype=torch.float16))
+        dtype = torch.float16 if torch.float16 in case.dtypes else case.dtypes[0]
+        registry.get(op, backend="reference")(**case_arguments(op, case.name, dtype=dtype))
 
 
 def test_a_latent_cache_is_written_by_one_kernel(scratch_registry):

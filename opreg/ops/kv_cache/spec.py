@@ -1,6 +1,7 @@
 """`kv_cache_write` and `rope_kv_write`, and what every operator on a paged cache demands of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +15,13 @@ from opreg.core.spec import Arguments, OpSpec, Run, Tolerance
 from opreg.core.validation import FLOAT32, need, need_dtype, need_range, need_shape
 from opreg.ops.kv_cache.cases import rope_write, write
 from opreg.ops.kv_cache.shapes import CacheShape
+from opreg.ops.norm.spec import validate_weights
 from opreg.ops.rope import spec as rope
 from opreg.ops.rope.shapes import count_heads, token_shape
 from opreg_reference.kv_cache import gather
 
 
-def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int | str) -> CacheShape:
+def validate_caches(call: Call, heads: int | str, key_size: int | str, value_size: int | str) -> CacheShape:
     """Check both caches and their scales. A size given as a name is free."""
 
     def need_cache(name: str, blocks: int | str, block_size: int | str, h: int | str, d: int | str) -> None:
@@ -33,15 +35,19 @@ def validate_caches(call: Call, heads: int | str, key_size: int, value_size: int
     shape = CacheShape.of(call.key_cache, call.layout)
     need_cache("value_cache", shape.blocks, shape.block_size, shape.heads, value_size)
     for name in ("k_scale", "v_scale"):
-        if (scale := call.arguments[name]) is None:
-            continue
-        need(call.key_cache.dtype in FLOAT8, name, scale, "None: only a float8 cache has a scale")
-        if isinstance(scale, TensorInfo):
-            need_dtype(name, scale, torch.float32)
-            need(scale.shape in ((), (1,), (shape.heads,)), name, scale, "of shape [1] or [{}]", shape.heads)
-        else:
-            need(FLOAT32.tiny <= scale <= FLOAT32.max, name, scale, "a positive, finite float32")
+        validate_scale(call, name, call.key_cache, shape.heads)
     return shape
+
+
+def validate_scale(call: Call, name: str, cache: TensorInfo, heads: int) -> None:
+    if (scale := call.arguments[name]) is None:
+        return
+    need(cache.dtype in FLOAT8, name, scale, "None: only a float8 cache has a scale")
+    if isinstance(scale, TensorInfo):
+        need_dtype(name, scale, torch.float32)
+        need(scale.shape in ((), (1,), (heads,)), name, scale, "one number, or one for each of {} KV heads", heads)
+    else:
+        need(FLOAT32.tiny <= scale <= FLOAT32.max, name, scale, "a positive, finite float32")
 
 
 def validate_slots(call: Call, tokens: int) -> None:
@@ -50,29 +56,42 @@ def validate_slots(call: Call, tokens: int) -> None:
     need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, "of shape [{}] or shorter", tokens)
 
 
-def _check_write(slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any) -> None:
+def check_slots_and_scales(
+    slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any
+) -> None:
     check_scales(k_scale, v_scale)
-    slots = math.prod(CacheShape.of(key_cache, layout)[:2])
+    check_slots(slot_mapping, math.prod(CacheShape.of(key_cache, layout)[:2]))
+
+
+def check_slots(slot_mapping: Tensor, slots: int) -> None:
     need_range("slot_mapping", slot_mapping, None, slots - 1, f"the cache has {slots} slots")
 
 
 def check_scales(k_scale: float | Tensor | None, v_scale: float | Tensor | None) -> None:
+    check_scale("k_scale", k_scale)
+    check_scale("v_scale", v_scale)
+
+
+def check_scale(name: str, scale: float | Tensor | None) -> None:
     """A tensor is held to the same range as a number. This reads its values."""
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
-        for value in scale.flatten().tolist() if isinstance(scale, Tensor) else ():
-            need(FLOAT32.tiny <= value <= FLOAT32.max, name, f"a tensor that holds {value}", "positive and finite")
+    for value in scale.flatten().tolist() if isinstance(scale, Tensor) else ():
+        need(FLOAT32.tiny <= value <= FLOAT32.max, name, f"a tensor that holds {value}", "positive and finite")
 
 
-def touched_blocks(arguments: Arguments) -> Arguments:
+def with_touched_blocks(arguments: Arguments, caches: Sequence[str], blocks: int, block_size: int) -> Arguments:
     """The same write into caches that hold only block 0 and the blocks that it touches."""
     slots = arguments["slot_mapping"]
-    blocks, block_size = CacheShape.of(arguments["key_cache"], arguments["layout"])[:2]
     is_written = (slots >= 0) & (slots < blocks * block_size)
     touched = torch.cat([slots.new_zeros(1), slots.where(is_written, 0) // block_size])
     kept, renumbered = touched.unique(return_inverse=True)
     moved = (renumbered[1:] * block_size + slots % block_size).where(is_written, slots)
-    caches = {name: gather(arguments[name], kept) for name in ("key_cache", "value_cache")}
-    return {**arguments, **caches, "slot_mapping": moved.to(slots.dtype)}
+    compact = {name: gather(arguments[name], kept) for name in caches}
+    return {**arguments, **compact, "slot_mapping": moved.to(slots.dtype)}
+
+
+def _touched_blocks(arguments: Arguments) -> Arguments:
+    shape = CacheShape.of(arguments["key_cache"], arguments["layout"])
+    return with_touched_blocks(arguments, ("key_cache", "value_cache"), shape.blocks, shape.block_size)
 
 
 def write_apart(run: Run, arguments: Arguments) -> None:
@@ -123,14 +142,14 @@ KV_CACHE_WRITE = OpSpec(
     primary="key",
     cases=write.KV_CACHE_WRITE,
     validate=_validate_write,
-    check_indices=_check_write,
+    check_indices=check_slots_and_scales,
     results=(),
     writes=("key_cache", "value_cache"),
     caches=("key_cache", "value_cache"),
     tolerance=lambda call, output: Tolerance(same_bits=True),
     features={"value_size": caches_differ_in_size},
     workload=write.workload,
-    compact=touched_blocks,
+    compact=_touched_blocks,
     apart=write_apart,
     caches_agree=_values_are_keys,
     head_dims=lambda arguments: {"key": 1, "value": 1} | cache_head_dims(arguments),
@@ -150,16 +169,12 @@ def _validate_fused(call: Call) -> None:
     value_heads = count_heads("value", call.value, tokens, value_size)
     need(value_heads == heads, "value", call.value, "{} heads of {}, like value_cache", heads, value_size)
     validate_slots(call, tokens[0])
-    for name in ("q_norm", "k_norm"):
-        if weight := call.arguments[name]:
-            need_dtype(name, weight, torch.float32, call.dtype)
-            need_shape(name, weight, call.head_size)
-    need(0 <= call.eps <= FLOAT32.max, "eps", call.eps, "a finite float32, and not negative")
+    validate_weights(call, call.head_size, "q_norm", "k_norm")
 
 
 def _check_fused_indices(**arguments: Any) -> None:
     rope.check_positions(**arguments)
-    _check_write(**arguments)
+    check_slots_and_scales(**arguments)
 
 
 def _fused_tolerance(call: Call, output: str) -> Tolerance:
@@ -200,7 +215,7 @@ ROPE_KV_WRITE = OpSpec(
     tolerance=_fused_tolerance,
     features={"value_size": caches_differ_in_size},
     workload=rope_write.workload,
-    compact=touched_blocks,
+    compact=_touched_blocks,
     apart=_rotate_and_write_apart,
     head_dims=lambda arguments: {"query": 1, "key": 1, "value": 1} | cache_head_dims(arguments),
     symbolic=True,

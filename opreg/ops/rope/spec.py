@@ -16,15 +16,21 @@ from opreg.ops.rope import cases, gradient
 from opreg.ops.rope.shapes import count_heads, token_shape
 
 
-def validate_rotation(call: Call) -> None:
-    positions, table, sections = call.positions, call.cos_sin_cache, call.arguments.get("sections")
-    need_dtype("positions", positions, *INDICES)
-    need(call.head_size > 0, "head_size", call.head_size, "positive")
+def validate_table(call: Call, head_size: int) -> None:
+    table = call.cos_sin_cache
     need_dtype("cos_sin_cache", table, torch.float32, call.dtype)
     need_shape("cos_sin_cache", table, "max_position", "rotary_dim")
     rows, rotary_dim = table.shape
-    fits = rows > 0 and rotary_dim % 2 == 0 and 0 < rotary_dim <= call.head_size
-    need(fits, "cos_sin_cache", table, "of 1 or more rows, and of an even width up to {}", call.head_size)
+    fits = rows > 0 and rotary_dim % 2 == 0 and 0 < rotary_dim <= head_size
+    need(fits, "cos_sin_cache", table, "of 1 or more rows, and of an even width up to {}", head_size)
+
+
+def validate_rotation(call: Call) -> None:
+    positions, sections = call.positions, call.arguments.get("sections")
+    need_dtype("positions", positions, *INDICES)
+    need(call.head_size > 0, "head_size", call.head_size, "positive")
+    validate_table(call, call.head_size)
+    rotary_dim = call.cos_sin_cache.shape[1]
     if sections is None:
         need(positions.ndim in (1, 2), "positions", positions, "of shape [T] or [B, S]")
     else:

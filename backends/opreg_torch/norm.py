@@ -1,0 +1,52 @@
+"""RMSNorm and its backward pass."""
+
+import torch
+from torch import Tensor
+
+from opreg_torch.claims import implement
+
+
+def _inverse_rms(rows: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps)
+
+
+def _float_rows(x: Tensor) -> Tensor:
+    """A new, contiguous tensor: the order of a row's sum would depend on its strides and its alignment."""
+    return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+@implement("rms_norm", features=["strided"])
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+    rows = _float_rows(x)
+    return rows.mul_(_inverse_rms(rows, eps)).mul_(weight.float() + weight_offset).to(x.dtype)
+
+
+@implement("add_rms_norm", features=["strided"])
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
+) -> tuple[Tensor, Tensor]:
+    summed = residual.add_(x) if inplace else (x + residual).contiguous()
+    normed = rms_norm(summed, weight, eps, weight_offset=weight_offset)
+    return x.copy_(normed) if inplace else normed, summed
+
+
+@implement("rms_norm_backward", features=["strided"])
+def rms_norm_backward(
+    x: Tensor,
+    weight: Tensor,
+    grad_output: Tensor,
+    grad_summed: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    unit, gradient = _float_rows(x), _float_rows(grad_output)
+    factor = _inverse_rms(unit, eps)
+    unit *= factor
+    grad_weight = (gradient * unit).view(-1, x.shape[-1]).sum(dim=0)
+    gradient *= weight.float() + weight_offset
+    gradient -= unit * (gradient * unit).mean(dim=-1, keepdim=True)
+    gradient *= factor
+    if grad_summed is not None:
+        gradient += grad_summed
+    return gradient.to(x.dtype), grad_weight.to(weight.dtype)

@@ -1,0 +1,1 @@
+"""The gate of an MLP: `act_and_mul` and its backward pass."""

@@ -1,0 +1,1 @@
+"""RMSNorm: `rms_norm`, `add_rms_norm` and their backward pass."""

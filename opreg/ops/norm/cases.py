@@ -1,0 +1,105 @@
+"""Cases of the norms. Most serve all three operators: `rows` makes each argument that has the shape of `x`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg.core.inputs import Inputs
+from opreg.core.spec import Arguments, Case
+from opreg.core.workload import Workload
+from opreg.ops.makers import fused, misaligned, spread
+
+SIZE = 128
+
+
+def call(
+    inputs: Inputs,
+    shape: Sequence[int] = (7, SIZE),
+    *,
+    names: Sequence[str] = ("x",),
+    rows: Callable[[Inputs], Tensor] | None = None,
+    weight_dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Arguments:
+    made = {name: rows(inputs) if rows else inputs.normal(*shape) for name in names}
+    return made | {"weight": inputs.normal(made["x"].shape[-1], dtype=weight_dtype)} | options
+
+
+def _of_mixed_sizes(inputs: Inputs) -> Tensor:
+    """Squares beyond float16's range, squares below it, and a row of zeros."""
+    factors = torch.tensor([[3000.0], [1e-4], [0.0], [1.0]], device=inputs.device)
+    return inputs.tensor(inputs.normal(4, SIZE, dtype=torch.float32) * factors)
+
+
+def _with_nan(inputs: Inputs) -> Tensor:
+    rows = inputs.normal(4, SIZE)
+    rows[1, 5] = torch.nan
+    return rows
+
+
+def _past_32_bit_offsets(inputs: Inputs) -> Tensor:
+    return inputs.empty(3, 2**30 + 64)[:, :SIZE].copy_(inputs.normal(3, SIZE))
+
+
+def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
+    return (
+        Case("plain", make),
+        Case("a model's width", partial(make, shape=(3, 4096)), replay=True),
+        Case("a width that is no power of two", partial(make, shape=(2, 3, 2304), eps=1e-5)),
+        Case("odd width", partial(make, shape=(5, 333))),
+        Case("one row of one element", partial(make, shape=(1,), eps=0.5)),
+        Case("a very wide row", partial(make, shape=(2, 70000)), dtypes=[torch.float16]),
+        Case("Gemma's offset", partial(make, weight_offset=1.0)),
+        Case("float32 weights, large eps", partial(make, weight_dtype=torch.float32, eps=0.5)),
+        Case("heads of a fused QKV", partial(make, rows=lambda inputs: fused(inputs, 7, SIZE, 5, 2, 2)[0])),
+        Case("heads before tokens", partial(make, rows=lambda inputs: inputs.normal(2, 5, 3, SIZE).transpose(1, 2))),
+        Case("five dimensions", partial(make, shape=(2, 1, 3, 2, SIZE))),
+        Case("large, small and zero rows", partial(make, rows=_of_mixed_sizes)),
+        Case("NaN stays in its row", partial(make, rows=_with_nan)),
+        Case("misaligned", misaligned(make)),
+        Case("gaps between elements", spread(make)),
+        Case("zero tokens", partial(make, shape=(0, SIZE))),
+        Case("70000 tokens", partial(make, shape=(70000, SIZE)), large=True),
+        Case("3000 wide tokens", partial(make, shape=(3000, 4096)), large=True),
+    )
+
+
+def _onto_itself(inputs: Inputs) -> Arguments:
+    _, key, _ = fused(inputs, 7, SIZE, 4, 2, 2)
+    return call(inputs) | {"x": key, "out": key}
+
+
+RMS_NORM = (
+    *_cases(call),
+    Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(7, 3 * SIZE)[:, SIZE:-SIZE]}),
+    Case("out is x", _onto_itself),
+    Case("one row for all tokens", partial(call, rows=lambda inputs: inputs.normal(SIZE).expand(3, -1))),
+    Case("past 32-bit offsets", partial(call, rows=_past_32_bit_offsets), dtypes=[torch.float16], large=True),
+)
+
+fused_call = partial(call, names=("x", "residual"))
+
+ADD_RMS_NORM = (
+    *_cases(fused_call),
+    Case("in place", partial(fused_call, shape=(3, 4096), inplace=True), replay=True),
+    Case("in place, odd width", partial(fused_call, shape=(5, 333), inplace=True)),
+    Case("in place, very wide", partial(fused_call, shape=(2, 70000), inplace=True), dtypes=[torch.float16]),
+    Case("in place, with gaps", spread(partial(fused_call, inplace=True))),
+)
+
+RMS_NORM_BACKWARD = (
+    *_cases(partial(call, names=("x", "grad_output"))),
+    Case("after an addition", partial(call, shape=(300, SIZE), names=("x", "grad_output", "grad_summed"))),
+    Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(7, SIZE)}),
+)
+
+
+def workload(inputs: Inputs, model: Workload) -> Arguments:
+    return call(inputs, (model.tokens, model.hidden_size))
+
+
+def fused_workload(inputs: Inputs, model: Workload) -> Arguments:
+    return fused_call(inputs, (model.tokens, model.hidden_size), inplace=True)

@@ -1,0 +1,96 @@
+"""RMSNorm: float32 arithmetic, one rounding."""
+
+import torch
+from torch import Tensor
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+) -> Tensor:
+    """Divide each row by its root mean square, and multiply it by the weights.
+
+    Args:
+        x: `[..., D]`, such as hidden states `[T, D]` or heads `[T, H, D]`.
+        weight: `[D]`, in float32 or the dtype of `x`.
+        eps: Added to the mean square.
+        weight_offset: Added to each weight, in float32. It is 1 for Gemma.
+        out: Write the result here. It may be `x` itself.
+
+    Returns:
+        `x / sqrt(mean(x * x) + eps) * (weight_offset + weight)`, like `x`. It has gradients for `x` and `weight`.
+
+    Example:
+        >>> import torch, opreg
+        >>> x = torch.tensor([[2.0, -2.0]])
+        >>> opreg.rms_norm(x, torch.tensor([3.0, 5.0]), eps=0.0).tolist()
+        [[3.0, -5.0]]
+    """
+    rows = x.float()
+    normed = rows * torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps) * (weight_offset + weight.float())
+    return normed.to(x.dtype).contiguous() if out is None else out.copy_(normed)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Add a block's output to the residual stream, and apply the next block's RMSNorm, in one launch.
+
+    Args:
+        x: `[..., D]`.
+        residual: Of the shape and the dtype of `x`.
+        weight: As for `rms_norm`.
+        eps: As for `rms_norm`.
+        weight_offset: As for `rms_norm`.
+        inplace: Write `normed` into `x`, and `summed` into `residual`.
+
+    Returns:
+        `(normed, summed)`. `summed` is `x + residual`, and `normed` is `rms_norm(summed)` to the bit. They have
+        gradients for `x`, `residual` and `weight`.
+
+    Example:
+        >>> import torch, opreg
+        >>> x, residual = torch.tensor([[1.0, 1.0]]), torch.tensor([[1.0, -3.0]])
+        >>> [result.tolist() for result in opreg.add_rms_norm(x, residual, torch.ones(2), eps=0.0)]
+        [[[1.0, -1.0]], [[2.0, -2.0]]]
+    """
+    summed = (x + residual).contiguous()
+    normed = rms_norm(summed, weight, eps, weight_offset=weight_offset)
+    return (x.copy_(normed), residual.copy_(summed)) if inplace else (normed, summed)
+
+
+def rms_norm_backward(
+    x: Tensor,
+    weight: Tensor,
+    grad_output: Tensor,
+    grad_summed: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `rms_norm` and `add_rms_norm`. Autograd calls it; the options are theirs.
+
+    Args:
+        x: What was normalised: the `x` of `rms_norm`, or the `summed` of `add_rms_norm`.
+        weight: As in the forward call.
+        grad_output: The gradient of the normed result, like `x`.
+        grad_summed: The gradient of `summed`, like `x`; or None.
+        eps: As in the forward call.
+        weight_offset: As in the forward call.
+
+    Returns:
+        The gradients of `x` and of `weight`, in their dtypes.
+
+    Example:
+        >>> import torch, opreg
+        >>> x, grad_output = torch.tensor([[2.0, -2.0]]), torch.tensor([[4.0, 0.0]])
+        >>> [gradient.tolist() for gradient in opreg.rms_norm_backward(x, torch.ones(2), grad_output, eps=0.0)]
+        [[[1.0, 1.0]], [4.0, 0.0]]
+    """
+    factor = torch.rsqrt(x.double().square().mean(dim=-1, keepdim=True) + eps)
+    unit = x * factor
+    grad_unit = grad_output * (weight_offset + weight.double())
+    grad_x = factor * (grad_unit - unit * (grad_unit * unit).mean(dim=-1, keepdim=True))
+    if grad_summed is not None:
+        grad_x = grad_x + grad_summed
+    grad_weight = (grad_output * unit).reshape(-1, x.shape[-1]).sum(dim=0)
+    return grad_x.to(x.dtype).contiguous(), grad_weight.to(weight.dtype)
