@@ -80,11 +80,12 @@ __all__ = [
 
 
 if TYPE_CHECKING:
+    from opreg import flash_attn as flash_attn
     from opreg import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """`opreg.transformers` is imported when it is first used, since that imports transformers."""
-        if name != "transformers":
+        """The adapters are imported when they are first used, since one imports transformers."""
+        if name not in ("flash_attn", "transformers"):
             raise AttributeError(f"module 'opreg' has no attribute {name!r}")
-        return import_module("opreg.transformers")
+        return import_module(f"opreg.{name}")

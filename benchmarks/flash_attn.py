@@ -1,0 +1,71 @@
+"""The host's time that `opreg.flash_attn` adds to the direct call of the operators, on inputs too small to matter."""
+
+import timeit
+from collections.abc import Callable, Iterator
+
+import torch
+
+from benchmarks.eager import DEVICE
+from opreg import PagedBatch, attention, kv_cache_write, paged_attention
+from opreg.core import machine
+from opreg.flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+ROUNDS, CALLS = 200, 50
+
+Call = Callable[[], torch.Tensor]
+
+
+def rows() -> Iterator[tuple[str, Call, Call]]:
+    """A name, the adapter's call, and the direct one, whose indices were made beforehand."""
+    qkv = torch.randn(2, 1, 3, 1, 64, device=DEVICE).bfloat16()
+    q, k, v = qkv.unbind(2)
+    q3, k3, v3 = qkv[:, 0].unbind(1)
+    keys, values = torch.randn(2, 2, 16, 1, 64, device=DEVICE).bfloat16()
+    ends = torch.arange(3, dtype=torch.int32, device=DEVICE)
+    table, lengths = ends[:2, None], ends[1:]
+    slots, longer = table[:, 0] * 16 + lengths, lengths + 1
+
+    def decode(kv_lens: torch.Tensor = lengths) -> torch.Tensor:
+        return paged_attention(q3, keys, values, PagedBatch(table, kv_lens))
+
+    def append_and_decode() -> torch.Tensor:
+        kv_cache_write(k3, v3, keys, values, slots)
+        return decode(longer)
+
+    yield "`flash_attn_func`", lambda: flash_attn_func(q, k, v, causal=True), lambda: attention(q, k, v, causal=True)
+    yield (
+        "`flash_attn_qkvpacked_func`",
+        lambda: flash_attn_qkvpacked_func(qkv, causal=True),
+        lambda: attention(*qkv.unbind(2), causal=True),
+    )
+    yield (
+        "`flash_attn_varlen_func`",
+        lambda: flash_attn_varlen_func(q3, k3, v3, ends, ends, 1, 1, causal=True),
+        lambda: attention(q3, k3, v3, causal=True, cu_seqlens_q=ends, cu_seqlens_k=ends, max_q_len=1, max_kv_len=1),
+    )
+    yield (
+        "`flash_attn_with_kvcache`, block table",
+        lambda: flash_attn_with_kvcache(q, keys, values, cache_seqlens=lengths, block_table=table),
+        decode,
+    )
+    yield "The same, no table", lambda: flash_attn_with_kvcache(q, keys, values, cache_seqlens=lengths), decode
+    yield (
+        "The same, appending",
+        lambda: flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=lengths),
+        append_and_decode,
+    )
+
+
+@torch.inference_mode()
+def main() -> None:
+    print(f"{machine.hardware(DEVICE)}, torch {torch.__version__}; microseconds a call, in the best round\n")
+    print("| Call | Direct | Added |\n|---|--:|--:|")
+    for name, *calls in rows():
+        torch.testing.assert_close(*(call().flatten() for call in calls))
+        rounds = [[timeit.timeit(call, number=CALLS) * 1e6 / CALLS for call in calls] for _ in range(ROUNDS)]
+        adapted, direct = map(min, zip(*rounds, strict=True))
+        print(f"| {name} | {direct:.1f} | {adapted - direct:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

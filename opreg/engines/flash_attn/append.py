@@ -1,0 +1,85 @@
+"""Rotating a step's new tokens, and storing them in the caches. No index is read on the host."""
+
+import torch
+from torch import Tensor
+
+from opreg.core.errors import InvalidInputError
+from opreg.core.validation import need_range
+from opreg.engines.flash_attn.options import bad_shape
+from opreg.runtime.operators import kv_cache_write, rope
+
+
+def check_before_writing(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, lengths: int | Tensor, table: Tensor, slopes: Tensor | None
+) -> None:
+    """What the attention would otherwise refuse only after the caches have changed."""
+    if k_cache.ndim != 4:
+        raise bad_shape("k_cache", k_cache, "rows, seqlen, nheads_k, headdim")
+    batch, _, heads, size = q.shape
+    _, _, kv_heads, kv_size = k_cache.shape
+    if not kv_heads or heads % kv_heads or size != kv_size:
+        raise bad_shape("q", q, f"batch, seqlen, a multiple of {kv_heads}, {kv_size}")
+    if q.dtype != k.dtype or q.device != k.device:
+        raise InvalidInputError(f"q is {q.dtype} on {q.device}, but k is {k.dtype} on {k.device}")
+    if k.ndim != 4 or k.shape[0] != batch or v.shape[:-1] != k.shape[:-1]:
+        raise InvalidInputError(
+            f"k and v are of shapes {list(k.shape)} and {list(v.shape)}, "
+            f"but both must be of shape [{batch}, seqlen_new, nheads_k, headdim]"
+        )
+    if isinstance(lengths, Tensor) and lengths.shape != (batch,):
+        raise bad_shape("cache_seqlens", lengths, f"{batch}")
+    if table.ndim != 2 or table.shape[0] != batch:
+        raise InvalidInputError(f"block_table or cache_batch_idx must have one row for each of the {batch} sequences")
+    if slopes is not None and (slopes.dtype != torch.float32 or slopes.shape not in ((heads,), (batch, heads))):
+        raise InvalidInputError(f"alibi_slopes must be float32, of shape [{heads}] or [{batch}, {heads}]")
+
+
+def rotate(
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    starts: Tensor,
+    advances: bool,
+    cos: Tensor,
+    sin: Tensor | None,
+    interleaved: bool,
+) -> tuple[Tensor, Tensor]:
+    """`positions` are those of `k`. The queries stand at `starts`, [batch, 1], or, if they advance, from there on."""
+    if sin is None or cos.ndim != 2 or sin.shape != cos.shape:
+        raise InvalidInputError("rotary_cos and rotary_sin must both be of shape [positions, rotary_dim / 2]")
+
+    def turn(at: Tensor, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
+        rows = at.clamp(0, cos.shape[0] - 1)
+        table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, 1).detach()
+        index = torch.arange(at.numel(), device=at.device).view(at.shape).masked_fill(rows != at, -1)
+        try:
+            return rope(index, first, second, first.shape[-1], table, not interleaved)
+        except InvalidInputError:
+            need_range("cache_seqlens plus a token's index", at, 0, len(cos) - 1, f"rotary_cos has {len(cos)} rows")
+            raise
+
+    tokens = q.shape[1]
+    if tokens == k.shape[1] and (advances or tokens == 1):
+        q, rotated = turn(positions, q, k)
+        assert rotated is not None
+        return q, rotated
+    q_positions = starts + torch.arange(tokens, device=q.device) * advances
+    return turn(q_positions, q, None)[0], turn(positions, k, None)[0]
+
+
+def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, table: Tensor) -> None:
+    """A token for which its sequence has no room gets a slot beyond the cache, so it never lands in a neighbour's."""
+    blocks, block_size = k_cache.shape[:2]
+    room = table.shape[1] * block_size
+    inside = positions.long().clamp(0, room - 1)
+    if table.shape[1] == 1:
+        slots = inside.add(table, alpha=block_size)
+    else:
+        slots = (inside % block_size).add(table.gather(1, inside // block_size), alpha=block_size)
+    slots.masked_fill_(inside != positions, blocks * block_size)
+    try:
+        kv_cache_write(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots.flatten())
+    except InvalidInputError:
+        need_range("cache_seqlens plus a token's index", positions, 0, room - 1, f"a sequence has room for {room} keys")
+        raise

@@ -1,0 +1,100 @@
+"""FlashAttention's options, in the terms of `attention` and `paged_attention`.
+
+Most become keywords. A window that looks ahead, left padding and slopes for each sequence need a `key_range`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from opreg.core.errors import InvalidInputError
+
+FAR = 2**40  # further than any key
+
+Options = dict[str, Any]
+
+
+def translate(
+    softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: Tensor | None
+) -> tuple[Options, bool]:
+    """The operator's keywords, and whether they say it all. If not, the call goes through `attend_in_ranges`."""
+    left, right = window_size
+    is_causal = True if causal else right == 0
+    options = {
+        "scale": softmax_scale,
+        "soft_cap": softcap if softcap > 0 else None,
+        "causal": is_causal,
+        "window": left + 1 if is_causal and left >= 0 else None,
+        "alibi_slopes": alibi_slopes,
+    }
+    return options, (is_causal or (left < 0 and right < 0)) and (alibi_slopes is None or alibi_slopes.dim() != 2)
+
+
+def refusal(dropout_p: float) -> InvalidInputError:
+    if dropout_p:
+        return InvalidInputError(f"opreg's attention has no dropout, so dropout_p must be 0, not {dropout_p}")
+    return InvalidInputError(
+        "opreg's attention does not return probabilities, so return_attn_probs must be False; "
+        "for the lse alone, call opreg.attention(..., return_lse=True)"
+    )
+
+
+def bad_shape(name: str, tensor: Tensor, shape: str) -> InvalidInputError:
+    return InvalidInputError(f"{name} is of shape {list(tensor.shape)}, but must be of shape [{shape}]")
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Where each query stands. Both tensors have the shape of the query's tokens."""
+
+    sequences: int
+    sequence: Tensor
+    position: Tensor  # among its sequence's keys; the last query stands at the last key
+
+    @classmethod
+    def batched(cls, query: Tensor, keys: int) -> "Queries":
+        batch, tokens = query.shape[:2]
+        sequence = torch.arange(batch, device=query.device)[:, None]
+        position = torch.arange(keys - tokens, keys, device=query.device)
+        return cls(batch, sequence.expand(batch, tokens), position.expand(batch, tokens))
+
+    @classmethod
+    def packed(cls, query: Tensor, cu_seqlens_q: Tensor, kv_lens: Tensor) -> "Queries":
+        ends = cu_seqlens_q[1:].contiguous()
+        if kv_lens.dim() != 1 or ends.shape != kv_lens.shape:
+            raise bad_shape("cu_seqlens_q", cu_seqlens_q, f"{kv_lens.numel() + 1}")
+        row = torch.arange(query.shape[0], device=query.device)
+        sequence = torch.searchsorted(ends, row, right=True)
+        return cls(ends.shape[0], sequence, row + pad(kv_lens - ends, (0, 1))[sequence])  # rows may follow the last end
+
+
+def attend_in_ranges(
+    attend: Callable[..., Any],
+    options: Options,
+    queries: Queries,
+    window_size: Sequence[int],
+    leftpad: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the lse of `attend`, which is an operator with its tensors bound."""
+    left, right = (FAR if side < 0 else min(side, FAR) for side in window_size)
+    start = queries.position - left
+    if leftpad is not None:
+        start = torch.maximum(start, leftpad[queries.sequence])
+    key_range = torch.stack([start, queries.position + (right + 1 if not options["causal"] else 1)], dim=-1)
+    slopes = options["alibi_slopes"]
+    if slopes is None or slopes.dim() != 2:
+        out, lse = attend(**options, key_range=key_range, return_lse=True)
+        return out, lse
+
+    # The operators take one slope for each head, so each sequence gets a call in which the others see no key.
+    if slopes.shape[0] != queries.sequences or not queries.sequences:
+        raise bad_shape("alibi_slopes", slopes, f"nheads] or [{queries.sequences}, nheads")
+    for sequence, own_slopes in enumerate(slopes.unbind()):
+        is_own = (queries.sequence == sequence)[..., None]
+        own = attend(**(options | {"alibi_slopes": own_slopes}), key_range=key_range * is_own, return_lse=True)
+        out, lse = (out + own[0], torch.maximum(lse, own[1])) if sequence else own
+    return out, lse
