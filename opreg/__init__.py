@@ -16,7 +16,7 @@ from opreg.core.errors import (
 )
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
-from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
+from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, mrope_positions, reshape_and_cache
 from opreg.runtime.operators import (
     act_and_mul,
     act_and_mul_backward,
@@ -68,6 +68,7 @@ __all__ = [
     "merge_attention",
     "mla_cache_write",
     "mrope",
+    "mrope_positions",
     "paged_attention",
     "registry",
     "reshape_and_cache",

@@ -84,6 +84,20 @@ def rotations_of(config):
     return positions, list(seen.values())
 
 
+def with_rule(keys, rule):
+    """A config's keys with `rule` in each of its tables of RoPE parameters."""
+    table = keys.get("rope_parameters") or {}
+    nested = {name: each | rule for name, each in table.items() if isinstance(each, dict)}
+    return keys | {"rope_parameters": nested or table | rule}
+
+
+def softmax_multipliers(keys, rule):
+    """For each layer type, how much larger the softmax scale in transformers is with `rule` than without it."""
+    rules = {"mscale_all_dim": 0}, rule
+    plain, scaled = (rotations_of(parsed(with_rule(keys, each)))[1] for each in rules)
+    return {before.layer_type: after.scale / before.scale for before, after in zip(plain, scaled, strict=True)}
+
+
 def assert_repeats(positions, rotations, form, **options):
     """`form` is the config that opreg is given."""
     for rotation in rotations:

@@ -72,6 +72,7 @@ class Rotation:
     before: torch.Tensor  # [TOKENS, H, lanes]
     after: torch.Tensor
     deinterleaves: bool
+    scale: float  # of the attention module's softmax
 
 
 class Weightless(TorchFunctionMode):
@@ -128,6 +129,7 @@ def rotations(model, positions, **inputs):
                         _by_token(before),
                         _by_token(after),
                         name.endswith("interleave"),
+                        getattr(attention, "scaling", 1.0),
                     )
                     for before, after in zip([*args, *kwargs.values()], outputs, strict=False)
                     if after is not None

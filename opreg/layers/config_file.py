@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +22,32 @@ CODE_DEFAULTS = ("rope_theta", "mrope_section", "position_embedding_type")
 BESIDE_THE_RULE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
-def text_keys(config: Any) -> Keys:
-    """`config` is a transformers config, a dict, or the path of a file or of its folder."""
-    if isinstance(config, (str, os.PathLike)):
-        config = _read(Path(config))
-    elif hasattr(config, "to_dict"):
-        config = config.to_dict()
-    if not isinstance(config, Mapping):
-        raise ConfigError(f"a model's config must be a table of keys, not of type {type(config).__name__}")
-    whole = _tidied(config, TEXT_PARTS)
+@contextmanager
+def opened(config: Any) -> Iterator[Keys]:
+    """The whole model's keys, from a transformers config, a dict, or the path of a config.json or its folder.
+
+    A ConfigError raised meanwhile is given the file's name.
+    """
+    is_path = isinstance(config, (str, os.PathLike))
+    try:
+        keys = _read(Path(config)) if is_path else config.to_dict() if hasattr(config, "to_dict") else config
+        if not isinstance(keys, Mapping):
+            raise ConfigError(f"a model's config must be a table of keys, not of type {type(keys).__name__}")
+        yield _tidied(keys, TEXT_PARTS)
+    except ConfigError as error:
+        raise ConfigError(f"{config if is_path else 'model config'}: {error}") from None
+
+
+def vision_keys(whole: Keys) -> Keys:
+    """Those of the vision tower within a whole model's."""
+    part = whole.get("vision_config") or {}
+    if not isinstance(part, Mapping):
+        raise ConfigError(f"vision_config is {quoted(part)}, but a table of keys is needed")
+    return _tidied(part, ())
+
+
+def text_keys(whole: Keys) -> Keys:
+    """Those of the text model, as transformers reads them."""
     text = _text_part(whole)
     if (keys := translated(stated(text))) is not None:
         return keys

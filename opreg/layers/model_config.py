@@ -1,7 +1,6 @@
 """From the keys of a text model to the arguments of its RoPE layer."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,10 +10,11 @@ from pydantic import BaseModel, Field
 
 from opreg.core.errors import ConfigError, quoted, unknown
 from opreg.layers import doubts
-from opreg.layers.config_file import BESIDE_THE_RULE, text_keys
+from opreg.layers.config_file import BESIDE_THE_RULE, opened, text_keys
 from opreg.layers.families import FULL, SLIDING, Family, family_of
 from opreg.layers.fields import Count, Keys, Positive, Real, Whole, is_nested, stated, validated
 from opreg.layers.model_rule import rule_of
+from opreg.layers.scaling import Yarn
 from opreg.layers.table import rule_name
 
 log = logging.getLogger("opreg")
@@ -22,14 +22,9 @@ log = logging.getLogger("opreg")
 
 @contextmanager
 def reading(config: Any) -> Iterator[Keys]:
-    """The text model's keys, from a transformers config, a dict, or the path of a config.json or its folder.
-
-    A ConfigError raised meanwhile is given the file's name.
-    """
-    try:
-        yield text_keys(config)
-    except ConfigError as error:
-        raise ConfigError(f"{config if isinstance(config, (str, os.PathLike)) else 'model config'}: {error}") from None
+    """`opened`, for the text model's keys alone."""
+    with opened(config) as whole:
+        yield text_keys(whole)
 
 
 class Overrides(BaseModel):
@@ -41,6 +36,13 @@ class Overrides(BaseModel):
     base: Real | None = None
     is_neox_style: bool | None = None
     rope_scaling: Keys | None = None
+
+
+class _SoftmaxScaling(BaseModel):
+    """The keys by which latent attention changes its softmax scale, under any rule but the default."""
+
+    factor: Positive = 1
+    mscale_all_dim: Annotated[Real, Field(ge=0)] = 0
 
 
 class ModelConfig(BaseModel):
@@ -138,7 +140,7 @@ class ModelConfig(BaseModel):
             raise ConfigError("max_position_embeddings is missing; pass max_position")
         if own.rope_scaling is None:
             self._check_one_rule_serves(table, max_position)
-            keys = rule_of(table, self.family, self._original_length(), max_position)
+            keys = self._rule(table, max_position)
         else:
             keys = {key: table[key] for key in BESIDE_THE_RULE if key in table} | stated(own.rope_scaling)
             keys["rope_type"] = rule_name(keys)
@@ -161,6 +163,19 @@ class ModelConfig(BaseModel):
         }
         doubts.check_guess(self.unread, arguments, own.model_fields_set)
         return arguments
+
+    def softmax_multiplier(self, layer_type: str | None, rope_scaling: Mapping[str, Any] | None, own: float) -> float:
+        """What the model's attention multiplies its softmax scale by. `own` is the layer's, by its rule alone."""
+        if not ("scales_softmax" in self.family.traits if self.family.pairing else self.qk_rope_head_dim):
+            return 1.0
+        table = self._table(layer_type)
+        if rope_scaling is not None or rule_name(table) in ("default", "yarn", "deepseek_yarn"):
+            return own
+        keys = validated(_SoftmaxScaling, table)
+        return Yarn(max_position_embeddings=1, **dict(keys)).softmax_multiplier
+
+    def _rule(self, table: Keys, max_position: int) -> Keys:
+        return rule_of(table, self.family, self._original_length(), max_position)
 
     def _table(self, layer_type: str | None) -> Keys:
         tables = self.tables()

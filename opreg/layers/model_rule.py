@@ -34,6 +34,8 @@ def rule_of(table: Keys, family: Family, original_length: int | None, max_positi
         name = rule_name(table)
     except ConfigError as error:
         raise ConfigError(f"{error}. Or pass rope_scaling to from_config") from None
+    if name == "axial":
+        raise ConfigError(f"the vision tower {family.name!r} is not supported: towers lay out their axes in many ways")
     if name == "yarn" and "calls_longrope_yarn" in family.traits:
         name = "longrope"
     keys = {key: value for key, value in table.items() if key not in UNUSED} | {"rope_type": name}
@@ -46,7 +48,8 @@ def rule_of(table: Keys, family: Family, original_length: int | None, max_positi
     if family.pairing:
         read -= VLLM_ONLY | ({"factor"} if name == "default" else set())
         _check_none_is_misspelt(keys, name)
-        if ignored := [key for key in keys if key not in read]:
+        by_attention = {"mscale_all_dim"} if "scales_softmax" in family.traits and name != "default" else set()
+        if ignored := [key for key in keys if key not in read | by_attention]:
             log.warning("model_type %r ignores %s in its RoPE parameters", family.name, quoted(ignored))
     else:
         _check_all_is_understood(keys, read)

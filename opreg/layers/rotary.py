@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError
-from opreg.layers.model_config import ModelConfig, reading
-from opreg.layers.table import RopeSpec, shared_table
+from opreg.layers.config_file import opened, text_keys
+from opreg.layers.model_config import ModelConfig
+from opreg.layers.table import RopeSpec, rule_name, shared_table
+from opreg.layers.vision import tower_of
 from opreg.runtime import operators
 from opreg.runtime.operator import Operator, built_in
 
@@ -29,6 +31,7 @@ class RotaryEmbedding(nn.Module):
     `rope_scaling` is a config's `rope_scaling` or `rope_parameters`. `dtype` is the table's, float32 by
     default, and `.to(dtype)` leaves it alone. `table_length` sets the table's rows and changes no angle.
     Equal layers share their `cos_sin_cache`: assign another if you like, but do not write into it.
+    `softmax_multiplier` is what attention must multiply its scale by: 1.0, but for YaRN as DeepSeek uses it.
     """
 
     _operator = "rope"
@@ -57,6 +60,7 @@ class RotaryEmbedding(nn.Module):
         self.head_size, self.rotary_dim = spec.head_size, spec.rotary_dim
         self.is_neox_style = spec.is_neox_style
         self.sections, self.interleaved = spec.mrope_section, spec.mrope_interleaved
+        self.softmax_multiplier = spec.scaling.softmax_multiplier
         if self.sections and self._operator == "rope":
             raise ConfigError(f"mrope_section needs an MRotaryEmbedding, which {type(self).__name__} is not")
         if not self.sections and self._operator == "mrope":
@@ -84,15 +88,15 @@ class RotaryEmbedding(nn.Module):
         is_neox_style: bool | None = None,
         rope_scaling: Mapping[str, Any] | None = None,
     ) -> "RotaryEmbedding":
-        """The RoPE that a model was trained with; an `MRotaryEmbedding` if it has three position axes.
+        """The RoPE that a model was trained with; an `MRotaryEmbedding` if it has several position axes.
 
         config: a transformers config, a dict, or the path of a config.json or of its folder
-        layer_type: such as "sliding_attention", for a model whose layers differ
+        layer_type: such as "sliding_attention", for a model whose layers differ; "vision" for its vision tower
         max_position: the longest sequence to serve; dynamic NTK and LongRoPE choose their angles by it
         head_size, rotary_dim, base, is_neox_style, rope_scaling: in place of what the config says or leaves open
         """
-        with reading(config) as keys:
-            model = ModelConfig.of(keys)
+        with opened(config) as whole:
+            model = tower_of(whole, layer_type) or ModelConfig.of(text_keys(whole))
             arguments = model.layer_arguments(
                 layer_type,
                 max_position,
@@ -104,6 +108,7 @@ class RotaryEmbedding(nn.Module):
             )
             build = get_rope if cls is RotaryEmbedding else cls
             layer: RotaryEmbedding = build(**arguments, dtype=dtype, table_length=table_length)
+            layer.softmax_multiplier = model.softmax_multiplier(layer_type, rope_scaling, layer.softmax_multiplier)
         model.warn_if_unknown(layer.extra_repr())
         return layer
 
@@ -143,10 +148,14 @@ class RotaryEmbedding(nn.Module):
             positions = _shifted(positions, offsets)
         if self.cos_sin_cache.is_meta and not query.is_meta:  # weights were assigned, not moved
             self._move(query.device)
+        positions = self._operator_positions(positions)
         arguments = (positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
         if self.sections is None:
             return operator(*arguments, inplace=inplace)
         return operator(*arguments, sections=self.sections, interleaved=self.interleaved, inplace=inplace)
+
+    def _operator_positions(self, positions: Tensor) -> Tensor:
+        return positions
 
     def _move(self, device: torch.device) -> None:
         table = self.cos_sin_cache
@@ -187,6 +196,7 @@ class RotaryEmbedding(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self).setdefault("softmax_multiplier", self._spec.scaling.softmax_multiplier)  # 0.1.0 did not save it
         self._move(self.cos_sin_cache.device)  # a copy shares the table too
 
     def extra_repr(self) -> str:
@@ -208,6 +218,16 @@ class MRotaryEmbedding(RotaryEmbedding):
     _operator = "mrope"
 
 
+class AxialRotaryEmbedding(MRotaryEmbedding):
+    """RoPE over a patch's row and column, as in Qwen2-VL's vision tower. Positions are [2, T] or [2, B, S]."""
+
+    def _operator_positions(self, positions: Tensor) -> Tensor:
+        if not isinstance(positions, Tensor) or positions.dim() < 2 or len(positions) != 2:
+            came = list(positions.shape) if isinstance(positions, Tensor) else type(positions).__name__
+            raise InvalidInputError(f"positions must be [2, T] or [2, B, S], each patch's row and column; got {came}")
+        return torch.cat([positions[:1], positions])  # `mrope` takes a time too, which has no frequencies here
+
+
 def get_rope(
     head_size: int,
     *,
@@ -219,9 +239,10 @@ def get_rope(
     dtype: torch.dtype | None = None,
     table_length: int | None = None,
 ) -> RotaryEmbedding:
-    """A `RotaryEmbedding` or, if `rope_scaling` has an `mrope_section`, an `MRotaryEmbedding`."""
-    multimodal = isinstance(rope_scaling, Mapping) and rope_scaling.get("mrope_section") is not None
-    return (MRotaryEmbedding if multimodal else RotaryEmbedding)(
+    """A `RotaryEmbedding` or, if `rope_scaling` has an `mrope_section` or is "axial", an `MRotaryEmbedding`."""
+    keys = rope_scaling if isinstance(rope_scaling, Mapping) else {}
+    kind = RotaryEmbedding if keys.get("mrope_section") is None else MRotaryEmbedding
+    return (AxialRotaryEmbedding if rule_name(keys) == "axial" else kind)(
         head_size,
         rotary_dim,
         max_position,

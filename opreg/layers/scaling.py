@@ -36,6 +36,11 @@ class Unscaled(BaseModel):
     def multiplier(self) -> float:
         return 1.0
 
+    @property
+    def softmax_multiplier(self) -> float:
+        """What latent attention multiplies its softmax scale by under this rule."""
+        return 1.0
+
     def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
         """Radians a position, float32 [rotary_dim / 2]."""
         return 1 / _periods(base, rotary_dim)
@@ -47,6 +52,15 @@ class Default(Unscaled):
         if self.factor not in (None, 1):
             raise ValueError(f"factor is {self.factor}, but rope_type names no rule that would use it")
         return self
+
+
+class Axial(Default):
+    """A vision tower's: half of the pairs turn with a patch's row, and half, at the same rates, with its column."""
+
+    def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
+        if rotary_dim % 4:
+            raise ValueError(f"rotary_dim is {rotary_dim}, but two axes need a multiple of 4")
+        return (1 / _periods(base, rotary_dim // 2)).repeat(2)
 
 
 class Linear(Unscaled):
@@ -154,6 +168,11 @@ class Yarn(_Tempered):
         return 0.1 * weight * math.log(max(self.stretch, 1)) + 1
 
     @property
+    def softmax_multiplier(self) -> float:
+        magnitude = self.magnitude(self.mscale_all_dim)
+        return magnitude * magnitude
+
+    @property
     def multiplier(self) -> float:
         if self.attention_factor:
             return self.attention_factor
@@ -207,6 +226,7 @@ class LongRope(_Tempered):
 
 RULES: dict[str, type[Unscaled]] = {
     "default": Default,
+    "axial": Axial,
     "linear": Linear,
     "dynamic": DynamicNTK,
     "yarn": Yarn,

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from opreg.core.errors import ConfigError, quoted, unknown
 from opreg.layers.fields import Count, Real, Whole, stated, validated
-from opreg.layers.scaling import RULES, DynamicNTK, Proportional, Unscaled
+from opreg.layers.scaling import RULES, Axial, DynamicNTK, Proportional, Unscaled
 
 MAX_ENTRIES = 2**32  # 16 GiB of float32: 33 million positions at rotary_dim 128
 MAX_HEAD_SIZE = 2**16
@@ -45,7 +45,7 @@ class RopeSpec(BaseModel):
             raise ConfigError(f"rope_scaling is {quoted(rope_scaling)}, but a dict or None is needed")
         keys = {k: v for k, v in (rope_scaling or {}).items() if v is not None and k not in BYSTANDERS}
         rule = RULES[rule_name(keys)]
-        for key in ("mrope_section", "mrope_interleaved"):
+        for key in () if rule is Axial else ("mrope_section", "mrope_interleaved"):
             arguments[key] = keys.pop(key, None)
         base = keys.pop("rope_theta", None)
         share = None if rule is Proportional else keys.pop("partial_rotary_factor", None)
@@ -65,7 +65,9 @@ class RopeSpec(BaseModel):
         # Under vLLM's arguments max_position is the trained length, so it is a request only if that is stated apart.
         if isinstance(scaling, DynamicNTK) and "max_position_embeddings" in keys:
             scaling = scaling.up_to(plain.max_position)
-        return validated(cls, dict(plain) | {"scaling": scaling})
+        height = plain.rotary_dim // 4
+        sections = (0, height, plain.rotary_dim // 2 - height) if rule is Axial else plain.mrope_section
+        return validated(cls, dict(plain) | {"scaling": scaling, "mrope_section": sections})
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -4,7 +4,17 @@ import pytest
 import transformers
 
 import transformers_models as models
-from family_checks import TABLE_LENGTH, assert_repeats, build, config_of, parsed, rotations_of, without_transformers
+from family_checks import (
+    TABLE_LENGTH,
+    assert_repeats,
+    build,
+    config_of,
+    parsed,
+    rotations_of,
+    softmax_multipliers,
+    with_rule,
+    without_transformers,
+)
 from opreg import ConfigError
 from opreg.layers.families import _tables, family_of
 from opreg.layers.transformers_config import is_older_than
@@ -80,3 +90,17 @@ def test_an_edited_file_equals_transformers_and_is_not_misread_without_it(model_
             assert_repeats(*seen, keys, max_position=TABLE_LENGTH)
         except ConfigError:
             assert family_of(model_type).traits & {"needs_transformers", "needs_rope_parameters"}
+
+
+@pytest.mark.parametrize("model_type", KNOWN)
+def test_the_softmax_multiplier_is_that_of_the_familys_attention(model_type):
+    keys = config_of(model_type).to_dict()
+    rule = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+    try:
+        multipliers = softmax_multipliers(keys, rule)
+    except Exception as error:
+        assert "scales_softmax" not in family_of(model_type).traits
+        pytest.skip(f"transformers cannot run it with YaRN: {type(error).__name__}")
+    for layer_type, expected in multipliers.items():
+        layer = build(with_rule(keys, rule), layer_type=layer_type)
+        assert layer.softmax_multiplier == pytest.approx(expected)

@@ -17,6 +17,8 @@ from family_checks import (  # noqa: E402
     config_of,
     parsed,
     rotations_of,
+    softmax_multipliers,
+    with_rule,
     without_transformers,
 )
 
@@ -101,3 +103,18 @@ def test_rules_that_follow_the_length_equal_transformers_at_the_longest(name):
     angles = torch.arange(TABLE_LENGTH)[:, None] * frequencies
     expected = torch.cat([angles.cos(), angles.sin()], dim=1) * multiplier
     torch.testing.assert_close(build(config).cos_sin_cache, expected, rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "rule"),
+    [("deepseek_v3", YARN), ("deepseek_v3", {"rope_type": "linear", "factor": 8.0}), ("ministral3", YARN)],
+)
+def test_the_softmax_multiplier_is_that_of_the_familys_attention_also_without_transformers(model_type, rule):
+    keys = config_of(model_type).to_dict() | {"num_hidden_layers": 1}
+    rule = rule | {"mscale": 1.0, "mscale_all_dim": 0.7}
+    (expected,) = softmax_multipliers(keys, rule).values()
+    assert (expected == 1) == (model_type == "ministral3")
+    layer = build(with_rule(keys, rule))
+    assert layer.softmax_multiplier == copy.deepcopy(layer).softmax_multiplier == pytest.approx(expected)
+    with without_transformers():
+        assert build(with_rule(keys, rule)).softmax_multiplier == pytest.approx(expected)

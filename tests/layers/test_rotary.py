@@ -44,6 +44,22 @@ def test_yarns_multiplier(rule, multiplier):
     assert scaled(factor=16, **rule).cos_sin_cache[0, 0].item() == pytest.approx(multiplier, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("rule", "multiplier"),
+    [
+        ({"type": "yarn", "mscale": 1, "mscale_all_dim": 1}, 1.87385),  # DeepSeek-V3
+        ({"type": "deepseek_yarn", "mscale": 0.707, "mscale_all_dim": 0.707}, 1.58963),  # DeepSeek-V2
+        ({"type": "yarn", "mscale": 1}, 1),
+        ({"type": "linear"}, 1),
+    ],
+)
+def test_the_softmax_multiplier_follows_from_the_rule_also_in_a_pickle_that_lacks_it(rule, multiplier):
+    layer = scaled(factor=40, **rule)
+    assert layer.softmax_multiplier == pytest.approx(multiplier, abs=1e-5)
+    del layer.softmax_multiplier  # as release 0.1.0 saved it
+    assert pickle.loads(pickle.dumps(layer)).softmax_multiplier == pytest.approx(multiplier, abs=1e-5)
+
+
 def test_yarn_without_truncation_ramps_between_fractions():
     yarn = scaled(4096, 150000, 2, type="yarn", factor=32, truncate=False)
     slowed = (1 - frequencies(yarn) / frequencies(scaled(base=150000))) / (1 - 1 / 32)

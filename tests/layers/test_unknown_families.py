@@ -104,3 +104,11 @@ def test_a_folder_may_hold_a_params_json(tmp_path):
     (tmp_path / "params.json").write_text(json.dumps(PARAMS))
     with pytest.warns(UserWarning, match="is_neox_style=False"):
         RotaryEmbedding.from_config(tmp_path)
+
+
+@pytest.mark.parametrize(("keys", "multiplier"), [(LATENT, 1.87385), ({}, 1)], ids=["latent", "plain"])
+def test_only_latent_attention_is_taken_to_scale_its_softmax(keys, multiplier):
+    yarn = {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1}
+    with pytest.warns(UserWarning, match="alpaca"):
+        layer = RotaryEmbedding.from_config(ALPACA | keys | {"rope_scaling": yarn})
+    assert layer.softmax_multiplier == pytest.approx(multiplier, abs=1e-5)
