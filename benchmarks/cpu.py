@@ -69,15 +69,18 @@ def _in_torch(op: str, arguments: dict[str, Any]) -> dict[str, Thunk]:
 
 def decode_rates(name: str, steps: int = 32, rounds: int = 3) -> dict[str, float]:
     """Tokens a second after the first token, for 4 prompts of 500."""
-    from examples.generate import Decoder, load
+    from examples.engine import Engine, Request, load, model_of
 
-    model = load(name, torch.float32)[0]
-    decoder, prompts = Decoder(model), torch.randint(100, 10000, (4, 500))
+    model = load(name, torch.float32)
+    decoder, prompts = model_of(model), torch.randint(100, 10000, (4, 500))
     marks: list[float] = []
 
     def ours(backend: str) -> None:
-        with registry.use(prefer=[backend]), torch.inference_mode():
-            marks.extend(time.perf_counter() for _ in decoder.steps(prompts.tolist(), steps + 1, graphs=False))
+        engine = Engine(decoder, blocks=256, max_batch=len(prompts))
+        for prompt in prompts.tolist():
+            engine.add(Request(prompt, steps + 1))
+        with registry.use(prefer=[backend]):
+            marks.extend(time.perf_counter() for _ in iter(engine.step, False))
 
     def mark(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         marks.append(time.perf_counter())

@@ -1,0 +1,71 @@
+"""The serving loop: schedule a step, run it, and hand each request its new tokens."""
+
+from itertools import islice
+
+import torch
+
+from .blocks import BlockPool
+from .models import Llama
+from .request import Request
+from .runner import BLOCK_SIZE, Runner
+from .scheduler import Scheduler
+
+
+class Engine:
+    """Greedy generation for requests that come and go.
+
+    blocks: the size of the KV cache, in blocks of 16 tokens
+    max_batch, max_step_tokens: the most requests and tokens in a step; a longer prompt is prefilled in chunks
+    speculate: the most tokens to guess ahead for a request, by prompt lookup
+    cache_dtype: such as `torch.float8_e4m3fn`; by default the model's
+    graphs: on a GPU, decode from CUDA graphs
+    """
+
+    @torch.inference_mode()
+    def __init__(
+        self,
+        model: Llama,
+        blocks: int,
+        *,
+        max_batch: int = 64,
+        max_step_tokens: int = 2048,
+        speculate: int = 0,
+        cache_dtype: torch.dtype | None = None,
+        graphs: bool = True,
+    ) -> None:
+        if min(blocks, max_batch, max_step_tokens) < 1 or speculate < 0:
+            raise ValueError("blocks, max_batch and max_step_tokens must be positive, and speculate at least 0")
+        self.model, self.capacity = model, blocks * BLOCK_SIZE
+        graphs = graphs and model.device.type == "cuda"
+        self.runner = Runner(model, blocks, max_batch, cache_dtype or model.embedding.dtype, graphs)
+        self.pool = BlockPool(blocks, BLOCK_SIZE, self.runner.copy_block)
+        self.scheduler = Scheduler(self.pool, max_batch, max_step_tokens, speculate)
+
+    def add(self, request: Request) -> None:
+        """Queue a request, at any time. One that could never be served is refused here."""
+        if not request.tokens:
+            raise ValueError("a prompt has no tokens")
+        if not all(0 <= token < len(self.model.embedding) for token in request.tokens):
+            raise ValueError(f"a prompt has a token outside the model's vocabulary of {len(self.model.embedding)}")
+        for owner, limit in (("model", self.model.max_length), ("cache", self.capacity)):
+            if (needed := request.max_length) > limit:
+                raise ValueError(f"a prompt and its answer need {needed} positions, but the {owner} has {limit}")
+        if not request.is_done:
+            self.scheduler.waiting.append(request)
+
+    @torch.inference_mode()
+    def step(self) -> bool:
+        """Run the model once. False if there was nothing left to do."""
+        if not (chunks := self.scheduler.schedule()):
+            return False
+        predicted = iter(self.runner.run(chunks).argmax(dim=1).tolist())
+        for chunk in chunks:
+            self.scheduler.advance(chunk, list(islice(predicted, 1 + len(chunk.draft))))
+        return True
+
+    def generate(self, requests: list[Request]) -> list[list[int]]:
+        for request in requests:
+            self.add(request)
+        while self.step():
+            pass
+        return [request.answer for request in requests]

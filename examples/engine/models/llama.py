@@ -1,0 +1,75 @@
+"""Llama, Mistral, Qwen2 and Qwen3. The other models say how they differ from this one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opreg
+
+from ..layers import MLP, Layer, Linear, RMSNorm, Step
+
+
+class Attention:
+    """Grouped-query attention in two launches: all that precedes it, and attention itself."""
+
+    def __init__(self, source: Any, rope: opreg.RotaryEmbedding, soft_cap: float | None = None) -> None:
+        config = source.config
+        self.qkv, self.out = Linear(source.q_proj, source.k_proj, source.v_proj), Linear(source.o_proj)
+        self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
+        self.rope, self.scale, self.soft_cap, self.eps = rope, source.scaling, soft_cap, config.rms_norm_eps
+        self.window = getattr(config if config.model_type == "mistral" else source, "sliding_window", None)
+        self.q_norm = source.q_norm.weight.data if config.model_type == "qwen3" else None
+        self.k_norm = source.k_norm.weight.data if config.model_type == "qwen3" else None
+
+    def __call__(self, x: Tensor, step: Step, cache: Tensor) -> Tensor:
+        rope, (keys, values) = self.rope, cache
+        q, k, v = self.qkv(x).view(len(x), -1, rope.head_size).split(self.heads, dim=1)
+        opreg.rope_kv_write(
+            step.positions, q, k, v, rope.head_size, rope.cos_sin_cache, keys, values, step.slots,
+            sections=rope.sections, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps,
+        )  # fmt: skip
+        heads = opreg.paged_attention(
+            q, keys, values, step.batch, scale=self.scale, window=self.window, soft_cap=self.soft_cap
+        )
+        return self.out(heads.flatten(1))
+
+
+class Llama:
+    """Runs on the weights of a transformers model, on their device and in their dtype."""
+
+    def __init__(self, source: Any) -> None:
+        decoder = source.get_decoder()
+        self.config, self.device = decoder.config, source.device
+        self.rope = opreg.RotaryEmbedding.from_config(source.config).to(self.device)
+        self.max_length = len(self.rope.cos_sin_cache)
+        self.embedding: Tensor = decoder.embed_tokens.weight.data
+        self.layers = [self.layer(each) for each in decoder.layers]
+        self.final_norm, self.lm_head = self.norm(decoder.norm), Linear(source.lm_head)
+
+    @property
+    def cache_shape(self) -> tuple[int, ...]:
+        """What a layer stores for a token: here a key and a value."""
+        return 2, self.config.num_key_value_heads, self.rope.head_size
+
+    def norm(self, source: Any) -> RMSNorm:
+        return RMSNorm.of(source)
+
+    def layer(self, source: Any) -> Layer:
+        return Layer(
+            self.norm(source.input_layernorm),
+            Attention(source.self_attn, self.rope),
+            self.norm(source.post_attention_layernorm),
+            MLP(source.mlp, self.config.hidden_act),
+        )
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens)
+
+    def __call__(self, x: Tensor, step: Step, cache: Tensor, rows: Tensor | slice) -> Tensor:
+        """Cache the tokens whose embeddings are `x`, [T, hidden], and return the logits after those in `rows`."""
+        residual = torch.zeros_like(x)
+        for layer, own_cache in zip(self.layers, cache, strict=True):
+            x, residual = layer(x, residual, step, own_cache)
+        x, _ = self.final_norm.after_adding(x[rows], residual[rows])
+        return self.lm_head(x)

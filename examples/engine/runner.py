@@ -1,0 +1,104 @@
+"""From a step's chunks to tensors, through the model, to logits."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+import opreg
+from opreg import PagedBatch
+
+from .layers import Step
+from .models import Llama
+from .request import Chunk
+
+BLOCK_SIZE = 16
+
+
+class Runner:
+    def __init__(self, model: Llama, blocks: int, max_batch: int, cache_dtype: torch.dtype, graphs: bool) -> None:
+        self.model = model
+        parts, *row = model.cache_shape
+        shape = len(model.layers), parts, blocks, BLOCK_SIZE, *row
+        self.cache = torch.empty(shape, dtype=cache_dtype, device=model.device)
+        sizes = {min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)}
+        self.decoders = [Decoder(model, self.cache, size, graphs) for size in sorted(sizes)]
+
+    def copy_block(self, source: int, target: int) -> None:
+        opreg.copy_blocks(self.cache, self.cache, torch.tensor([[source, target]]), dim=2)  # in all layers at once
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """For each chunk in turn, the logits after its last token and after each token of its draft."""
+        if all(chunk.q_len == 1 and chunk.kv_len > chunk.request.prompt_length for chunk in chunks):
+            return next(decoder for decoder in self.decoders if decoder.size >= len(chunks)).run(chunks)
+        return self.run_mixed(chunks)
+
+    def run_mixed(self, chunks: list[Chunk]) -> Tensor:
+        """Any mix of prefills, decodes and drafts, packed end to end without padding."""
+        device, q_lens = self.model.device, [chunk.q_len for chunk in chunks]
+        blocks, kv_lens = [chunk.request.blocks for chunk in chunks], [chunk.kv_len for chunk in chunks]
+        batch = PagedBatch.from_lists(blocks, kv_lens, q_lens, device=device)
+        tokens = [token for chunk in chunks for token in chunk.tokens + chunk.draft]
+        x = self.model.embed(torch.tensor(tokens, device=device))
+        positions, slots = batch.locate(len(tokens), BLOCK_SIZE)
+        if any(chunk.request.images for chunk in chunks):
+            positions = positions.repeat(3, 1)
+            for chunk, own_x, own_positions in zip(chunks, x.split(q_lens), positions.split(q_lens, 1), strict=True):
+                place_images(chunk, own_x, own_positions)
+        ends = zip(chunks, accumulate(q_lens), strict=True)
+        rows = [row for chunk, end in ends for row in range(end - len(chunk.draft) - 1, end)]
+        return self.model(x, Step(batch, positions, slots), self.cache, torch.tensor(rows, device=device))
+
+
+def place_images(chunk: Chunk, x: Tensor, positions: Tensor) -> None:
+    """Replace a chunk's embeddings and positions [3, q_len] with those that its request's images give it."""
+    if images := chunk.request.images:
+        span = slice(chunk.request.cached, chunk.kv_len)
+        in_prompt = len(images.embeddings[span])
+        x[:in_prompt] = images.embeddings[span]
+        positions[:, :in_prompt] = images.positions[:, span]
+        positions[:, in_prompt:] += images.delta
+
+
+class Decoder:
+    """One token for each of up to `size` requests. Its inputs never move, so a CUDA graph can replay it."""
+
+    def __init__(self, model: Llama, cache: Tensor, size: int, graphs: bool) -> None:
+        self.model, self.cache, self.size = model, cache, size
+        most_blocks = min(cache.shape[2], model.max_length // BLOCK_SIZE + 1)
+        self.block_table = torch.zeros(size, most_blocks, dtype=torch.int32, device=model.device)
+        self.inputs = torch.zeros(3, size, dtype=torch.int32, device=model.device)
+        self.launch = captured(self.forward, model.device) if graphs else self.forward
+
+    def forward(self) -> Tensor:
+        tokens, kv_lens, deltas = self.inputs
+        batch = PagedBatch(self.block_table, kv_lens)
+        positions, slots = batch.locate(self.size, BLOCK_SIZE)
+        return self.model(self.model.embed(tokens), Step(batch, positions + deltas, slots), self.cache, slice(None))
+
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        requests = [chunk.request for chunk in chunks]
+        rows = [
+            (each.tokens[each.cached], each.cached + 1, each.images.delta if each.images else 0) for each in requests
+        ]
+        padding = [(0, 0, 0)] * (self.size - len(rows))  # a row without keys reads and writes nothing
+        self.inputs.copy_(torch.tensor(rows + padding).T)
+        table = PagedBatch.from_lists([each.blocks for each in requests], [row[1] for row in rows]).block_table
+        self.block_table[: len(rows), : table.shape[1]] = table
+        return self.launch()[: len(rows)]
+
+
+def captured(forward: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """`forward` as a CUDA graph. Each replay overwrites the result of the one before."""
+    with torch.cuda.device(device), opreg.registry.use(graph_safe=True):
+        forward()  # builds the kernels, which a capture cannot do
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = forward()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay

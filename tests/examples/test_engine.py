@@ -1,0 +1,240 @@
+"""The example engine gives the logits and the tokens of transformers' eager attention, however it is scheduled."""
+
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from opreg import registry
+
+pytest.importorskip("transformers")
+from checkpoints import FAMILIES, IMAGE, VOCABULARY, greedy, random_model, random_tokens
+
+# isort: split
+from engine import Engine, Request, load, model_of, runner
+from engine.scheduler import look_up_draft
+
+
+class Watched(Engine):
+    """An engine that keeps the logits which it computes. Whatever it has not written to its cache is NaN."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        with torch.inference_mode():
+            self.runner.cache.copy_(torch.tensor(torch.nan))
+        self.seen, self.steps, run = defaultdict(dict), [], self.runner.run
+
+        def recording(chunks):
+            logits = run(chunks)
+            self.steps.append([chunk.q_len for chunk in chunks])
+            for chunk, own in zip(chunks, logits.split([1 + len(chunk.draft) for chunk in chunks]), strict=True):
+                rows = enumerate(own.clone(), start=chunk.kv_len - len(chunk.draft))
+                self.seen[chunk.request].update(rows)  # by the index of the token that they predict
+            return logits
+
+        self.runner.run = recording
+
+    def logits(self, request):
+        return torch.stack([self.seen[request][i] for i in range(request.prompt_length, len(request.tokens))])
+
+    def assert_equals(self, source, request, **images):
+        prompt = request.tokens[: request.prompt_length]
+        answer, logits = greedy(source, prompt, request.max_length - len(prompt), **images)
+        torch.testing.assert_close(self.logits(request), logits, rtol=0, atol=5e-4)
+        assert request.answer == answer
+
+
+@pytest.fixture(autouse=True)
+def _exact_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def llama(device):
+    return random_model("llama").to(device)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_checkpoint_gives_transformers_logits_and_tokens(family, device, tmp_path):
+    source = random_model(family)
+    source.save_pretrained(tmp_path)
+    engine = Watched(model_of(load(str(tmp_path), torch.float32).to(device)), 32, max_batch=4, max_step_tokens=24)
+    requests = [Request(random_tokens(length), count) for length, count in ((5, 14), (70, 8), (1, 12))]
+    engine.generate(requests)
+    for request in requests:
+        engine.assert_equals(source.to(device), request)
+    assert [1, 23] in engine.steps  # a decode beside a chunk of a prompt
+    assert [1, 1, 1] in engine.steps  # three decodes, padded to four
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+def test_sharing_preemption_and_speculation_together_change_nothing(family, device):
+    source, common = random_model(family).to(device), random_tokens(7) * 3
+    engine = Watched(model_of(source), 5, max_batch=4, max_step_tokens=20, speculate=3)
+    requests = [Request(common + random_tokens(length), 24) for length in (0, 2, 9, 0)]
+    engine.generate(requests)
+    for request in requests:
+        engine.assert_equals(source, request)
+    assert engine.scheduler.counts["preemptions"] and engine.scheduler.counts["shared tokens"]
+
+
+def test_a_prefix_is_computed_once_and_its_partial_block_is_copied(llama):
+    engine, common = Watched(model_of(llama), 16, max_batch=2), random_tokens(37)
+    first, second = Request([*common, 10, 11], 12), Request([*common, 12, 13], 12)
+    engine.add(first)
+    engine.step()
+    engine.add(second)
+    engine.step()
+    assert engine.steps == [[39], [1, 2]]
+    assert first.blocks[:2] == second.blocks[:2] and first.blocks[2] != second.blocks[2]
+    engine.generate([])
+    engine.assert_equals(llama, first)
+    engine.assert_equals(llama, second)
+
+
+def test_right_guesses_save_steps_and_wrong_ones_change_nothing(llama, monkeypatch):
+    prompt = random_tokens(10)
+    truth = prompt + greedy(llama, prompt, 20)[0]
+
+    def two_right_then_wrong(tokens, most):
+        ahead = truth[len(tokens) : len(tokens) + most]
+        return ahead[:2] + [(token + 1) % VOCABULARY for token in ahead[2:]]
+
+    monkeypatch.setattr("engine.scheduler.look_up_draft", two_right_then_wrong)
+    engine, request = Watched(model_of(llama), 2, max_batch=1, speculate=4), Request(prompt, 20)
+    engine.generate([request])
+    engine.assert_equals(llama, request)
+    assert len(engine.steps) == 7
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft"),
+    [([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], [4, 9]), ([2, 3, 4, 2, 3, 5, 2, 3], [5, 2]), ([1, 2, 3, 2], []), ([1], [])],
+)
+def test_a_draft_continues_the_longest_and_latest_match(tokens, draft):
+    assert look_up_draft(tokens, 2) == draft
+
+
+def test_images_give_transformers_logits_and_other_pixels_share_nothing(device):
+    source = random_model("qwen2_vl").to(device)
+    model, grids = model_of(source), torch.tensor([[1, 8, 12], [1, 6, 2]])
+    prompt = [*random_tokens(3), *[IMAGE] * 24, *random_tokens(2), *[IMAGE] * 3, *random_tokens(4)]
+    first, other = ({"pixel_values": torch.randn(108, 1176), "image_grid_thw": grids} for _ in range(2))
+    cases = [(Request(prompt, 16, images=model.see(prompt, **each)), each) for each in (first, other, first)]
+    cases.insert(1, (Request(random_tokens(6), 16), {}))
+    engine = Watched(model, 8, max_batch=4, max_step_tokens=16, speculate=2)
+    engine.generate([request for request, _ in cases])
+    for request, images in cases:
+        engine.assert_equals(source, request, **images)
+    assert engine.scheduler.counts["preemptions"] and engine.scheduler.counts["shared tokens"]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "bound"),
+    [(torch.bfloat16, None, 0.05), (torch.bfloat16, torch.float8_e4m3fn, 0.2)],
+    ids=["bfloat16", "float8"],
+)
+def test_narrow_types_stay_near_transformers_float32_logits(family, dtype, cache_dtype, bound, device, tmp_path):
+    source = random_model(family).to(device)
+    source.save_pretrained(tmp_path)
+    engine = Watched(model_of(load(str(tmp_path), dtype).to(device)), 8, max_batch=2, cache_dtype=cache_dtype)
+    prompt = random_tokens(40)
+    for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
+        engine.generate([request])
+        expected = source(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 39:]
+        errors = (engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.isfinite().all() and errors.median() < bound  # a token may go to another expert
+    assert engine.runner.cache.dtype == (cache_dtype or dtype)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen2_vl", "deepseek_v3"])
+def test_a_decode_step_that_is_recorded_once_serves_every_later_step(family):
+    """As under a CUDA graph, no Python runs again, and reading a tensor's value while recording is an error."""
+    source = random_model(family)
+    engine = Watched(model_of(source), 8, max_batch=3)
+    with torch.inference_mode():
+        engine.runner.decoders = engine.runner.decoders[-1:]
+        (decoder,) = engine.runner.decoders
+        decoder.launch = make_fx(lambda: decoder.forward())()
+    requests = [Request(random_tokens(length), count) for length, count in ((12, 3), (14, 9))]
+    engine.generate(requests)
+    for request in requests:
+        engine.assert_equals(source, request)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_decode_replays_graphs_of_native_kernels(scratch_registry, monkeypatch):
+    engine = Engine(model_of(random_model("qwen3").to("cuda", torch.bfloat16)), 8, max_batch=2)
+    calls = []
+    monkeypatch.setattr(runner, "Step", lambda *parts, step=runner.Step: calls.append(parts) or step(*parts))
+    engine.generate([Request(random_tokens(20), 10)])
+    assert len(calls) == 1  # the prefill
+    assert {why.backend for why in registry.report() if why.op in ("rope_kv_write", "paged_attention")} == {"cuda"}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_under_any_pressure_a_request_finds_its_own_tokens_in_its_blocks(seed):
+    """The model is replaced by one that caches each token's whole prefix, and reads all of them back."""
+    draw = random.Random(seed)
+    options = {"max_batch": draw.randint(1, 6), "max_step_tokens": draw.randint(1, 70), "speculate": draw.randint(0, 4)}
+    engine, slots = Engine(model_of(random_model("llama")), blocks := draw.randint(5, 14), **options), {}
+
+    def following(tokens):
+        return int(sum(tokens[-5:]) % 3 == 0)
+
+    def copy(source, target):
+        slots.update({(target, row): slots.get((source, row)) for row in range(16)})
+
+    def run(chunks):
+        known = [chunk.request.tokens[: chunk.request.cached] + chunk.tokens + chunk.draft for chunk in chunks]
+        assert sum(chunk.q_len for chunk in chunks) <= options["max_step_tokens"]
+        for chunk, tokens in zip(chunks, known, strict=True):
+            for i in range(chunk.request.cached, len(tokens)):
+                slots[chunk.request.blocks[i // 16], i % 16] = tokens[: i + 1]
+        chosen = []
+        for chunk, tokens in zip(chunks, known, strict=True):
+            assert all(slots[chunk.request.blocks[i // 16], i % 16] == tokens[: i + 1] for i in range(len(tokens)))
+            chosen += [following(tokens[:end]) for end in range(len(tokens) - len(chunk.draft), len(tokens) + 1)]
+        return torch.eye(2)[chosen]
+
+    engine.runner.run, engine.pool.copy = run, copy
+    stems, requests = [draw.choices([0, 1], k=45) for _ in range(2)], []
+    for _ in range(25):
+        prompt = draw.choice(stems)[: draw.randint(1, 45)] + draw.choices([0, 1], k=draw.randint(0, 5))
+        requests.append(Request(prompt, draw.randint(1, 30)))
+        engine.add(requests[-1])
+        for _ in range(draw.randint(0, 4)):
+            engine.step()
+    engine.generate([])
+    for request in requests:
+        assert request.answer == [
+            following(request.tokens[:i]) for i in range(request.prompt_length, request.max_length)
+        ]
+    assert len(engine.pool.free) == blocks
+
+
+def test_an_answer_ends_with_its_first_stop_token_even_within_a_draft(monkeypatch):
+    source, prompt = random_model("llama"), random_tokens(8)
+    answer = greedy(source, prompt, 8)[0]
+    monkeypatch.setattr("engine.scheduler.look_up_draft", lambda tokens, most: answer[:most])
+    engine = Engine(model_of(source), 2, speculate=6)
+    assert engine.generate([Request(prompt, 8, stop={answer[3]})]) == [answer[: answer.index(answer[3]) + 1]]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count", "words"),
+    [
+        ([], 1, "no tokens"),
+        ([VOCABULARY], 1, "outside the model's vocabulary"),
+        ([5], 32, "33 positions, but the cache has 32"),
+        ([5], 512, "513 positions, but the model has 512"),
+    ],
+)
+def test_a_request_that_can_never_be_served_is_refused(prompt, count, words):
+    engine = Engine(model_of(random_model("llama")), 2)
+    with pytest.raises(ValueError, match=words):
+        engine.add(Request(prompt, count))
+    assert not engine.step()
