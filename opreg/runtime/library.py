@@ -76,7 +76,7 @@ class LibraryOp:
         elif spec.apart and len(caches) > 1 and any(map(transforms.is_functional, caches)):
             return self._record_apart(backend, arguments, lambda rows: [tensor.clone() for tensor in rows])
         if learnt and spec.gradient and not spec.gradient.is_linear and spec.destinations(arguments):
-            arguments = with_copies(arguments, self._differentiable)  # which are kept, and may be overwritten
+            return self._record(backend, arguments, kept=self._differentiable)
         return self._record(backend, arguments)
 
     def _record_apart(self, backend: str | None, arguments: Arguments, copy: Callable[..., list[Tensor]]) -> None:
@@ -89,8 +89,11 @@ class LibraryOp:
             arguments = arguments | dict(zip(rows, copy([given[name] for name in rows]), strict=True))
         spec.apart(partial(self._record_part, backend), arguments)
 
-    def _record(self, backend: str | None, arguments: Arguments) -> Any:
-        return through_temporaries(self._spec, arguments, self._caches, partial(self._call_op, backend))
+    def _record(self, backend: str | None, arguments: Arguments, kept: Sequence[str] = ()) -> Any:
+        """`kept` for the backward pass are copies, since the results may overwrite the arguments."""
+        return through_temporaries(
+            self._spec, arguments, self._caches, lambda given: self._call_op(backend, with_copies(given, kept))
+        )
 
     def apart(self, backend: str | None, arguments: Arguments) -> None:
         """Write one cache at a time, eagerly."""

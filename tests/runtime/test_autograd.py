@@ -31,6 +31,12 @@ CALLS = [
             "ALiBi on both sides, after the cap",
         )
     ),
+    *(
+        (op, case)
+        for op in ("rms_norm", "add_rms_norm")
+        for case in ("plain", "Gemma's offset", "float32 weights, large eps", "heads before tokens", "zero tokens")
+    ),
+    *(("act_and_mul", case) for case in ("silu", "gelu", "gelu_tanh", "transposed tokens")),
 ]
 
 
@@ -82,6 +88,8 @@ def test_gradients_flow_through_a_rotation_in_place(compiled, device):
         ("rope_kv_write", "value"),
         ("paged_attention", "query"),
         ("merge_attention", "lse_a"),
+        ("kv_cache_read", "key_cache"),
+        ("rope_mla_write", "latent"),
     ],
 )
 def test_an_input_whose_gradient_does_not_exist_is_refused(op, name):

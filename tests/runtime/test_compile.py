@@ -24,6 +24,10 @@ CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
     ("paged_attention", "prefill and decode"),
     ("paged_attention", "every mask"),
     ("attention", "batch-invariant"),
+    ("rms_norm", "out is x"),
+    ("add_rms_norm", "in place"),
+    ("rope_mla_write", "norm, 128 heads"),
+    ("kv_cache_read", "to float32"),
 ]
 
 

@@ -43,7 +43,7 @@ def check_on_this_rank():
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     for op, spec in state.catalog.specs().items():
-        if spec.is_backward:  # it gets each rank's own tensors
+        if spec.head_dims is None:  # it gets each rank's own tensors
             continue
         plain = case_arguments(op)
         dims = {

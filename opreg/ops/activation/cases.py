@@ -18,7 +18,7 @@ ACTIVATIONS = get_args(Activation)
 
 def call(
     inputs: Inputs,
-    shape: Sequence[int] = (7, 512),
+    shape: Sequence[int] = (6, 512),
     rows: Callable[[Inputs], Tensor] | None = None,
     std: float = 1.0,
     **options: Any,
@@ -53,7 +53,7 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
         *(Case(f"{name}, extreme gates", partial(make, rows=_extreme_gates, activation=name)) for name in ACTIVATIONS),
         Case("odd width", partial(make, shape=(5, 2 * 333))),
         Case("one row of one element", partial(make, shape=(2,))),
-        Case("part of wider rows", partial(make, rows=lambda inputs: inputs.normal(7, 1024)[:, 256:768])),
+        Case("part of wider rows", partial(make, rows=lambda inputs: inputs.normal(6, 1024)[:, 256:768])),
         Case("transposed tokens", partial(make, rows=lambda inputs: inputs.normal(2, 5, 3, 64).permute(2, 0, 1, 3))),
         Case("five dimensions", partial(make, shape=(2, 1, 3, 2, 64))),
         Case("misaligned", misaligned(make)),
@@ -66,13 +66,13 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
 
 ACT_AND_MUL = (
     *_cases(call),
-    Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(7, 3 * 256)[:, 256:512]}),
+    Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(6, 3 * 256)[:, 256:512]}),
     Case("past 32-bit offsets", partial(call, rows=_past_32_bit_offsets), dtypes=[torch.float16], large=True),
 )
 
 ACT_AND_MUL_BACKWARD = (
     *_cases(backward_call),
-    Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(7, 256)}),
+    Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(6, 256)}),
 )
 
 

@@ -35,7 +35,7 @@ def call(
 
 def fused_call(
     inputs: Inputs,
-    heads: int = 5,
+    heads: int = 6,
     rotary_dim: int | None = None,
     *,
     normed: bool = False,

@@ -17,7 +17,7 @@ SIZE = 128
 
 def call(
     inputs: Inputs,
-    shape: Sequence[int] = (7, SIZE),
+    shape: Sequence[int] = (6, SIZE),
     *,
     names: Sequence[str] = ("x",),
     rows: Callable[[Inputs], Tensor] | None = None,
@@ -74,7 +74,7 @@ def _onto_itself(inputs: Inputs) -> Arguments:
 
 RMS_NORM = (
     *_cases(call),
-    Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(7, 3 * SIZE)[:, SIZE:-SIZE]}),
+    Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(6, 3 * SIZE)[:, SIZE:-SIZE]}),
     Case("out is x", _onto_itself),
     Case("one row for all tokens", partial(call, rows=lambda inputs: inputs.normal(SIZE).expand(3, -1))),
     Case("past 32-bit offsets", partial(call, rows=_past_32_bit_offsets), dtypes=[torch.float16], large=True),
@@ -93,7 +93,7 @@ ADD_RMS_NORM = (
 RMS_NORM_BACKWARD = (
     *_cases(partial(call, names=("x", "grad_output"))),
     Case("after an addition", partial(call, shape=(300, SIZE), names=("x", "grad_output", "grad_summed"))),
-    Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(7, SIZE)}),
+    Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(6, SIZE)}),
 )
 
 

@@ -1,0 +1,64 @@
+"""What the norms and the gate promise beyond their parity cases."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+import opreg
+import opreg_reference as reference
+from opreg import Inputs
+from support import only, targets
+
+
+@pytest.mark.parametrize(("backend", "device"), targets("add_rms_norm", interpreter=True))
+@pytest.mark.parametrize("width", [128, 333, 4096])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_fused_norm_has_the_bits_of_a_sum_and_a_norm_whatever_the_layout(backend, device, width, dtype):
+    inputs = Inputs(device, dtype)
+    x, residual, weight = inputs.normal(33, width), inputs.normal(33, width, std=30), inputs.normal(width)
+    with only(backend):
+        expected = opreg.rms_norm(x + residual, weight, weight_offset=1.0), x + residual
+        for view in (inputs.tensor, inputs.misaligned, inputs.spread, lambda rows: rows.T.contiguous().T):
+            for inplace in (False, True):
+                found = opreg.add_rms_norm(view(x), view(residual), weight, weight_offset=1.0, inplace=inplace)
+                assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_the_references_agree_with_torchs_own_functions():
+    x, weight = torch.randn(5, 24) * 3, torch.randn(24)
+    gate, up = x.chunk(2, dim=-1)
+    assert_close(reference.rms_norm(x, weight, 0.3, weight_offset=1.0), functional.rms_norm(x, [24], weight + 1, 0.3))
+    assert_close(reference.act_and_mul(x), functional.silu(gate) * up)
+    assert_close(reference.act_and_mul(x, "gelu"), functional.gelu(gate) * up)
+    assert_close(reference.act_and_mul(x, "gelu_tanh"), functional.gelu(gate, approximate="tanh") * up)
+
+
+def test_gemmas_offset_is_added_before_the_weight_is_rounded(device):
+    x = torch.tensor([255.0, -255.0], dtype=torch.bfloat16, device=device)  # 1 + 2**-8 is no bfloat16
+    weight = torch.full((2,), 2.0**-8, dtype=torch.bfloat16, device=device)
+    assert opreg.rms_norm(x, weight, 255.0**2 * 7 / 9, weight_offset=1.0).tolist() == [193 / 256, -193 / 256]
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_layer_has_plain_torchs_gradients_and_compiles_once_for_all_token_counts(inplace, device):
+    def layer(x, residual, weight):
+        given = x * 2, residual * 3
+        returned = opreg.add_rms_norm(*given, weight, inplace=inplace)
+        normed, summed = given if inplace else returned
+        return opreg.rms_norm(opreg.act_and_mul(torch.cat([normed, summed], dim=1)), weight)
+
+    def plain(x, residual, weight):
+        summed = x * 2 + residual * 3
+        return functional.rms_norm(
+            functional.silu(functional.rms_norm(summed, [128], weight, 1e-6)) * summed, [128], weight, 1e-6
+        )
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 9, 33):
+        leaves = [torch.randn(shape, device=device, requires_grad=True) for shape in [(tokens, 128)] * 2 + [(128,)]]
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            results = [run(*leaves) for run in (plain, layer, compiled)]
+        expected, *found = ((result, torch.autograd.grad(result.sin().sum(), leaves)) for result in results)
+        assert_close(found, [expected] * 2, rtol=1e-3, atol=1e-4)
