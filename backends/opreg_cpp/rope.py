@@ -2,19 +2,11 @@
 
 from functools import partial
 
-from opreg import registry
 from opreg_cpp import preamble
+from opreg_cpp.claims import implement
 from opreg_native.rope import RopeKernel, mrope, rope
 
+load = partial(preamble.load, RopeKernel)
+
 for function in (rope, mrope):
-    registry.implement(
-        function.__name__,
-        backend="cpp",
-        devices=["cpu"],
-        features=["strided"],
-        graph_safe=True,
-        same_bits=True,
-        symbolic=True,
-        declines=preamble.declines,
-        prepare=partial(preamble.load, RopeKernel),
-    )(function)
+    implement(function.__name__, features=["strided"], declines=preamble.declines, prepare=load)(function)

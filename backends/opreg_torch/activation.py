@@ -24,13 +24,13 @@ _BACKWARD: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-@implement("act_and_mul", features=["strided"])
+@implement("act_and_mul", features=["strided", "many_strides"])
 def act_and_mul(x: Tensor, activation: str = "silu") -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return _FORWARD[activation](gate.float()).mul_(up).to(x.dtype).contiguous()
 
 
-@implement("act_and_mul_backward", features=["strided"])
+@implement("act_and_mul_backward", features=["strided", "many_strides"])
 def act_and_mul_backward(x: Tensor, grad_output: Tensor, activation: str = "silu") -> Tensor:
     gate, up = x.float().chunk(2, dim=-1)
     grad_gate = _BACKWARD[activation](grad_output * up, gate.clamp(-SATURATED, SATURATED))

@@ -23,7 +23,7 @@ def kv_cache_read(
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     blocks, block_size, _, _ = CacheShape.of(key_cache, layout)
-    slots, dtype = slot_mapping.long(), result_dtype(key_cache, dtype)
+    slots, dtype = slot_mapping.long(), result_dtype(key_cache.dtype, dtype)
     safe = slots.clamp(0, blocks * block_size - 1)
     exists = (safe == slots)[:, None, None]
     missing = torch.where(slots < 0, 0.0, torch.nan).to(dtype)[:, None, None]
@@ -43,7 +43,9 @@ def declines_capture(call: Call) -> str | None:
     return None
 
 
-@implement("copy_blocks", features=["strided", "float8_cache", "two_devices"], declines=declines_capture)
+@implement(
+    "copy_blocks", features=["strided", "float8_cache", "two_devices", "many_strides"], declines=declines_capture
+)
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0) -> None:
     """A pair out of range repeats a valid one. With none, block 0 of the target is given what it holds."""
     if len(pairs) == 0:

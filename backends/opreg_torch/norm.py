@@ -15,13 +15,13 @@ def _float_rows(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-@implement("rms_norm", features=["strided"])
+@implement("rms_norm", features=["strided", "many_strides"])
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
     rows = _float_rows(x)
     return rows.mul_(_inverse_rms(rows, eps)).mul_(weight.float() + weight_offset).to(x.dtype)
 
 
-@implement("add_rms_norm", features=["strided"])
+@implement("add_rms_norm", features=["strided", "many_strides"])
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -30,7 +30,7 @@ def add_rms_norm(
     return x.copy_(normed) if inplace else normed, summed
 
 
-@implement("rms_norm_backward", features=["strided"])
+@implement("rms_norm_backward", features=["strided", "many_strides"])
 def rms_norm_backward(
     x: Tensor,
     weight: Tensor,

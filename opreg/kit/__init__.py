@@ -12,6 +12,7 @@ from opreg.kit.call_path import use_native_call_path
 from opreg.kit.kernel import load_kernel
 from opreg.kit.modules import import_modules
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
+from opreg.ops.cache_copy.shapes import BlockViews
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "FLOATS",
     "INDICES",
     "MOST_KEYS",
+    "BlockViews",
     "CacheShape",
     "Extent",
     "Gpu",

@@ -11,6 +11,14 @@ def count_rows(call: Call) -> int:
     return math.prod(call.x.shape[:-1])
 
 
+def _has_many_strides(call: Call) -> bool:
+    """Kernels take three strides between rows, so a tensor of more than four dimensions must be contiguous."""
+    return call.x.ndim > 4 and not all(tensor.is_contiguous() for tensor in call.tensors.values() if tensor.ndim > 1)
+
+
+FEATURES = {"many_strides": _has_many_strides}
+
+
 def validate_rows(call: Call, width: int, *names: str) -> None:
     """Those of `names` that are given have the dtype and the rows of `x`, and `width` elements in each."""
     for name in names:

@@ -46,13 +46,25 @@ def kv_cache_read(
         slots = slot_mapping.long().where(exists, 0)
         rows = gather(blocks, slots // block_size, slots % block_size).float() * per_head(scale, cache.device)
         missing = torch.where(slot_mapping < 0, 0.0, torch.nan)
-        return rows.where(exists[:, None, None], missing[:, None, None]).to(result_dtype(cache, dtype)).contiguous()
+        return (
+            rows.where(exists[:, None, None], missing[:, None, None]).to(result_dtype(cache.dtype, dtype)).contiguous()
+        )
 
     return read(key_cache, k_scale), read(value_cache, v_scale)
 
 
-def result_dtype(cache: Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    return dtype or (torch.bfloat16 if cache.dtype.itemsize == 1 else cache.dtype)
+def result_dtype(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
+    return asked or (torch.bfloat16 if stored.itemsize == 1 else stored)
+
+
+def empty_rows(
+    key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, layout: str, dtype: torch.dtype | None, **_: object
+) -> tuple[Tensor, Tensor]:
+    """Room for the results of `kv_cache_read`."""
+    rows = slot_mapping.shape[0], key_cache.shape[2 if layout == "NHD" else 1]
+    dtype = result_dtype(key_cache.dtype, dtype)
+    key, value = (cache.new_empty((*rows, cache.shape[3]), dtype=dtype) for cache in (key_cache, value_cache))
+    return key, value
 
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0) -> None:

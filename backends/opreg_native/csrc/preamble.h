@@ -82,21 +82,8 @@ struct Preamble {
     Part<T>& key = p.parts[kKey];
     Part<T>& value = p.parts[kValue];
     int token_dims = 1;
+    if constexpr (T::kRotaryDim > 0) token_dims = count_token_dims(arguments.positions);
     const auto heads = [&](Tensor rows, int size) { return Heads<Element>::of_tokens(rows, token_dims, size); };
-    if constexpr (T::kRotaryDim > 0) {
-      token_dims = arguments.positions.rank() - (T::kAxes > 1);
-      query.from = heads(arguments.query, T::kHeadSize);
-      query.to = query.from;
-      p.inners = query.from.inners;
-      p.tokens = query.from.outers * p.inners;
-      p.positions = Indices::of(arguments.positions);
-      p.axis_stride = arguments.positions.stride(0);
-      const Tensor table = arguments.cos_sin_cache;
-      p.table = table.data<Angle>();
-      p.table_rows = table.size(0);
-      p.table_row_stride = table.stride(0);
-      p.table_element_stride = table.stride(1);
-    }
     key.from = heads(arguments.key, T::kHeadSize);
     if constexpr (T::kCached) {
       value.from = heads(arguments.value, T::kValueSize);
@@ -104,15 +91,16 @@ struct Preamble {
       value.cache = Heads<Stored>::of_cache(arguments.value_cache, arguments.heads_first);
       key.scale = Scale::of(arguments.k_scale);
       value.scale = Scale::of(arguments.v_scale);
-      p.slots = Indices::of(arguments.slot_mapping);
-      p.block_size = key.cache.inners;
-      p.capacity = key.cache.outers * p.block_size;
-      if (T::kRotaryDim == 0) p.tokens = p.inners = p.slots.inners;
-    } else if constexpr (T::kInplace) {
-      key.to = key.from;
-    } else {
-      query.to = heads(arguments.query_out, T::kHeadSize);
-      key.to = heads(arguments.key_out, T::kHeadSize);
+      p.set_slots(arguments.slot_mapping);
+    }
+    if constexpr (T::kRotaryDim > 0) p.set_rotation(arguments.positions, arguments.query, arguments.cos_sin_cache);
+    if constexpr (!T::kCached) {
+      if constexpr (T::kInplace) {
+        key.to = key.from;
+      } else {
+        query.to = heads(arguments.query_out, T::kHeadSize);
+        key.to = heads(arguments.key_out, T::kHeadSize);
+      }
     }
     if constexpr (T::kNorm) {
       query.norm = Weights<Element>::of(arguments.q_norm);
@@ -120,6 +108,31 @@ struct Preamble {
       p.eps = arguments.eps;
     }
     return p;
+  }
+
+  static int count_token_dims(Tensor positions) { return positions.rank() - (T::kAxes > 1); }
+
+  // After the key's cache. Without a rotation, the tokens are those that have a slot.
+  void set_slots(Tensor slot_mapping) {
+    slots = Indices::of(slot_mapping);
+    block_size = parts[kKey].cache.inners;
+    capacity = parts[kKey].cache.outers * block_size;
+    if (T::kRotaryDim == 0) tokens = inners = slots.inners;
+  }
+
+  // The query is rotated in place.
+  void set_rotation(Tensor given_positions, Tensor given_query, Tensor cos_sin_cache) {
+    Part<T>& query = parts[kQuery];
+    query.from = Heads<Element>::of_tokens(given_query, count_token_dims(given_positions), T::kHeadSize);
+    query.to = query.from;
+    inners = query.from.inners;
+    tokens = query.from.outers * inners;
+    positions = Indices::of(given_positions);
+    axis_stride = given_positions.stride(0);
+    table = cos_sin_cache.data<Angle>();
+    table_rows = cos_sin_cache.size(0);
+    table_row_stride = cos_sin_cache.stride(0);
+    table_element_stride = cos_sin_cache.stride(1);
   }
 
   // The token's slot, or -1 if it is not to be stored.

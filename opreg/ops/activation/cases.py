@@ -56,6 +56,7 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
         Case("part of wider rows", partial(make, rows=lambda inputs: inputs.normal(6, 1024)[:, 256:768])),
         Case("transposed tokens", partial(make, rows=lambda inputs: inputs.normal(2, 5, 3, 64).permute(2, 0, 1, 3))),
         Case("five dimensions", partial(make, shape=(2, 1, 3, 2, 64))),
+        Case("five dimensions with gaps", spread(partial(make, shape=(2, 2, 3, 2, 8)))),
         Case("misaligned", misaligned(make)),
         Case("gaps between elements", spread(make)),
         Case("zero tokens", partial(make, shape=(0, 512))),

@@ -95,6 +95,10 @@ def _between_halves(inputs: Inputs) -> Arguments:
     return copy_call(inputs, pairs=[[0, 1], [1, 2]]) | {"source": source, "target": target}
 
 
+def _with_five_strides(inputs: Inputs) -> Arguments:
+    return copy_call(inputs, (9, 2, 2, 2, 2, 2)) | {"source": inputs.normal(9, 3, 3, 3, 3, 3)[:, 1:, 1:, 1:, 1:, 1:]}
+
+
 def _pairs_by_column(inputs: Inputs) -> Arguments:
     return copy_call(inputs) | {"pairs": inputs.distinct(9, 8).view(2, 4).T}
 
@@ -115,6 +119,7 @@ COPY_BLOCKS = (
     Case("between the halves of one tensor", _between_halves),
     Case("odd sizes, blocks last", partial(copy_call, shape=(3, 7, 9), dim=-1, index=torch.int32)),
     Case("blocks of one element", partial(copy_call, shape=(9,))),
+    Case("five strides in a block", _with_five_strides),
     Case("pairs by column", _pairs_by_column),
     Case("misaligned", misaligned(copy_call)),
     Case("gaps between elements", spread(copy_call)),

@@ -1,6 +1,5 @@
 """`kv_cache_read` and `copy_blocks`."""
 
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,9 @@ from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, OpSpec, Tolerance
 from opreg.core.validation import need, need_dtype, need_range, need_shape
-from opreg.ops.cache_copy import cases
+from opreg.ops.cache_copy import cases, shapes
 from opreg.ops.kv_cache import spec as kv_cache
-from opreg.ops.kv_cache.shapes import CacheShape
-from opreg_reference.cache_copy import result_dtype
+from opreg_reference.cache_copy import empty_rows
 from opreg_reference.kv_cache import gather
 
 
@@ -24,15 +22,6 @@ def _validate_read(call: Call) -> None:
     need_shape("slot_mapping", call.slot_mapping, "T")
     wanted = call.arguments["dtype"]
     need(wanted is None or wanted in FLOATS, "dtype", wanted, "float32, float16, bfloat16 or None")
-
-
-def _allocate_rows(
-    key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, layout: str, dtype: torch.dtype | None, **_: Any
-) -> tuple[Tensor, ...]:
-    return tuple(
-        cache.new_empty(slot_mapping.shape[0], *CacheShape.of(cache, layout)[2:], dtype=result_dtype(cache, dtype))
-        for cache in (key_cache, value_cache)
-    )
 
 
 KV_CACHE_READ = OpSpec(
@@ -48,7 +37,7 @@ KV_CACHE_READ = OpSpec(
     features={"value_size": kv_cache.caches_differ_in_size},
     tokens=lambda call: call.slot_mapping.shape[0],
     workload=cases.read_workload,
-    allocate=_allocate_rows,
+    allocate=empty_rows,
     head_dims=lambda arguments: {"key": 1, "value": 1} | kv_cache.cache_head_dims(arguments),
     symbolic=True,
 )
@@ -66,6 +55,11 @@ def _validate_copy(call: Call) -> None:
     need_shape("pairs", pairs, "N", 2)
     is_near = pairs.device in (source.device, target.device) or pairs.device.type == "cpu"
     need(is_near, "pairs", f"on {pairs.device}", "on the device of either cache, or on the CPU")
+
+
+def _spans_devices(call: Call) -> bool:
+    """Outside a CUDA graph, any backend can fetch the pairs."""
+    return bool(call.source.device != call.device or (call.capturing and call.pairs.device != call.device))
 
 
 def _is_one_cache(source: Tensor, target: Tensor) -> bool:
@@ -110,7 +104,10 @@ COPY_BLOCKS = OpSpec(
     writes=("target",),
     caches=("target",),
     tolerance=lambda call, output: Tolerance(same_bits=True),
-    features={"two_devices": lambda call: call.source.device != call.device},
+    features={
+        "two_devices": _spans_devices,
+        "many_strides": lambda call: len(shapes.BlockViews.of(call).shape) > shapes.DIMS,
+    },
     tokens=lambda call: call.pairs.shape[0],
     workload=cases.copy_workload,
     compact=_touched_blocks,

@@ -59,6 +59,7 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
         Case("five dimensions", partial(make, shape=(2, 1, 3, 2, SIZE))),
         Case("large, small and zero rows", partial(make, rows=_of_mixed_sizes)),
         Case("NaN stays in its row", partial(make, rows=_with_nan)),
+        Case("five dimensions with gaps", spread(partial(make, shape=(2, 2, 3, 2, 8)))),
         Case("misaligned", misaligned(make)),
         Case("gaps between elements", spread(make)),
         Case("zero tokens", partial(make, shape=(0, SIZE))),
