@@ -196,7 +196,10 @@ class RotaryEmbedding(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        vars(self).setdefault("softmax_multiplier", self._spec.scaling.softmax_multiplier)  # 0.1.0 did not save it
+        if "softmax_multiplier" not in state:  # 0.1.0 saved neither it nor the model's family
+            # Ministral 3 has DeepSeek's keys, but not its scale. No latent attention rotates a head as wide as its.
+            is_latent = self.head_size <= 64 or not self.is_neox_style
+            self.softmax_multiplier = self._spec.scaling.softmax_multiplier if is_latent else 1.0
         self._move(self.cos_sin_cache.device)  # a copy shares the table too
 
     def extra_repr(self) -> str:

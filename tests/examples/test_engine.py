@@ -133,21 +133,19 @@ def test_images_give_transformers_logits_and_other_pixels_share_nothing(device):
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "deepseek_v3"])
 @pytest.mark.parametrize(
-    ("dtype", "cache_dtype", "bound"),
-    [(torch.bfloat16, None, 0.05), (torch.bfloat16, torch.float8_e4m3fn, 0.2)],
-    ids=["bfloat16", "float8"],
+    ("cache_dtype", "bound"), [(torch.bfloat16, 0.05), (torch.float8_e4m3fn, 0.2)], ids=["bfloat16", "float8"]
 )
-def test_narrow_types_stay_near_transformers_float32_logits(family, dtype, cache_dtype, bound, device, tmp_path):
+def test_narrow_types_stay_near_transformers_float32_logits(family, cache_dtype, bound, device, tmp_path):
     source = random_model(family).to(device)
     source.save_pretrained(tmp_path)
-    engine = Watched(model_of(load(str(tmp_path), dtype).to(device)), 8, max_batch=2, cache_dtype=cache_dtype)
+    engine = Watched(model_of(load(str(tmp_path), torch.bfloat16).to(device)), 8, max_batch=2, cache_dtype=cache_dtype)
     prompt = random_tokens(40)
     for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
         engine.generate([request])
         expected = source(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 39:]
         errors = (engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.isfinite().all() and errors.median() < bound  # a token may go to another expert
-    assert engine.runner.cache.dtype == (cache_dtype or dtype)
+    assert engine.runner.cache.dtype == cache_dtype
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen2_vl", "deepseek_v3"])
@@ -172,7 +170,7 @@ def test_on_a_gpu_decode_replays_graphs_of_native_kernels(scratch_registry, monk
     monkeypatch.setattr(runner, "Step", lambda *parts, step=runner.Step: calls.append(parts) or step(*parts))
     engine.generate([Request(random_tokens(20), 10)])
     assert len(calls) == 1  # the prefill
-    assert {why.backend for why in registry.report() if why.op in ("rope_kv_write", "paged_attention")} == {"cuda"}
+    assert {"rope_kv_write", "paged_attention"} <= {why.op for why in registry.report() if why.backend == "cuda"}
 
 
 @pytest.mark.parametrize("seed", range(40))

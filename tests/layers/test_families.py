@@ -118,3 +118,6 @@ def test_the_softmax_multiplier_is_that_of_the_familys_attention_also_without_tr
     assert layer.softmax_multiplier == copy.deepcopy(layer).softmax_multiplier == pytest.approx(expected)
     with without_transformers():
         assert build(with_rule(keys, rule)).softmax_multiplier == pytest.approx(expected)
+    if rule["rope_type"] == "yarn":
+        del layer.softmax_multiplier  # as release 0.1.0 pickled it
+        assert copy.deepcopy(layer).softmax_multiplier == pytest.approx(expected)
