@@ -12,14 +12,11 @@ import opreg_reference
 from opreg.core.batch import PagedBatch
 from opreg.core.call import Call, TensorInfo
 from opreg.core.dtypes import INDICES
-from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
-from opreg.core.validation import FLOAT32, need, need_dtype, need_range, need_shape
+from opreg.core.validation import FLOAT32, need, need_dtype, need_shape
+from opreg.ops.attention import indices
 from opreg.ops.attention.cases import backward, dense, merge, paged
-from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache import spec as kv_cache
-from opreg.ops.kv_cache.shapes import CacheShape
-from opreg_reference.mask import Mask, part
 
 DIFFERENTIABLE = ("query", "key", "value", "sinks")
 HEAD_DIMS = {"query": -2, "sinks": 0, "alibi_slopes": 0, "out": -2, "lse": -1}
@@ -48,20 +45,14 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
             need_shape(name, rows, *query.shape[:-1], value_size)
 
 
-def validate_indices(name: str, indices: TensorInfo, *shape: int | str) -> None:
-    need_dtype(name, indices, *INDICES)
-    need_shape(name, indices, *shape)
+def validate_indices(name: str, tensor: TensorInfo, *shape: int | str) -> None:
+    need_dtype(name, tensor, *INDICES)
+    need_shape(name, tensor, *shape)
 
 
 def validate_hints(**hints: int | None) -> None:
     for name, hint in hints.items():
         need(hint is None or hint >= 0, name, hint, "0 or more")
-
-
-def check_bounds(name: str, bounds: Tensor, rows: int) -> None:
-    if (index := first_bad_bound(bounds, rows)) is not None:
-        end = int(bounds[index])
-        raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from 0 to at most {rows}")
 
 
 def _epsilon(call: Call) -> float:
@@ -99,14 +90,6 @@ def _validate_dense(call: Call) -> None:
         validate_indices("cu_seqlens_k", call.cu_seqlens_k, *call.cu_seqlens_q.shape)
 
 
-def _check_dense_indices(
-    query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, **_: Any
-) -> None:
-    if cu_seqlens_q is not None and cu_seqlens_k is not None:
-        check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0])
-        check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0])
-
-
 def _gradients(
     forward: Callable[..., Any], arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]
 ) -> Any:
@@ -123,7 +106,7 @@ ATTENTION = OpSpec(
     primary="query",
     cases=dense.ATTENTION,
     validate=_validate_dense,
-    check_indices=_check_dense_indices,
+    check_indices=indices.check_dense,
     results=("out", "lse"),
     tolerance=tolerance,
     required=("causal",),
@@ -185,43 +168,13 @@ def _validate_paged(call: Call) -> None:
         need(call.query.shape[0] == sequences, "query", call.query, needed, sequences)
 
 
-def _check_paged_indices(
-    query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, window: int | None, **options: Any
-) -> None:
-    kv_cache.check_scales(options["k_scale"], options["v_scale"])
-    blocks, block_size = CacheShape.of(key_cache, layout)[:2]
-    table, lengths = batch.block_table, batch.kv_lens.long()
-    queries = torch.ones_like(lengths)
-    if batch.cu_seqlens_q is not None:
-        check_bounds("batch.cu_seqlens_q", batch.cu_seqlens_q, query.shape[0])
-        queries = batch.cu_seqlens_q.diff()
-    room = f"block_table has {table.shape[1]} blocks of {block_size} for each sequence"
-    need_range("batch.kv_lens", lengths, 0, table.shape[1] * block_size, room)
-    key_range, tree_mask = options["key_range"], options["tree_mask"]
-    if tree_mask is not None and len(queries) and (most := int(queries.max())) > tree_mask.shape[1]:
-        raise InvalidInputError(f"tree_mask has {tree_mask.shape[1]} columns, but a sequence has {most} queries")
-    starts = torch.arange(table.shape[1], device=table.device) * block_size
-    is_seen = (starts < lengths[:, None]) & (queries > 0)[:, None]
-    if window is not None and window < table.shape[1] * block_size:
-        is_seen &= starts + block_size > (lengths - queries - window + 1)[:, None]
-    if key_range is not None or tree_mask is not None:  # these may hide a block that does not exist
-        ends = [0, *queries.cumsum(0).tolist()]
-        for i in (is_seen & ((table < 0) | (table >= blocks))).any(dim=1).nonzero()[:, 0].tolist():
-            own = (part(rows, slice(ends[i], ends[i + 1])) for rows in (key_range, tree_mask))
-            seen_keys = Mask(
-                int(queries[i]), int(lengths[i]), table.device, options["causal"], window, *own
-            ).seen_keys()
-            is_seen[i] = torch.isin(starts // block_size, seen_keys.nonzero() // block_size)
-    need_range("batch.block_table", table[is_seen], 0, blocks - 1, f"the cache has {blocks} blocks")
-
-
 PAGED_ATTENTION = OpSpec(
     "paged_attention",
     opreg_reference.paged_attention,
     primary="query",
     cases=paged.PAGED_ATTENTION,
     validate=_validate_paged,
-    check_indices=_check_paged_indices,
+    check_indices=indices.check_paged,
     results=("out", "lse"),
     tolerance=tolerance,
     required=("causal",),
