@@ -8,7 +8,7 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-families test-install test-models test-tritons test-xla lint format
+.PHONY: declines demo test test-families test-install test-models test-processors test-tritons test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -23,6 +23,10 @@ test-install: $(VENV)/.installed
 
 test-models: $(VENV)/.installed
 	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m engines.sweep $(MODELS)
+
+# cpp's attention, built for each of x86's instruction sets.
+test-processors: $(VENV)/.installed
+	$(PYTEST) tests/backends/cpp/sweep_processors.py
 
 test-tritons: $(TRITONS:%=build/triton-%/.installed)
 	set -e; for version in $(TRITONS); do \

@@ -46,4 +46,4 @@ def load(signature: Callable[..., _Kernel], source: str, defines: Mapping[str, o
     identity = sorted(kit.output_of(*kit.cxx_command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
     flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
     toolchain = kit.Toolchain((*kit.cxx_command(), *flags), "\n".join(identity))
-    return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [opreg_native.HEADERS])
+    return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [SOURCES, opreg_native.HEADERS])

@@ -12,7 +12,8 @@ LARGEST, TINY = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
 KERNELS = pytest.mark.parametrize(
     ("backend", "device", "dtype", "queries"),
     [
-        pytest.param("cpp", "cpu", torch.float32, 3, id="cpp"),
+        pytest.param("cpp", "cpu", torch.float32, 3, id="cpp/decode"),
+        pytest.param("cpp", "cpu", torch.float32, 90, id="cpp/prefill"),
         pytest.param("cuda", "cuda", torch.float16, 3, id="cuda/decode", marks=pytest.mark.gpu),
         pytest.param("cuda", "cuda", torch.float16, 90, id="cuda/prefill", marks=pytest.mark.gpu),
     ],

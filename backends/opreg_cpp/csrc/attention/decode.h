@@ -1,0 +1,170 @@
+// The two products for a few rows, for which packing would not pay. Keys and values are read where they lie, a panel's
+// worth of elements at a time, and widened in registers for up to four rows.
+#pragma once
+
+#include "multipliers.h"
+#include "softmax.h"
+
+namespace opreg {
+
+// With `Pairs` as its operands, it multiplies bfloat16 keys without widening them.
+template <class T, class Operands>
+class Decode {
+ public:
+  using Multiplier = VectorMultiplier<Singles>;
+  using Stored = typename T::Stored;
+  static constexpr int kTileKeys = 64;
+  static constexpr int kStripRows = 16;  // a sequence with more is a prefill; here the two take about as long
+  static constexpr int kKeyPanels = divide_up(T::kHeadSize, kPanel);
+  static constexpr int kPanelRegisters = 2 / Operands::kPerWord;
+  using KeyPanel = Floats[kPanelRegisters];
+  using Query = KeyPanel[kKeyPanels];
+  using Scores = Floats[kTileKeys / kWidth];
+
+  static void read_query(const typename T::Element* from, Query& query) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kKeyPanels; ++j) load_operands(from, j, query[j]);
+  }
+
+  static void put_in_order(Row<T>& row) {
+    if (!kDeals) return;
+    for (int j = 0; j < Row<T>::kRegisters; j += 2) {
+      const Halves dealt{row.accumulator[j], row.accumulator[j + 1]};
+      float* elements = reinterpret_cast<float*>(row.accumulator + j);
+#pragma omp simd
+      for (int i = 0; i < kWidth; ++i) {
+        elements[2 * i] = dealt.low[i];
+        elements[2 * i + 1] = dealt.high[i];
+      }
+    }
+  }
+
+  void take(const Stored* const* keys, const Stored* const* values, KeySpan) {
+    keys_ = keys;
+    values_ = values;
+  }
+
+  void multiply_keys(const Query* queries, Scores* scores, int count, KeySpan span, Prefetcher<T>& prefetcher) const {
+    for (int row = 0; row < count; row += kMostRows) {
+      with_constant<kMostRows, 1>(count - row,
+                                  [&](auto own) { dot<own()>(queries + row, scores + row, span, prefetcher); });
+    }
+  }
+
+  void multiply_values(const Scores* weights, Row<T>* rows, int count, KeySpan span, Prefetcher<T>& prefetcher) const {
+    for (int row = 0; row < count; row += kMostRows) {
+      with_constant<kMostRows, 1>(count - row,
+                                  [&](auto own) { add<own()>(weights + row, rows + row, span, prefetcher); });
+    }
+  }
+
+ private:
+  static constexpr int kMostRows = 4;
+  // bfloat16 is widened fastest by dealing it into the even and the odd elements. The accumulator keeps that order.
+  static constexpr bool kDeals = std::is_same_v<Stored, bfloat16>;
+
+  template <int kSize, class Element>
+  OPREG_INLINE static Halves load_panel(const Element* row, int index) {
+    if constexpr (kDeals) {
+      const Words pairs = load_bits<kSize>(row, index);
+      return {bit_cast<Floats>(pairs << 16), bit_cast<Floats>(pairs & 0xffff0000)};
+    } else {
+      return {load_register<kSize>(row, 2 * index), load_register<kSize>(row, 2 * index + 1)};
+    }
+  }
+
+  template <class Element>
+  OPREG_INLINE static void load_operands(const Element* row, int index, KeyPanel& to) {
+    if constexpr (Operands::kPerWord == 2) {
+      to[0] = Operands::template along<T::kHeadSize>(row, index);
+    } else {
+      const Halves elements = load_panel<T::kHeadSize>(row, index);
+      to[0] = elements.low;
+      to[1] = elements.high;
+    }
+  }
+
+  // How many sums each of `rows` rows keeps in registers.
+  static constexpr int sums_for(int rows) { return kVectorRegisters / (rows > 2 ? 8 : rows > 1 ? 4 : 2); }
+
+  template <int kRows>
+  __attribute__((noinline)) void dot(const Query* queries, Scores* scores, KeySpan span,
+                                     Prefetcher<T>& prefetcher) const {
+    constexpr int kKeys = std::min(sums_for(kRows), 4);
+    for (int key = span.first; key < span.stop; key += kWidth) {
+      Floats terms[kRows][kWidth];
+#pragma GCC unroll 1
+      for (int first = 0; first < kWidth; first += kKeys) {
+        prefetcher.advance(kRows * kKeys);
+        const Stored* const* keys = keys_ + key + first;
+        Floats sums[kRows][kKeys] = {};
+#pragma GCC unroll 1
+        for (int j = 0; j < kKeyPanels; ++j) {
+          KeyPanel elements[kKeys];
+#pragma GCC unroll 4
+          for (int i = 0; i < kKeys; ++i) load_operands(keys[i], j, elements[i]);
+#pragma GCC unroll 2
+          for (int half = 0; half < kPanelRegisters; ++half) {
+#pragma GCC unroll 4
+            for (int row = 0; row < kRows; ++row) {
+              const Floats query = in_register(queries[row][j][half]);
+#pragma GCC unroll 4
+              for (int i = 0; i < kKeys; ++i)
+                sums[row][i] = Operands::multiply_add(query, elements[i][half], sums[row][i]);
+            }
+          }
+        }
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+          for (int i = 0; i < kKeys; ++i) terms[row][first + i] = sums[row][i];
+        }
+      }
+#pragma GCC unroll 1
+      for (int row = 0; row < kRows; ++row) scores[row][key / kWidth] = sums_of(terms[row]);
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void add(const Scores* weights, Row<T>* rows, KeySpan span,
+                                     Prefetcher<T>& prefetcher) const {
+    constexpr int kStep = std::min(sums_for(kRows), 8) * kWidth;
+    constexpr int kWhole = T::kValueSize / kStep * kStep;
+#pragma GCC unroll 1
+    for (int first = 0; first < kWhole; first += kStep)
+      add_elements<kRows, kStep>(weights, rows, first, span, prefetcher);
+    if constexpr (kWhole < T::kValueSize)
+      add_elements<kRows, T::kValueSize - kWhole>(weights, rows, kWhole, span, prefetcher);
+  }
+
+  template <int kRows, int kElements>
+  OPREG_INLINE void add_elements(const Scores* weights, Row<T>* rows, int first, KeySpan span,
+                                 Prefetcher<T>& prefetcher) const {
+    constexpr int kPanels = divide_up(kElements, kPanel);
+    prefetcher.advance(divide_up(kRows * (span.stop - span.first) * kElements, T::kValueSize));
+    Floats sums[kRows][2 * kPanels] = {};  // apart from the accumulator, which so takes one rounding for all these keys
+#pragma GCC unroll 1
+    for (int64_t key = span.first; key < span.stop; ++key) {
+#pragma GCC unroll 4
+      for (int j = 0; j < kPanels; ++j) {
+        const Halves elements = load_panel<kElements>(values_[key] + first, j);
+#pragma GCC unroll 4
+        for (int row = 0; row < kRows; ++row) {
+          const float weight = reinterpret_cast<const float*>(weights[row])[key];
+          sums[row][2 * j] += weight * elements.low;
+          sums[row][2 * j + 1] += weight * elements.high;
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+      for (int j = 0; j < 2 * kPanels; ++j) rows[row].accumulator[first / kWidth + j] += sums[row][j];
+    }
+  }
+
+  const Stored* const* keys_;
+  const Stored* const* values_;
+};
+
+}  // namespace opreg

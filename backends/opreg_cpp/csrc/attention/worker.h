@@ -1,0 +1,101 @@
+// A thread's buffers, and its walk through a job: tile by tile, in each KV head by KV head, in each strip by strip.
+// `Kernel` is `Decode` or `Prefill`, which differ only in how they multiply.
+#pragma once
+
+#include "multipliers.h"
+#include "softmax.h"
+
+namespace opreg {
+
+// A longer run of keys is summed in stretches, since the roundings in one chain add up on equal values.
+constexpr int kStretchTiles = 128;
+
+template <class T, class Kernel>
+class Worker {
+ public:
+  // Finishes the job's rows or, if it is a split, leaves them in `partials`.
+  void run(const Problem<T>& problem, const Job& job, Row<T>* partials) {
+    [[maybe_unused]] const typename Kernel::Multiplier multiplier{};
+    read_queries(problem, job);
+    attend(problem, job);
+    for (int i = 0; i < job.heads * job.rows; ++i) {
+      Kernel::put_in_order(totals_[i]);
+      if (job.splits > 1) {
+        partials[job.partial + i] = totals_[i];
+      } else {
+        totals_[i].finish(problem, job, i);
+      }
+    }
+  }
+
+ private:
+  using Stored = typename T::Stored;
+  static constexpr int kKeys = Kernel::kTileKeys;
+
+  // The multiplier rounds its rows up. Those past the job's are never used, but must not hold slow subnormals.
+  static int padded_rows(const Job& job) { return round_up(job.heads * job.rows, Kernel::Multiplier::kRowStep); }
+
+  void read_queries(const Problem<T>& problem, const Job& job) {
+    const int count = job.heads * job.rows;
+    for (int i = 0; i < count; ++i) {
+      const auto [token, kv_head, head] = job.place_of(i, problem.group);
+      const auto* from = problem.query.at(job.sequence.outer, job.sequence.q_start + token, head);
+      typename T::Element gathered[T::kHeadSize];
+      Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
+      const float slope = problem.slopes.data ? problem.slopes[head] * kLog2E : 0;
+      scorings_[i] = {problem.scale * problem.k_scale[kv_head], slope, job.sequence.position_of(token)};
+    }
+    std::memset(queries_ + count, 0, (padded_rows(job) - count) * sizeof *queries_);
+  }
+
+  void attend(const Problem<T>& problem, const Job& job) {
+    const int count = padded_rows(job);
+    Tile<T, kKeys>* tile = &tiles_[0];
+    Tile<T, kKeys>* next = &tiles_[1];
+    tile->find(problem, job, job.first_key);
+    Row<T>* rows = totals_;
+    do {
+      for (int i = 0; i < count; ++i) rows[i].clear();
+      for (int done = 0; done < kStretchTiles && tile->seen; ++done, std::swap(tile, next)) {
+        next->find(problem, job, tile->start + job.tile_keys);
+        Prefetcher<T> prefetcher(problem, job, *next);
+        for (int head = 0; head < job.heads; ++head) add_tile(problem, job, *tile, head, rows, prefetcher);
+      }
+      for (int i = 0; i < count && rows != totals_; ++i) totals_[i].combine(rows[i]);
+      rows = stretch_;
+    } while (tile->seen);
+  }
+
+  void add_tile(const Problem<T>& problem, const Job& job, const Tile<T, kKeys>& tile, int head, Row<T>* rows,
+                Prefetcher<T>& prefetcher) {
+    keys_.point_at(tile.keys, tile.span, problem.key, job.first_head + head);
+    values_.point_at(tile.values, tile.span, problem.value, job.first_head + head);
+    kernel_.take(keys_.rows, values_.rows, tile.span);
+    for (int first = 0; first < job.rows; first += Kernel::kStripRows) {
+      const int count = std::min(Kernel::kStripRows, job.rows - first);
+      const KeySet seen = union_of(tile.visible + first, count);
+      if (!seen) continue;
+      const KeySpan span = KeySpan::around(seen);
+      const int at = head * job.rows + first;
+      kernel_.multiply_keys(queries_ + at, scores_, count, span, prefetcher);
+      for (int i = 0; i < count; ++i) {
+        rows[at + i].score(scores_[i], span, tile.visible[first + i], tile.start, scorings_[at + i], problem.cap);
+      }
+      for (int i = 0; i < count; ++i)
+        rows[at + i].template weigh<typename Kernel::Multiplier::Operands>(scores_[i], span);
+      kernel_.multiply_values(scores_, rows + at, count, span, prefetcher);
+    }
+  }
+
+  Tile<T, kKeys> tiles_[2];
+  typename Kernel::Scores scores_[Kernel::kStripRows];
+  Scoring scorings_[kJobRows];
+  typename Kernel::Query queries_[kJobRows];
+  Row<T> totals_[kJobRows];
+  Kernel kernel_;
+  HeadOfTile<Stored, T::kHeadSize, kKeys> keys_;
+  HeadOfTile<Stored, T::kValueSize, kKeys> values_;
+  Row<T> stretch_[kJobRows];
+};
+
+}  // namespace opreg
