@@ -20,7 +20,7 @@ from opreg_cuda import attention, nvcc, preamble
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
-from support import case_arguments
+from support import case_arguments, implementations
 
 DECODE, MIXED = "attention/decode/decode.cu", "attention/mixed/mixed.cu"
 # A prefill's accumulator then takes 128 of 232 registers. nvcc 13.0 emits 38 loads and stores for a few scalars.
@@ -47,6 +47,19 @@ PREAMBLE_BUILDS = [
     ("mrope", "interleaved GPT-J", RopeKernel, "90a"),
     ("kv_cache_write", "e4m3", WriteKernel, "80"),
     ("rope_kv_write", "e4m3 with norms", RopeWriteKernel, "90a"),
+]
+
+
+# Builds as the backend makes them for a parity case: the operator, the case, the dtype and the GPU.
+OTHER_BUILDS = [
+    ("add_rms_norm", "a model's width", bfloat16, "h100"),
+    ("rms_norm", "float32 weights, large eps", float16, "a100"),
+    ("rms_norm", "a very wide row", float16, "h100"),
+    ("act_and_mul", "gelu", bfloat16, "h100"),
+    ("mla_cache_write", "plain", bfloat16, "a100"),
+    ("rope_mla_write", "float32 norm, e4m3", bfloat16, "h100"),
+    ("kv_cache_read", "scales", float8_e4m3fn, "a100"),
+    ("copy_blocks", "plain", bfloat16, "h100"),
 ]
 
 
@@ -132,9 +145,19 @@ def test_the_preamble_compiles_and_spills_no_register(op, case, signature, archi
     assert not {name for name, opcodes in kernels.items() if spills(opcodes)}
 
 
+@pytest.mark.parametrize(("op", "case", "dtype", "gpu"), OTHER_BUILDS)
+def test_the_other_kernels_compile_and_spill_no_register(op, case, dtype, gpu, instructions, monkeypatch):
+    call = state.catalog.spec(op).describe(case_arguments(op, case, dtype=dtype))
+    with monkeypatch.context() as patch, machine.imagining(machine.KNOWN_GPUS[gpu]):
+        builds = []
+        patch.setattr(nvcc, "load", lambda *arguments: builds.append(arguments))
+        implementations(op)["cuda"].prepare(dataclasses.replace(call, device=torch.device("cuda")))
+    assert not {name for name, opcodes in instructions(*builds[0]).items() if spills(opcodes)}
+
+
 def test_inline_assembly_lives_in_arch_and_macros_are_read_in_entry_files():
     for path in nvcc.SOURCES.rglob("*.cu*"):
         text, is_arch = path.read_text(), path.parent.name == "arch"
         assert is_arch or not re.search(r"\basm\b", text), path
         assert is_arch or path.suffix == ".cu" or "OPREG_" not in text, path
-        assert not is_arch or not re.search(r'#include "(attention|preamble)', text), path
+        assert not is_arch or not re.search(r'#include "(?!arch/|binding)', text), path

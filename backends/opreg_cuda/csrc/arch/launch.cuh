@@ -10,6 +10,8 @@
 
 namespace opreg {
 
+constexpr int kMostThreadsPerSm = 2048;
+
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }

@@ -26,6 +26,9 @@ __device__ uint32_t pack(float low, float high) {
   if constexpr (std::is_same_v<T, float8_e5m2>) return __nv_fp8x2_e5m2(float2{low, high}).__x;
 }
 
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+
 // N elements that move in one access. They are held as words: nvcc would unpack an array of 16-bit elements
 // right after its load, and stall the loads behind it.
 template <class T, int N>
@@ -46,7 +49,17 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
     if constexpr (std::is_same_v<T, float32>) return __uint_as_float(word);
     if constexpr (std::is_same_v<T, bfloat16>) return __uint_as_float(i % 2 ? word & 0xffff0000 : word << 16);
     if constexpr (std::is_same_v<T, float16>) return __half2float(__ushort_as_half(word >> i % 2 * 16));
+    if constexpr (sizeof(T) == 1) {
+      T element;
+      element.__x = bits(i);
+      return static_cast<float>(element);
+    }
   }
+
+  __device__ BitsOf<T> bits(int i) const { return words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8; }
+
+  // Of an element that is still 0.
+  __device__ void set_bits(int i, uint32_t bits) { words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8; }
 
   __device__ static Vector rounded(const float (&elements)[N]) {
     Vector result;
@@ -79,5 +92,7 @@ template <class A, class B>
 __host__ __device__ constexpr A ceil_div(A a, B b) {
   return (a + b - 1) / b;
 }
+
+__host__ __device__ constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
 
 }  // namespace opreg

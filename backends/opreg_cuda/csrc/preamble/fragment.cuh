@@ -18,8 +18,6 @@ constexpr int kMoved = T::kInplace && !T::kCached ? T::kRotaryDim : std::max(T::
 template <class T>
 constexpr int kVectors = T::kRotaryDim > 0 ? 2 : 1;  // that a thread owns of a head
 
-constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
-
 // How vectors of kWidth elements divide a head.
 template <class T, int kWidth>
 struct HeadSplit {
@@ -134,7 +132,7 @@ struct Norm {
     for (int i = 0; i < kWidth; ++i) squares += elements[0][i] * elements[0][i] + elements[1][i] * elements[1][i];
     const unsigned head = kAllLanes >> (32 - kThreadsPerHead) % 32
                                            << threadIdx.x % 32 / kThreadsPerHead * kThreadsPerHead;
-    const float factor = inverse_rms<T>(sum_over<kThreadsPerHead>(squares, head), eps);
+    const float factor = inverse_rms(sum_over<kThreadsPerHead>(squares, head), T::kHeadSize, eps);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       for (int v = 0; v < 2; ++v) elements[v][i] = elements[v][i] * factor * weights[v][i];

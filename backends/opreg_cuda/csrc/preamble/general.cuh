@@ -28,7 +28,7 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
   if (T::kNorm && part.norm.data) {
     float squares = 0;
     for (int element = lane; element < size; element += 32) squares += read(element) * read(element);
-    factor = inverse_rms<T>(sum_over<32>(squares), p.eps);
+    factor = inverse_rms(sum_over<32>(squares), size, p.eps);
     __syncwarp();
   }
   const auto normalised = [&](int element) {

@@ -31,8 +31,8 @@ bool has_vectors(const Preamble<T>& p) {
   return true;
 }
 
-template <int kWidth, int kHeads, bool kGuesses, class T>
-void launch_vectors(const Device& device, const Preamble<T>& p, int block) {
+template <int kWidth, int kHeads, class T>
+VectorGrid vector_grid(const Preamble<T>& p) {
   VectorGrid grid{};
   uint32_t groups = 0;
   for (int role = kQuery; role <= kValue; ++role) {
@@ -43,8 +43,20 @@ void launch_vectors(const Device& device, const Preamble<T>& p, int block) {
   grid.inners = Divisor(p.inners);
   grid.block_size = Divisor(p.block_size);
   grid.threads = p.tokens * groups * HeadSplit<T, kWidth>::kThreadsPerHead;
+  return grid;
+}
+
+template <int kWidth, int kHeads, bool kGuesses, class T>
+void launch_vectors(const Device& device, const Preamble<T>& p, int block) {
+  const VectorGrid grid = vector_grid<kWidth, kHeads>(p);
   constexpr bool kCanGuess = kGuesses && kHasPdl;
   device.launch<vector_preamble<T, kWidth, kHeads, kCanGuess>>(ceil_div(grid.threads, block), block, p, grid);
+}
+
+template <class T>
+void launch_general(const Device& device, const Preamble<T>& p) {
+  const unsigned blocks = std::min<int64_t>(ceil_div(p.count_heads(), 4), device.count_sms() * 16);
+  device.launch<general_preamble<T>>(blocks, 128, p);
 }
 
 // A rotation may come without a key, and a plain write comes without positions.
@@ -74,7 +86,7 @@ void launch_preamble(const Arguments& arguments) {
       return launch_vectors<kWide<T>, 2, (T::kRotaryDim > 0)>(device, p, 128);
     }
   }
-  device.launch<general_preamble<T>>(std::min<int64_t>(ceil_div(p.count_heads(), 4), sms * 16), 128, p);
+  launch_general(device, p);
 }
 
 }  // namespace opreg

@@ -12,9 +12,8 @@ __device__ inline void rotate(float& x, float& y, float cos, float sin) {
   x = first;
 }
 
-template <class T>
-__device__ float inverse_rms(float sum_of_squares, float eps) {
-  return rsqrtf(sum_of_squares / T::kHeadSize + eps);
+__device__ inline float inverse_rms(float sum_of_squares, int size, float eps) {
+  return rsqrtf(sum_of_squares / size + eps);
 }
 
 // A position or a slot, as two words. Widening an int32 would stall the thread until it arrives.

@@ -17,17 +17,15 @@ struct VectorGrid {
   uint32_t threads;
 };
 
+// The work of thread `index` of the grid.
 template <class T, int kWidth, int kHeads, bool kGuesses>
-__global__ void __launch_bounds__(128)
-    vector_preamble(const __grid_constant__ Preamble<T> p, const __grid_constant__ VectorGrid grid) {
+__device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorGrid& grid, uint32_t index) {
   using Element = typename T::Element;
   using Rows = TableRows<T>;
   using Elements = Vector<Element, kWidth>;
   using Source = typename Angles<T, kWidth>::Source;
   constexpr int kThreadsPerHead = HeadSplit<T, kWidth>::kThreadsPerHead;
   constexpr int kRotating = HeadSplit<T, kWidth>::kRotating;
-  admit_next_kernel();
-  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= grid.threads) return;
   const int thread = index % kThreadsPerHead;
   const uint32_t token = grid.groups_per_token.quotient(index / kThreadsPerHead);
@@ -130,6 +128,13 @@ __global__ void __launch_bounds__(128)
       }
     }
   }
+}
+
+template <class T, int kWidth, int kHeads, bool kGuesses>
+__global__ void __launch_bounds__(128)
+    vector_preamble(const __grid_constant__ Preamble<T> p, const __grid_constant__ VectorGrid grid) {
+  admit_next_kernel();
+  move_vectors<T, kWidth, kHeads, kGuesses>(p, grid, blockIdx.x * blockDim.x + threadIdx.x);
 }
 
 }  // namespace opreg

@@ -1,0 +1,37 @@
+"""`kv_cache_read` and `copy_blocks`."""
+
+from functools import partial
+
+from opreg import Call
+from opreg.kit import BlockViews, CacheShape
+from opreg_cuda import claims, nvcc
+from opreg_native.cache_copy import CopyKernel, ReadKernel, copy_blocks, kv_cache_read, read_defines
+
+implement = partial(claims.implement, same_bits=True)
+
+
+def declines_read(call: Call) -> str | None:
+    blocks, block_size, heads, key_size = CacheShape.of(call.key_cache, call.layout)
+    pieces = heads * (-(-key_size // 4) + -(-call.value_cache.shape[-1] // 4))  # of a token, at most
+    if blocks * block_size > claims.MOST_THREADS or call.slot_mapping.shape[0] * pieces > claims.MOST_THREADS:
+        return "takes fewer than 2**31 slots, and reads fewer than 2**33 elements"
+    return None
+
+
+def load_read(call: Call) -> ReadKernel:
+    return nvcc.load(ReadKernel, "cache_copy/read.cu", nvcc.architecture(call.device), read_defines(call))
+
+
+def declines_copy(call: Call) -> str | None:
+    is_huge = call.target.numel() > claims.MOST_THREADS * call.target.shape[call.dim]
+    return "takes blocks of fewer than 2**31 elements" if is_huge else None
+
+
+def load_copy(call: Call) -> tuple[CopyKernel, BlockViews]:
+    return nvcc.load(CopyKernel, "cache_copy/blocks.cu", nvcc.architecture(call.device), {}), BlockViews.of(call)
+
+
+implement(
+    "kv_cache_read", features=["strided", "float8_cache", "value_size"], declines=declines_read, prepare=load_read
+)(kv_cache_read)
+implement("copy_blocks", features=["strided", "float8_cache"], declines=declines_copy, prepare=load_copy)(copy_blocks)

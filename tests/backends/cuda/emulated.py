@@ -1,0 +1,86 @@
+"""The `cuda` backend's kernels on CPU tensors, compiled by the host's compiler against the headers in `emulator`.
+
+It shows faults of indexing, ownership, alignment and barriers. It shows nothing of speed, of the order of memory
+operations between blocks, or of kernels that need Hopper. `make test-emulated` runs every cell.
+"""
+
+import dataclasses
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+import opreg_native
+from opreg import Inputs, kit
+from opreg.core import machine
+from opreg.core.dtypes import dtype_name
+from opreg.runtime import verification
+from opreg.runtime.state import state
+from opreg_cuda import nvcc
+
+EMULATOR = Path(__file__).parent / "emulator"
+GPU = dataclasses.replace(machine.KNOWN_GPUS["a100"], processors=4)  # so that small cases fill it
+NEED_A_GPU = {"decode", "prefill"}  # variants whose blocks wait for each other
+FLAGS = (
+    *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-U_FORTIFY_SOURCE"),
+    *("-ffp-contract=off", "-fno-strict-aliasing", "-fsanitize=alignment", "-fno-sanitize-recover"),
+    *(f"-DEMULATED_SMS={GPU.processors}", "-include", str(EMULATOR / "intrinsics.h"), "-xc++"),
+)
+
+
+@cache
+def toolchain():
+    if not nvcc.find():
+        pytest.skip("needs the CUDA toolkit's headers")
+    steps = kit.output_of("sh", "-c", '"$0" --dryrun -c none.cu 2>&1', nvcc.find())
+    headers = re.search(r'INCLUDES="(-I[^"]+)"', steps)[1]
+    return kit.Toolchain(("c++", headers, *FLAGS), kit.output_of("c++", "--version"))
+
+
+def load(signature, source, architecture, defines):
+    headers = [EMULATOR, nvcc.SOURCES, opreg_native.HEADERS]
+    return kit.load_kernel(signature, nvcc.SOURCES / source, toolchain(), defines, headers)
+
+
+def variant_of(op):
+    variants = state.catalog.variants(state.catalog.spec(op), "cuda")
+    return next((each for each in variants if each.variant not in NEED_A_GPU), None)
+
+
+def bind(op, arguments):
+    """The backend's function for these arguments, or None if it declines them."""
+    implementation = variant_of(op)
+    call = dataclasses.replace(implementation.spec.describe(arguments), device=torch.device("cuda", 0))
+    with pytest.MonkeyPatch.context() as patch, machine.imagining(GPU):
+        patch.setattr(nvcc, "load", load)
+        if implementation.declines_all(call.device, call.dtype) or implementation.declines_call(call):
+            return None
+        return implementation.bind(call)
+
+
+def check(op, arguments):
+    """As in the parity matrix, but with no check of the indices before it. Returns the largest error."""
+    run = bind(op, arguments)
+    assert run, "declined"
+    with machine.imagining(GPU):
+        return verification.against_reference(variant_of(op), arguments, lambda copies: run(**copies))
+
+
+CELLS = [
+    pytest.param(op, case, dtype, id=f"{op}-{dtype_name(dtype)}-{case.name}")
+    for op, spec in state.catalog.specs().items()
+    if variant_of(op)
+    for dtype in spec.dtypes
+    for case in spec.cases
+    if dtype in case.dtypes and dtype in variant_of(op).dtypes and not case.large
+]
+
+
+@pytest.mark.parametrize(("op", "case", "dtype"), CELLS)
+def test_a_cell_agrees_with_the_reference(op, case, dtype):
+    arguments = state.catalog.spec(op).bind(**case.make(Inputs("cpu", dtype)))
+    if not bind(op, arguments):
+        pytest.skip("declined, as tests/data/declines.txt has it for a GPU")
+    check(op, arguments)

@@ -1,0 +1,23 @@
+// A launch returns when the kernel has run.
+#pragma once
+
+#include "arch/pdl.cuh"
+#include "binding.h"
+
+namespace opreg {
+
+constexpr int kMostThreadsPerSm = 2048;
+
+class Device {
+ public:
+  explicit Device(Tensor) {}
+
+  int count_sms() const { return EMULATED_SMS; }
+
+  template <auto kKernel, size_t kSharedBytes = 0, class... Parameters>
+  void launch(unsigned blocks, unsigned threads, const Parameters&... parameters) const {
+    emulator::run_grid(blocks, threads, [&] { kKernel(parameters...); });
+  }
+};
+
+}  // namespace opreg

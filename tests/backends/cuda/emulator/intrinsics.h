@@ -1,0 +1,53 @@
+// What nvcc gives device code, for a host compiler. Each source is compiled after this.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstring>
+
+#include "threads.h"
+
+#undef __shared__
+#define __shared__ static
+#undef __launch_bounds__
+#define __launch_bounds__(...)
+
+using std::max;
+using std::min;
+
+inline void __syncthreads() { emulator::sync_block(); }
+inline void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  return emulator::exchange(value, mask)[lane % 32];
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+template <class T>
+T __ldcg(const T* from) {
+  return *from;
+}
+
+template <class T>
+void __stwb(T* to, T value) {
+  *to = value;
+}
+
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fsub_rn(float a, float b) { return a - b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
+inline float __frcp_rn(float x) { return 1 / x; }
+inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+#define __expf std::exp
