@@ -1,6 +1,5 @@
 """`kv_cache_read` and `copy_blocks`."""
 
-
 import torch
 from torch import Tensor
 

@@ -12,10 +12,12 @@ from pathlib import Path
 import pytest
 import torch
 
+import declines
 import opreg_native
 from opreg import Inputs, kit
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
+from opreg.core.spec import metadata_of
 from opreg.runtime import verification
 from opreg.runtime.state import state
 from opreg_cuda import nvcc
@@ -52,7 +54,7 @@ def variant_of(op):
 def bind(op, arguments):
     """The backend's function for these arguments, or None if it declines them."""
     implementation = variant_of(op)
-    call = dataclasses.replace(implementation.spec.describe(arguments), device=torch.device("cuda", 0))
+    call = metadata_of(implementation.spec, arguments, torch.device("cuda", 0))
     with pytest.MonkeyPatch.context() as patch, machine.imagining(GPU):
         patch.setattr(nvcc, "load", load)
         if implementation.declines_all(call.device, call.dtype) or implementation.declines_call(call):
@@ -81,6 +83,6 @@ CELLS = [
 @pytest.mark.parametrize(("op", "case", "dtype"), CELLS)
 def test_a_cell_agrees_with_the_reference(op, case, dtype):
     arguments = state.catalog.spec(op).bind(**case.make(Inputs("cpu", dtype)))
-    if not bind(op, arguments):
-        pytest.skip("declined, as tests/data/declines.txt has it for a GPU")
+    if ("cuda", op, case.name) in declines.pinned()["a100"]:
+        pytest.skip("declined")
     check(op, arguments)
