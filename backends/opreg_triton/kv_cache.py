@@ -5,26 +5,14 @@ from functools import partial
 
 from torch import Tensor
 
-from opreg import kit, registry
-from opreg_triton import target
+from opreg_triton import claims
 from opreg_triton.preamble import Part, Plan
-from opreg_triton.views import Vector, cache_heads, cache_scale, token_heads, vector
+from opreg_triton.views import cache_heads, cache_scale, optional_vector, token_heads
 
-_implement = partial(
-    registry.implement,
-    backend="triton",
-    devices=target.DEVICES,
-    dtypes=kit.FLOATS,
-    features=["strided", "float8_cache", "value_size"],
-    graph_safe=True,
-    same_bits=True,
-    symbolic=True,
-    declines=target.declines,
-    prepare=Plan,
-)
+implement = partial(claims.implement, features=["strided", "float8_cache", "value_size"], same_bits=True, prepare=Plan)
 
 
-@_implement("kv_cache_write")
+@implement("kv_cache_write")
 def kv_cache_write(
     plan: Plan,
     key: Tensor,
@@ -45,7 +33,7 @@ def kv_cache_write(
     )
 
 
-@_implement("rope_kv_write")
+@implement("rope_kv_write")
 def rope_kv_write(
     plan: Plan,
     positions: Tensor,
@@ -70,14 +58,15 @@ def rope_kv_write(
 ) -> None:
     query_heads = token_heads(query, 1, plan.head_size)
     plan.run(
-        Part(query_heads, query_heads, _norm(q_norm)),
-        Part(token_heads(key, 1, plan.head_size), cache_heads(key_cache, layout), _norm(k_norm), cache_scale(k_scale)),
+        Part(query_heads, query_heads, optional_vector(q_norm)),
+        Part(
+            token_heads(key, 1, plan.head_size),
+            cache_heads(key_cache, layout),
+            optional_vector(k_norm),
+            cache_scale(k_scale),
+        ),
         Part(token_heads(value, 1, plan.value_size), cache_heads(value_cache, layout), (), cache_scale(v_scale)),
         positions=positions,
         table=cos_sin_cache,
         slots=slot_mapping,
     )
-
-
-def _norm(weight: Tensor | None) -> Vector | tuple[()]:
-    return () if weight is None else vector(weight)

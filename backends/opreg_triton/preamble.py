@@ -1,4 +1,4 @@
-"""The launch of the one kernel behind `rope`, `mrope`, `kv_cache_write` and `rope_kv_write`."""
+"""The launch of the one kernel behind `rope`, `mrope` and the cache writes."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,21 +40,25 @@ class Plan:
         self._eps = float(given.get("eps", 0))
 
         most_heads = max(self._query_heads, self._kv_heads)
-        program_heads = min(power_of_two(most_heads), max(1, ELEMENTS_PER_PROGRAM // power_of_two(head_size)))
-        key_programs = ceil_div(self._kv_heads, program_heads)
+        program_heads = min(power_of_two(most_heads), _heads_per_program(head_size))
+        cache = CacheShape.of(call.value_cache, call.layout) if "value" in given else None
+        value_size = int(cache.head_size) if cache else 0
+        value_heads = min(program_heads, _heads_per_program(value_size)) if cache else 1
         device = target.of(call.device)
         traits = PreambleTraits(
             device.sm,
             program_heads,
+            value_heads,
             query_programs=ceil_div(self._query_heads, program_heads),
-            key_programs=key_programs,
-            value_programs=key_programs if "value" in given else 0,
+            key_programs=ceil_div(self._kv_heads, program_heads),
+            value_programs=ceil_div(self._kv_heads, value_heads) if cache else 0,
             head_size=head_size,
-            **(_cache_traits(call) if "value" in given else {}),
+            value_size=value_size,
+            block_size=int(cache.block_size) if cache else 1,
             **(_rotation_traits(call, self._has_axes) if positions is not None else {}),
         )
         self.head_size = head_size
-        self.value_size = traits.value_size
+        self.value_size = value_size
         self._programs = traits.query_programs + traits.key_programs + traits.value_programs
         # Without fused multiply-adds, a rotation has the reference's bits.
         self._kernel = launch.kernel(device, "preamble", traits, num_warps=WARPS, enable_fp_fusion=False)
@@ -89,9 +93,8 @@ class Plan:
         return 0 if rows is None else math.prod(map(int, rows.shape[self.token_dims :])) // head_size
 
 
-def _cache_traits(call: Call) -> dict[str, Any]:
-    shape = CacheShape.of(call.value_cache, call.layout)
-    return {"value_size": int(shape.head_size), "block_size": int(shape.block_size)}
+def _heads_per_program(size: int) -> int:
+    return max(1, ELEMENTS_PER_PROGRAM // power_of_two(size))
 
 
 def _rotation_traits(call: Call, has_axes: bool) -> dict[str, Any]:
@@ -103,5 +106,5 @@ def _rotation_traits(call: Call, has_axes: bool) -> dict[str, Any]:
         "height_pairs": int(height),
         "width_pairs": int(width),
         "is_interleaved": bool(call.arguments.get("interleaved")),
-        "is_inplace": bool(call.arguments.get("inplace", True)),  # `rope_kv_write` has no such option
+        "is_inplace": bool(call.arguments.get("inplace", True)),  # the fused writes have no such option
     }

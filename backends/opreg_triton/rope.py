@@ -6,26 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from opreg import kit, registry
-from opreg_triton import target
+from opreg_triton import claims
 from opreg_triton.preamble import Part, Plan
 from opreg_triton.views import token_heads
 
-_implement = partial(
-    registry.implement,
-    backend="triton",
-    devices=target.DEVICES,
-    dtypes=kit.FLOATS,
-    features=["strided"],
-    graph_safe=True,
-    same_bits=True,
-    symbolic=True,
-    declines=target.declines,
-    prepare=Plan,
-)
+implement = partial(claims.implement, features=["strided"], same_bits=True, prepare=Plan)
 
 
-@_implement("rope")
+@implement("rope")
 def rope(
     plan: Plan,
     positions: Tensor,
@@ -43,7 +31,7 @@ def rope(
     return query_part.destination.data, None if key_part is None else key_part.destination.data
 
 
-@_implement("mrope")
+@implement("mrope")
 def mrope(
     plan: Plan,
     positions: Tensor,

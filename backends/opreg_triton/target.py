@@ -46,9 +46,9 @@ def unavailable(device: torch.device) -> str | None:
     return None
 
 
-def declines(call: Call) -> str | None:
+def declines(call: Call, result: torch.dtype | None = None) -> str | None:
     """The dtypes that no kernel takes on the call's device."""
-    dtypes = {tensor.dtype for tensor in call.tensors.values()}
+    dtypes = {tensor.dtype for tensor in call.tensors.values()} | {result}
     if INTERPRETED and dtypes & {torch.bfloat16, *kit.FLOAT8}:
         return "Triton's interpreter computes bfloat16 and float8 wrongly"
     if torch.float8_e4m3fn in dtypes and 0 < of(call.device).sm < 89:

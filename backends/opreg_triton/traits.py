@@ -6,6 +6,7 @@ from typing import NamedTuple
 class PreambleTraits(NamedTuple):
     sm: int
     program_heads: int  # that one program owns
+    value_heads: int  # the same for the value, whose heads may be wider
     query_programs: int  # for each token
     key_programs: int
     value_programs: int
@@ -19,6 +20,18 @@ class PreambleTraits(NamedTuple):
     width_pairs: int = 0
     is_interleaved: bool = False
     is_inplace: bool = False
+
+
+class RowTraits(NamedTuple):
+    sm: int
+    size: int  # of a row
+    dims: int  # that count rows, up to 3
+    rows: int  # of a tile
+    channels: int
+    activation: str = ""  # only for the gate
+    key_size: int = 0  # these three only for reading a cache
+    value_size: int = 0
+    block_size: int = 1
 
 
 class AttentionTraits(NamedTuple):

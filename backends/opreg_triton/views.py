@@ -19,6 +19,16 @@ class Heads(NamedTuple):
     element_stride: int
 
 
+class Rows(NamedTuple):
+    """Rows by (outer, middle, inner), the three dimensions before the last."""
+
+    data: Tensor
+    outer_stride: int
+    middle_stride: int
+    inner_stride: int
+    element_stride: int
+
+
 class Vector(NamedTuple):
     data: Tensor | None  # None only in a Vector that a kernel builds
     stride: int
@@ -63,8 +73,19 @@ def cache_heads(cache: Tensor, layout: str) -> Heads:
     return Heads(cache, block, third, second, element)
 
 
+def rows_of(tensor: Tensor) -> Rows:
+    """A tensor of more than four dimensions must be contiguous."""
+    if tensor.ndim > 4:
+        tensor = tensor.flatten(0, -4)
+    return Rows(tensor, *(0, 0, 0, *tensor.stride())[-4:])
+
+
 def vector(tensor: Tensor) -> Vector:
     return Vector(tensor, tensor.stride(0))
+
+
+def optional_vector(tensor: Tensor | None) -> Vector | tuple[()]:
+    return () if tensor is None else vector(tensor)
 
 
 def indices(tensor: Tensor | None) -> tuple[Tensor | None, int]:

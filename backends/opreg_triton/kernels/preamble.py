@@ -93,8 +93,8 @@ def preamble(
             STAYS: tl.constexpr = TRAITS.is_inplace and slots is None
             _move(key, route, head, kv_heads, angles, eps, TRAITS.head_size, STAYS, TRAITS)
     elif TRAITS.value_programs > 0:
-        head = (program - FIRST_OF_VALUE) * HEADS + tl.arange(0, HEADS)
-        _move(value, route, head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS)
+        value_head = (program - FIRST_OF_VALUE) * TRAITS.value_heads + tl.arange(0, TRAITS.value_heads)
+        _move(value, route, value_head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS)
 
 
 @triton.jit
@@ -157,10 +157,11 @@ def _move(
 
     if len(part.norm) > 0:
         factor = tl.rsqrt(squares / SIZE + eps)[:, None]
-        x_channel = pair if TRAITS.is_neox else 2 * pair
-        y_channel = PAIRS + pair if TRAITS.is_neox else 2 * pair + 1
-        x = x * factor * element(part.norm, x_channel, pair < PAIRS).to(tl.float32)[None, :]
-        y = y * factor * element(part.norm, y_channel, pair < PAIRS).to(tl.float32)[None, :]
+        if PAIRS > 0:
+            x_channel = pair if TRAITS.is_neox else 2 * pair
+            y_channel = PAIRS + pair if TRAITS.is_neox else 2 * pair + 1
+            x = x * factor * element(part.norm, x_channel, pair < PAIRS).to(tl.float32)[None, :]
+            y = y * factor * element(part.norm, y_channel, pair < PAIRS).to(tl.float32)[None, :]
         if MOVES_REST:
             rest = rest * factor * element(part.norm, unpaired, unpaired < SIZE).to(tl.float32)[None, :]
 

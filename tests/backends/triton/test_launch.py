@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from opreg import Inputs, PagedBatch, kit
+from opreg.runtime.state import state
 from opreg_triton import launch, target
 from support import case_arguments, implementations
 
-OPS = ["rope", "mrope", "kv_cache_write", "rope_kv_write", "attention", "paged_attention", "merge_attention"]
+OPS = [op for op in state.catalog.specs() if "triton" in implementations(op)]
 either_vendor = pytest.mark.parametrize("name", ["h100", "mi300x"])
 
 
@@ -74,7 +75,7 @@ def test_every_parity_case_launches_what_triton_would(op, name, audited_gpu):
     cases = [(case, dtype) for case in spec.cases if not case.large for dtype in kit.FLOATS if dtype in case.dtypes]
     for case, dtype in cases:
         arguments = spec.bind(**case.make(Inputs("cpu", dtype)))
-        if not implementation.declines(spec.describe(arguments)):
+        if not implementation.declines_call(spec.describe(arguments)):
             gpu.call(op, arguments)
     assert len(gpu.launches) > 2 * len(cases)
 

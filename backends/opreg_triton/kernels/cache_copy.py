@@ -1,0 +1,85 @@
+"""Copying out of a paged cache. A program owns a tile: of the heads that are read, or of one block."""
+
+import triton
+import triton.language as tl
+
+from opreg_triton.kernels.common import await_inputs, channels_at, element, head_at, only_if, scale_of
+from opreg_triton.kernels.rows import COUNTS, index_rows, inside, split_tile, tile_at
+from opreg_triton.views import Vector
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "blocks"], do_not_specialize_on_alignment=["slots"])
+def read_cache(
+    key_cache: tl.tuple,
+    k_scale: tl.tuple,
+    key: tl.tensor,
+    value_cache: tl.tuple,
+    v_scale: tl.tuple,
+    value: tl.tensor,
+    slots: tl.tensor,
+    slot_stride: tl.tensor,
+    count: tl.tensor,
+    middles: tl.tensor,
+    inners: tl.tensor,
+    blocks: tl.tensor,
+    TRAITS: tl.constexpr,
+) -> None:
+    """A row is a head of a token. `key` and `value` are contiguous."""
+    tile, channels = split_tile(tl.program_id(0), TRAITS)
+    row = index_rows(tile, count, middles, inners, TRAITS)
+    await_inputs(TRAITS.sm)
+    slot = element(Vector(slots, slot_stride), row.middle, row.exists)
+    _read(key_cache, k_scale, key, row, inners, slot, blocks, channels, TRAITS.key_size, TRAITS)
+    _read(value_cache, v_scale, value, row, inners, slot, blocks, channels, TRAITS.value_size, TRAITS)
+
+
+@triton.jit
+def _read(
+    cache: tl.tuple,
+    scale: tl.tuple,
+    out: tl.tensor,
+    row: tl.tuple,
+    heads: tl.tensor,
+    slot: tl.tensor,
+    blocks: tl.tensor,
+    channels: tl.tensor,
+    SIZE: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> None:
+    exists = inside(row, channels, SIZE)
+    block = slot // TRAITS.block_size
+    is_stored = ((slot >= 0) & (block < blocks))[:, None]
+    pointers = channels_at(head_at(cache, block, slot % TRAITS.block_size, row.inner), cache, channels)
+    values = tl.load(pointers, exists & is_stored).to(tl.float32) * scale_of(scale, row.inner, row.exists)[:, None]
+    values = tl.where(is_stored, values, tl.where(slot < 0, 0.0, float("nan"))[:, None])
+    tl.store(out + (row.middle * heads + row.inner)[:, None] * SIZE + channels[None, :], values, exists)
+
+
+@triton.jit(do_not_specialize=[*COUNTS, "source_blocks", "target_blocks"], do_not_specialize_on_alignment=["pairs"])
+def copy_blocks(
+    source: tl.tuple,
+    source_stride: tl.tensor,
+    target: tl.tuple,
+    target_stride: tl.tensor,
+    pairs: tl.tensor,
+    pair_stride: tl.tensor,
+    column_stride: tl.tensor,
+    count: tl.tensor,
+    middles: tl.tensor,
+    inners: tl.tensor,
+    source_blocks: tl.tensor,
+    target_blocks: tl.tensor,
+    TRAITS: tl.constexpr,
+) -> None:
+    """`source` and `target` are the rows of block 0, and their strides lead to the other blocks."""
+    tile, channels = split_tile(tl.program_id(0), TRAITS)
+    tiles_per_block = tl.cdiv(count, TRAITS.rows)
+    row = index_rows(tile % tiles_per_block, count, middles, inners, TRAITS)
+    pair = pairs + tl.cast(tile // tiles_per_block, tl.int64) * pair_stride
+    await_inputs(TRAITS.sm)
+    read = tl.load(pair).to(tl.int64)
+    written = tl.load(pair + column_stride).to(tl.int64)
+    is_valid = (read >= 0) & (read < source_blocks) & (written >= 0) & (written < target_blocks)
+    exists = only_if(is_valid, inside(row, channels, TRAITS.size))
+    values = tl.load(tile_at(source, row, channels) + read * source_stride, exists)
+    tl.store(tile_at(target, row, channels) + written * target_stride, values, exists)
