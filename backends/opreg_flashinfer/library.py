@@ -78,3 +78,8 @@ def writing(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     if copies[0] is not first:
         first.copy_(copies[0])
         second.copy_(copies[1])
+
+
+def as_matrix(rows: Tensor) -> Tensor:
+    """`[..., D]` as a contiguous, aligned `[rows, D]`: a view where that is possible."""
+    return kit.aligned(rows.reshape(-1, rows.shape[-1]).contiguous())
