@@ -8,12 +8,12 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import report
+from benchmarks import layer, report, rows
 from benchmarks.measure import DEFAULT, measure
-from benchmarks.peers import PEERS
-from benchmarks.rows import SUITES
 from opreg.core.errors import unknown
 from opreg.tuning.profile import versions
+
+SUITES = rows.SUITES | layer.SUITES
 
 
 def main(
@@ -37,7 +37,7 @@ def main(
         False,
     )
     for suite in suites:
-        results = [measure(row, backends, PEERS, missing) for row in SUITES[suite] if match in row.name]
+        results = [measure(row, backends, missing) for row in SUITES[suite] if match in row.name]
         facts = {"card": card, "versions": versions(), "missing": missing, "results": results}
         (output / f"{suite}.json").write_text(json.dumps(facts, indent=1))
         report.plot(results, backends[:2], f"{suite} on {card}", output / f"{suite}.png")

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peers import PEERS, Peer
-from benchmarks.rows import Row
+from benchmarks.peers import Peer, in_turn
+from benchmarks.rows import LLAMA, Row
 from opreg import Tolerance, registry
-from opreg.runtime.comparison import bits, largest_error
+from opreg.runtime.comparison import largest_error
 from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk, device_time, sets_needed
-from opreg_reference.kv_cache import as_nhd
 
 DEFAULT = "opreg"  # the registry's own choice
 COPY = "copy"
@@ -34,13 +33,15 @@ def ours(backend: str | None, op: str, a: SimpleNamespace) -> Thunk | None:
     return partial(operator, **arguments)
 
 
-def measure(row: Row, backends: Collection[str], peers: Collection[str], missing: dict[str, str]) -> dict[str, Any]:
+def measure(row: Row, backends: Collection[str], missing: dict[str, str]) -> dict[str, Any]:
     """Times in microseconds. A peer that is not installed is added to `missing`."""
     sets = [_arguments(row, seed) for seed in range(sets_needed(row.moved_bytes))]
     expected = _outputs(row, partial(ours, "reference"))
     assert expected
-    entrants: dict[str, list[Peer]] = {name: [partial(ours, None if name == DEFAULT else name)] for name in backends}
-    entrants |= {name: PEERS[name] for name in peers if name not in missing}
+    entrants: dict[str, Sequence[Peer]] = {
+        name: [partial(ours, None if name == DEFAULT else name)] for name in backends
+    }
+    entrants |= {name: kernels for name, kernels in row.peers.items() if name not in missing}
     times, errors, faults = dict[str, float](), {}, {}
     for name, kernels in entrants.items():
         for kernel in kernels:
@@ -51,7 +52,7 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
                     largest_error(row.name, output, wanted, TOLERANCE)
                 calls = [call for arguments in sets if (call := kernel(row.op, arguments))]
                 time.sleep(REST if row.moved_bytes > 1e8 else 0)
-                if (taken := device_time(calls, "cuda").median) < times.get(name, torch.inf):
+                if (taken := _time(row, calls)) < times.get(name, torch.inf):
                     times[name] = taken
                     errors[name] = (
                         (outputs[0].float() - expected[0].float()).norm() / expected[0].float().norm()
@@ -63,9 +64,9 @@ def measure(row: Row, backends: Collection[str], peers: Collection[str], missing
                 print(f"{row.name}: {name}: {faults[name]}", file=sys.stderr)
     if "attention" not in row.op:
         buffers = [torch.empty(2, row.moved_bytes // 8, device="cuda").normal_() for _ in sets]
-        times[COPY] = device_time([partial(buffer[0].copy_, buffer[1]) for buffer in buffers], "cuda").median
+        times[COPY] = _time(row, [partial(buffer[0].copy_, buffer[1]) for buffer in buffers])
     served_by = registry.get(row.op).explain(**vars(sets[0])).backend
-    facts = {"row": row.name, "bytes": row.moved_bytes, "served_by": served_by}
+    facts = {"row": row.name, "bytes": row.moved_bytes, "served_by": served_by, "peers": list(row.peers)}
     return facts | {"times": times, "errors": errors, "faults": faults}
 
 
@@ -77,17 +78,14 @@ def _arguments(row: Row, seed: int) -> SimpleNamespace:
 def _outputs(row: Row, kernel: Peer) -> list[Tensor]:
     """What one call on fresh inputs produces; nothing if the kernel does not take it."""
     a = _arguments(row, seed=0)
-    if (call := kernel(row.op, a)) is None:
-        return []
-    if "write" not in row.op:
-        result: Any = call()
-        if "attention" in row.op:
-            return [result.clone()]
-        query, key = result if isinstance(result, tuple) else (a.query, a.key)
-        return [query.reshape(a.query.shape), key.reshape(a.key.shape)]
-    caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
-    slots = a.slot_mapping // caches[0].shape[1], a.slot_mapping % caches[0].shape[1]
-    for cache in caches:
-        bits(cache)[slots] = 0
-    call()
-    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + ([a.query] if "rope" in row.op else [])
+    call = kernel(row.op, a)
+    return row.outputs(a, call) if call else []
+
+
+def _time(row: Row, calls: list[Thunk]) -> float:
+    """After a product, it is what the calls add to the product's time."""
+    if not row.follows_a_product:
+        return device_time(calls, "cuda").median
+    product = partial(torch.mm, LLAMA.normal(64, 4096), LLAMA.normal(4096, 4096), out=LLAMA.normal(64, 4096))
+    both = device_time([in_turn(product, call) for call in calls], "cuda").median
+    return both - device_time([product] * len(calls), "cuda").median

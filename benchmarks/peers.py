@@ -19,30 +19,45 @@ from opreg_reference.kv_cache import as_nhd
 Peer = Callable[[str, SimpleNamespace], Thunk | None]
 
 
-def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
-    def kernel(module: str, name: str) -> Any:
-        return getattr(import_module(f"sglang.kernels.ops.{module}"), name)
+def sglang_kernel(module: str, name: str) -> Any:
+    return getattr(import_module(f"sglang.kernels.ops.{module}"), name)
 
+
+def vllm_ops() -> Any:
+    if not hasattr(torch.ops._C, "rotary_embedding"):
+        import_module("vllm._custom_ops")
+    return torch.ops
+
+
+def in_turn(*steps: Thunk) -> Thunk:
+    return steps[0] if len(steps) == 1 else lambda: [step() for step in steps].clear()
+
+
+def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
     if "attention" in op or ("write" in op and (a.layout != "NHD" or a.k_scale is not None)):
         return None
     if op == "mrope":
         sizes = list(a.sections), a.head_size, a.cos_sin_cache.shape[1]
         rows = a.query.flatten(1), a.key.flatten(1), _narrowed(a.cos_sin_cache, a.query.dtype), a.positions
         return partial(
-            kernel("attention.rotary_triton", "triton_mrope_fused"), *rows, *sizes, False, False, a.is_neox, None
+            sglang_kernel("attention.rotary_triton", "triton_mrope_fused"), *rows, *sizes, False, False, a.is_neox, None
         )
     if op == "rope":
         lanes = a.cos_sin_cache.shape[1]
         rows = a.query[..., :lanes], a.key[..., :lanes], a.cos_sin_cache, a.positions
-        return partial(kernel("attention.rope", "apply_rope_inplace"), *rows, is_neox=a.is_neox)
+        return partial(sglang_kernel("attention.rope", "apply_rope_inplace"), *rows, is_neox=a.is_neox)
     caches = [cache.flatten(2).flatten(0, 1) for cache in (a.key_cache, a.value_cache)]
     if op == "kv_cache_write":
         return partial(
-            kernel("kvcache.kvcache", "store_cache"), a.key.flatten(1), a.value.flatten(1), *caches, a.slot_mapping
+            sglang_kernel("kvcache.kvcache", "store_cache"),
+            a.key.flatten(1),
+            a.value.flatten(1),
+            *caches,
+            a.slot_mapping,
         )
     if a.q_norm is not None:
         return None
-    fused = kernel("attention.rope", "apply_rope_inplace_with_kvcache")
+    fused = sglang_kernel("attention.rope", "apply_rope_inplace_with_kvcache")
     return partial(
         fused, a.query, a.key, a.value, *caches, a.cos_sin_cache, a.positions, a.slot_mapping, is_neox=a.is_neox
     )
@@ -51,8 +66,7 @@ def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
 def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
     if "attention" in op:
         return None
-    if not hasattr(torch.ops._C, "rotary_embedding"):
-        import_module("vllm._custom_ops")
+    ops = vllm_ops()
     steps: list[Thunk] = []
     if "rope" in op:
         query, key, table = a.query.flatten(1), a.key.flatten(1), _narrowed(a.cos_sin_cache, a.query.dtype)
@@ -61,23 +75,21 @@ def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
             sizes = list(a.sections), a.head_size, table.shape[1]
             return lambda: mrope(query, key, *table[a.positions].chunk(2, dim=-1), *sizes, False, a.is_neox)
         if getattr(a, "q_norm", None) is None:
-            steps.append(partial(torch.ops._C.rotary_embedding, a.positions, query, key, a.head_size, table, a.is_neox))
+            steps.append(partial(ops._C.rotary_embedding, a.positions, query, key, a.head_size, table, a.is_neox))
         else:
             qkv = query.as_strided((len(query), query.stride(0)), query.stride())
             counts = a.query.shape[1], a.key.shape[1], a.value.shape[1], a.head_size, a.eps
             steps.append(
-                partial(
-                    torch.ops._C.fused_qk_norm_rope, qkv, *counts, a.q_norm, a.k_norm, table, a.is_neox, a.positions
-                )
+                partial(ops._C.fused_qk_norm_rope, qkv, *counts, a.q_norm, a.k_norm, table, a.is_neox, a.positions)
             )
     if "write" in op:
         caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
         one = torch.ones(1, device="cuda")
         scales = ("auto", one, one) if a.k_scale is None else ("fp8", a.k_scale, a.v_scale)
         steps.append(
-            partial(torch.ops._C_cache_ops.reshape_and_cache_flash, a.key, a.value, *caches, a.slot_mapping, *scales)
+            partial(ops._C_cache_ops.reshape_and_cache_flash, a.key, a.value, *caches, a.slot_mapping, *scales)
         )
-    return steps[0] if len(steps) == 1 else lambda: [step() for step in steps].clear()
+    return in_turn(*steps)
 
 
 def fa3(op: str, a: SimpleNamespace) -> Thunk | None:

@@ -4,15 +4,13 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarks.peers import PEERS
-
 Results = list[dict[str, Any]]
 
 
 def ratio(result: dict[str, Any], backend: str) -> float | None:
     """The backend's time over the fastest peer's."""
     times = result["times"]
-    fastest = min((times[peer] for peer in PEERS if peer in times), default=None)
+    fastest = min((times[peer] for peer in result["peers"] if peer in times), default=None)
     return times[backend] / fastest if fastest and backend in times else None
 
 

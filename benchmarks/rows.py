@@ -1,16 +1,20 @@
 """The calls that are timed on a GPU."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.peers import PEERS, Peer
 from opreg import PagedBatch, RotaryEmbedding
 from opreg.core.spec import Arguments
+from opreg.runtime.comparison import bits
+from opreg_reference.kv_cache import as_nhd
 
 BLOCK_SIZE, CACHE_BLOCKS = 16, 65536
 E4M3 = torch.float8_e4m3fn
@@ -22,6 +26,29 @@ class Row:
     op: str
     make: Callable[[], Arguments]  # one set of random inputs
     moved_bytes: int  # the least that a kernel must read and write
+    outputs: Callable[[SimpleNamespace, Callable[[], Any]], list[Tensor]]  # makes the call, on these arguments
+    peers: Mapping[str, Sequence[Peer]] = field(default_factory=lambda: PEERS)
+    follows_a_product: bool = False  # as in a model; otherwise a kernel overlaps the launch of its next call
+
+
+def _attended(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
+    return [call().clone()]
+
+
+def _rotated(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
+    result = call()
+    query, key = result if isinstance(result, tuple) else (a.query, a.key)
+    return [query.reshape(a.query.shape), key.reshape(a.key.shape)]
+
+
+def _stored(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
+    """All rows share their caches, so the slots are cleared first."""
+    caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
+    slots = a.slot_mapping // caches[0].shape[1], a.slot_mapping % caches[0].shape[1]
+    for each in caches:
+        bits(each)[slots] = 0
+    call()
+    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + ([a.query] if hasattr(a, "query") else [])
 
 
 @dataclass(frozen=True)
@@ -47,7 +74,7 @@ GEMMA_27B, GEMMA_9B = Model(32, 16, soft_cap=50.0), Model(16, 8, 256, soft_cap=5
 
 
 @cache
-def _table(rotary_dim: int, max_position: int) -> Tensor:
+def table(rotary_dim: int, max_position: int) -> Tensor:
     return RotaryEmbedding(rotary_dim, rotary_dim, max_position, 500000).cuda().cos_sin_cache
 
 
@@ -57,7 +84,7 @@ def _caches(heads: int, head_size: int, dtype: torch.dtype, layout: str) -> tupl
     return torch.zeros(2, CACHE_BLOCKS, *middle, head_size, dtype=dtype, device="cuda").unbind()
 
 
-def _preamble(
+def preamble(
     op: str,
     name: str,
     model: Model,
@@ -76,7 +103,7 @@ def _preamble(
         if rotates:
             positions = torch.randint(model.max_position, (3, tokens) if model.sections else (tokens,), device="cuda")
             arguments |= {"positions": positions, "query": query, "head_size": size, "is_neox": model.is_neox}
-            arguments["cos_sin_cache"] = _table(rotary_dim, model.max_position)
+            arguments["cos_sin_cache"] = table(rotary_dim, model.max_position)
             arguments |= {"sections": model.sections} if model.sections else {}
         if not writes:
             return arguments | {"inplace": True}
@@ -89,7 +116,7 @@ def _preamble(
     turned_heads = model.query_heads + (0 if writes else model.kv_heads)
     turning = rotates * (turned_heads * rotary_dim * 4 + rotary_dim * 4)
     writing = writes * 2 * model.kv_heads * size * (2 + (stored or model.dtype).itemsize)
-    return Row(f"{name} T={tokens}", op, make, tokens * (turning + writing))
+    return Row(f"{name} T={tokens}", op, make, tokens * (turning + writing), _stored if writes else _rotated)
 
 
 def _paged(
@@ -106,20 +133,22 @@ def _paged(
     def make() -> Arguments:
         indices = partial(torch.tensor, dtype=torch.int32, device="cuda")
         shuffled = torch.randperm(sum(blocks), dtype=torch.int32, device="cuda").split(blocks)
-        table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True)
+        block_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True)
         bounds = indices(list(accumulate(queries, initial=0))) if queries else None
         caches = model.normal(2, sum(blocks), BLOCK_SIZE, model.kv_heads, model.head_size).to(stored or model.dtype)
         return {
             "query": model.normal(tokens, model.query_heads, model.head_size),
             "key_cache": caches[0],
             "value_cache": caches[1],
-            "batch": PagedBatch(table, indices(keys), bounds, max_q_len=max(queries, default=1), max_kv_len=max(keys)),
+            "batch": PagedBatch(
+                block_table, indices(keys), bounds, max_q_len=max(queries, default=1), max_kv_len=max(keys)
+            ),
             "soft_cap": model.soft_cap,
         } | options
 
     read = sum(keys) if queries else sum(min(length, options.get("window", length)) for length in keys)
     lanes = 2 * read * model.kv_heads * (stored or model.dtype).itemsize + 4 * tokens * model.query_heads
-    return Row(f"paged {name}", "paged_attention", make, lanes * model.head_size)
+    return Row(f"paged {name}", "paged_attention", make, lanes * model.head_size, _attended)
 
 
 def _single(heads: int, head_size: int, queries: int, keys: int) -> Row:
@@ -130,11 +159,11 @@ def _single(heads: int, head_size: int, queries: int, keys: int) -> Row:
         return {"query": query, "key": key, "value": value, "soft_cap": 30.0}
 
     name = f"single H={heads} D={head_size} {queries}x{keys}"
-    return Row(name, "attention", make, 4 * (queries + keys) * heads * head_size)
+    return Row(name, "attention", make, 4 * (queries + keys) * heads * head_size, _attended)
 
 
 _TOKENS = (1, 64, 1024, 16384)
-_ROPE, _WRITE, _BOTH = (partial(_preamble, op) for op in ("rope", "kv_cache_write", "rope_kv_write"))
+_ROPE, _WRITE, _BOTH = (partial(preamble, op) for op in ("rope", "kv_cache_write", "rope_kv_write"))
 _PAGED_SHAPES = {
     "decode 1x32768": ([32768], []),
     "decode 8x1024": ([1024] * 8, []),
@@ -148,7 +177,7 @@ SUITES = {
     "preamble": [
         *(_ROPE("rope llama8b", LLAMA, tokens) for tokens in _TOKENS),
         *(_ROPE("rope deepseek", DEEPSEEK, tokens) for tokens in _TOKENS),
-        *(_preamble("mrope", "mrope qwen2vl7b", QWEN, tokens) for tokens in (11, 1024, 8192)),
+        *(preamble("mrope", "mrope qwen2vl7b", QWEN, tokens) for tokens in (11, 1024, 8192)),
         *(_WRITE("kv_write bf16", LLAMA, tokens) for tokens in _TOKENS),
         *(_WRITE("kv_write fp8", LLAMA, tokens, E4M3) for tokens in _TOKENS),
         *(_BOTH("rope+kv_write llama8b", LLAMA, tokens) for tokens in _TOKENS),
