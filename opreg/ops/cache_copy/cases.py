@@ -136,6 +136,7 @@ def read_workload(inputs: Inputs, model: Workload) -> Arguments:
 
 
 def copy_workload(inputs: Inputs, model: Workload) -> Arguments:
-    """Copy on write, of two blocks."""
-    cache = read_workload(inputs, model)["key_cache"]
-    return {"source": cache, "target": cache, "pairs": inputs.distinct(len(cache), 4).view(2, 2)}
+    """Copy on write, of one block for each token."""
+    block = write.model_destination(inputs, model)["key_cache"][0]
+    cache = inputs.normal(2 * model.tokens, *block.shape, dtype=block.dtype)
+    return {"source": cache, "target": cache, "pairs": inputs.distinct(len(cache), len(cache)).view(-1, 2)}
