@@ -94,6 +94,12 @@ def scratch_registry(monkeypatch, tmp_path):
     state.forget()
 
 
+@pytest.fixture
+def plugins_first(scratch_registry, monkeypatch):
+    """Without `cpp`, a backend that the test adds is the first that takes CPU tensors."""
+    monkeypatch.setenv("OPREG_DISABLE", "cpp")
+
+
 @pytest.fixture(params=["native", "python"])
 def either_call_path(request, monkeypatch):
     """A call's metadata is read in C++, and then in Python."""

@@ -13,7 +13,7 @@ from opreg import Case, ConfigError, InvalidInputError, NoBackendError, OpSpec, 
 from opreg.parity.matrix import cells
 from support import case_arguments
 
-pytestmark = pytest.mark.usefixtures("scratch_registry")
+pytestmark = pytest.mark.usefixtures("plugins_first")
 
 
 def add(variant, mark, **claims):

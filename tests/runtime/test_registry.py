@@ -13,7 +13,7 @@ from opreg import ConfigError, InvalidInputError, NoBackendError, ParityError, U
 from opreg.runtime.state import state
 from support import case_arguments, python
 
-pytestmark = pytest.mark.usefixtures("scratch_registry")
+pytestmark = pytest.mark.usefixtures("plugins_first")
 QKV = torch.ones(3, 6, 1, 4).unbind()
 
 
@@ -133,7 +133,7 @@ def test_overrides_nest_and_reach_an_operator_fetched_earlier():
     add("b", 3)
     attention, seen = registry.get("attention"), []
     with registry.use(prefer=["b"]):
-        with registry.use(disable=["b"]):
+        with registry.use(disable=["cpp", "b"]):
             seen.append(attention(*QKV).mean())
         seen.append(attention(*QKV).mean())
     assert [*seen, attention(*QKV).mean()] == [2, 3, 2]
