@@ -8,7 +8,7 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-emulated test-families test-install test-models test-processors test-tritons test-xla lint format
+.PHONY: declines demo test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -21,6 +21,10 @@ test: $(VENV)/.installed
 # The CUDA kernels that need no tensor cores, on the CPU.
 test-emulated: $(VENV)/.installed
 	$(PYTEST) tests/backends/cuda/emulated.py
+
+# transformers' models on opreg, under torch.compile and torch.export.
+test-graphs: $(VENV)/.installed
+	$(PYTEST) tests/engines/sweep_graphs.py
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -q tests/install/resolution.py

@@ -1,28 +1,33 @@
 """Masks of every shape, against the formula of eager attention: softmax(scores + mask)."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
-from engines.tiny import assert_same, batch, pair, transformers
+from engines.tiny import add_plain_backend, assert_same, batch, pair, transformers
 from opreg import InvalidInputError, registry
 
 attention = pytest.importorskip("opreg.engines.transformers.attention")
 masks = pytest.importorskip("opreg.engines.transformers.masks")
+memo = pytest.importorskip("opreg.engines.transformers.memo")
 masking = transformers.masking_utils
 
 LOWEST = torch.finfo(torch.float32).min
 ROW, COLUMN = torch.arange(12)[:, None], torch.arange(12)
-PATTERNS = {  # and how many calls of the operator each may take
-    "causal": (COLUMN <= ROW, 1),
-    "a window": ((COLUMN <= ROW) & (COLUMN > ROW - 4), 1),
-    "packed sequences": ((COLUMN <= ROW) & (COLUMN // 5 == ROW // 5), 1),
-    "separate images": (COLUMN // 4 == ROW // 4, 1),
-    "one token ahead": (COLUMN <= ROW + 1, 2),
-    "a prefix": ((COLUMN <= ROW) | (COLUMN < 5), 2),
-    "an image among text": ((COLUMN <= ROW) | ((COLUMN // 4 == 1) & (ROW // 4 == 1)), 2),
-    "a window on both sides": ((COLUMN - ROW).abs() <= 2, 2),
-    "the future": (COLUMN >= ROW, 2),
+PATTERNS = {  # and the options that say it without a key_range
+    "everything": (COLUMN + ROW >= 0, {"causal": False, "window": None}),
+    "causal": (COLUMN <= ROW, {"causal": True, "window": None}),
+    "a window": ((COLUMN <= ROW) & (COLUMN > ROW - 4), {"causal": True, "window": 4}),
+    "packed sequences": ((COLUMN <= ROW) & (COLUMN // 5 == ROW // 5), None),
+    "separate images": (COLUMN // 4 == ROW // 4, None),
+    "one token ahead": (COLUMN <= ROW + 1, None),
+    "a prefix": ((COLUMN <= ROW) | (COLUMN < 5), None),
+    "an image among text": ((COLUMN <= ROW) | ((COLUMN // 4 == 1) & (ROW // 4 == 1)), None),
+    "a window on both sides": ((COLUMN - ROW).abs() <= 2, None),
+    "the future": (COLUMN >= ROW, None),
 }
 
 
@@ -43,18 +48,37 @@ def assert_is_eager(mask, shape, device="cpu", expected_mask=None):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The masks that have been read."""
-    seen, read = [], attention._read
-    monkeypatch.setattr(attention, "_read", lambda mask, *rest: seen.append(mask) or read(mask, *rest))
-    return seen
+    """Counts the masks that are read from their values."""
+    monkeypatch.setattr(memo, "read_dense", counted := Mock(wraps=memo.read_dense))
+    return counted
+
+
+@pytest.fixture
+def operator(monkeypatch):
+    """Keeps the calls of opreg's `attention`."""
+    monkeypatch.setattr(attention, "attention", watched := Mock(wraps=attention.attention))
+    return watched
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_a_common_pattern_is_right_in_few_calls(pattern, device):
-    sees, most_calls = PATTERNS[pattern]
-    mask = additive(sees).to(device)[None, None]
-    assert_is_eager(mask, (2, 12, 12), device)
-    assert len(attention._read(mask, (2, 12, 12), 0, device).parts) <= most_calls
+def test_a_common_pattern_is_one_call_with_a_key_range_only_if_it_must(pattern, device, operator):
+    sees, rule = PATTERNS[pattern]
+    assert_is_eager(additive(sees).to(device)[None, None], (2, 12, 12), device)
+    (call,) = operator.call_args_list
+    assert "key_range" in call.kwargs if rule is None else call.kwargs.items() >= rule.items()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_unpadded_generation_needs_no_key_range(cache, operator):
+    pair("gemma2")[1].generate(**batch(None), max_new_tokens=3, cache_implementation=cache, disable_compile=True)
+    assert operator.call_count == 6
+    assert not [call for call in operator.call_args_list if "key_range" in call.kwargs]
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_padding_at_either_end_copies_no_key(padding, operator):
+    cache = pair("llama")[1](**batch(padding)).past_key_values
+    assert operator.call_args.args[1].data_ptr() == cache.layers[-1].keys.data_ptr()
 
 
 @pytest.mark.parametrize("hidden", [LOWEST, -1e9, -1e4, -torch.inf])
@@ -64,16 +88,25 @@ def test_no_query_of_a_4d_mask_is_taken_for_padding(pattern, hidden):
     assert_is_eager(additive(PATTERNS[pattern][0] & is_key, hidden), (5, 12, 12))
 
 
-@pytest.mark.parametrize("at_once", [1, 2**16])
-def test_any_range_for_each_query_is_right(at_once, monkeypatch):
-    monkeypatch.setattr("opreg.engines.transformers.plan.KEYS_AT_ONCE", at_once)
+@pytest.mark.parametrize(("at_once", "backend"), [(1, "torch"), (2**16, "torch"), (2**16, "plain")])
+def test_any_range_for_each_query_is_right(at_once, backend, monkeypatch, scratch_registry):
+    add_plain_backend()
     monkeypatch.setattr("opreg.engines.transformers.ranges.ELEMENTS_AT_ONCE", at_once)
     for _ in range(150):
         size, queries, keys = torch.randint(1, 8, (3,)).tolist()
         start, end = torch.randint(-1, 2, (2, size, 1, queries, 1)).cumsum(3) + torch.randint(keys + 1, (2, 1, 1, 1, 1))
         sees = (start // 2 <= COLUMN[:keys]) & (COLUMN[:keys] < end) & (torch.rand(size, 1, 1, keys) < 0.9)
-        with registry.use(prefer="torch"):
+        with registry.use(prefer=backend, strict=True):
             assert_is_eager(additive(sees), (size, queries, keys))
+
+
+@pytest.mark.parametrize("padding", ["left", "middle", "right"])
+def test_padding_is_served_where_only_a_backend_without_key_range_may_run(padding, scratch_registry):
+    add_plain_backend()
+    inputs = batch(padding) | {"max_new_tokens": 3, "do_sample": False}
+    with registry.use(prefer="plain", strict=True):
+        assert_same(pair("gemma2"), lambda model: model.generate(**inputs))
+    assert "plain" in {why.backend for why in registry.report()}
 
 
 @pytest.mark.parametrize(
@@ -88,10 +121,13 @@ def test_any_range_for_each_query_is_right(at_once, monkeypatch):
     ],
     ids=["causal", "bidirectional", "window", "two-sided window", "a window other than the stated one", "chunks"],
 )
-def test_a_mask_function_is_right_at_any_offsets_and_padding(function):
-    for trial in range(60):
+def test_a_mask_function_is_right_at_any_offsets_and_padding(function, monkeypatch):
+    monkeypatch.setattr("opreg.engines.transformers.ranges.ELEMENTS_AT_ONCE", 40)
+    for trial in range(90):
         queries, keys, q_offset, kv_offset, known = (torch.randint(9, (5,)) + torch.tensor([1, 1, 0, 0, 1])).tolist()
         padding = [None, torch.ones(2, known + 4, dtype=torch.bool), torch.rand(2, known + 4) < 0.7][trial % 3]
+        if trial % 5 == 0:  # as a dynamic cache has them
+            keys = max(1, q_offset + queries - kv_offset // 3)
         sizes = {
             "batch_size": 2,
             "q_length": queries,
@@ -100,8 +136,10 @@ def test_a_mask_function_is_right_at_any_offsets_and_padding(function):
             "kv_offset": kv_offset // 3,
         }
         arguments = sizes | {"mask_function": function, "attention_mask": padding, "local_size": 3}
+        mask, expected = masks.make_mask(**arguments), masking.eager_mask(**arguments)
         with registry.use(prefer="torch"):
-            assert_is_eager(masks.make_mask(**arguments), (2, queries, keys), "cpu", masking.eager_mask(**arguments))
+            assert_is_eager(mask, (2, queries, keys), "cpu", expected)
+        assert torch.equal(mask, expected)
 
 
 def test_a_model_that_computes_with_its_mask_gets_eagers():
@@ -112,6 +150,18 @@ def test_a_model_that_computes_with_its_mask_gets_eagers():
     mask[..., :2] = 0
     expected[..., :2] = 0
     assert_is_eager(mask, (1, 5, 5), "cpu", expected)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_that_is_moved_to_another_device_is_not_read_again(mode, reads):
+    sizes = {"batch_size": 1, "q_length": 5, "kv_length": 5, "attention_mask": COLUMN[None, :5] != 2}
+    query = torch.empty(1, 1, 5, 64, device="meta")
+    with mode():
+        moved = masks.make_mask(**sizes).to("meta")
+        assert attention.attend(torch.nn.Module(), query, query, query, moved)[0].is_meta
+        assert (moved + 1).is_meta
+        assert torch.equal(masks.make_mask(**sizes).double(), masking.eager_mask(**sizes).double())
+    assert not reads.called
 
 
 def test_a_boolean_mask_is_true_where_a_key_is_seen():
@@ -127,16 +177,35 @@ def test_a_mask_changed_in_place_is_read_anew_once_for_all_layers(mode, reads):
         models[1](tokens, attention_mask=mask)
         mask.data.add_(torch.full((5, 5), -torch.inf).triu(1))  # which leaves its version as it was
         assert_same(models, lambda model: model(tokens, attention_mask=mask).logits)
-    assert len(reads) == 2
+    assert reads.call_count == 2
 
 
-@pytest.mark.parametrize("padding", [None, "left"])
+class HostReads(TorchFunctionMode):
+    """Counts what would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("tolist", "item", "cpu", "nonzero", "__bool__", "__int__", "__index__")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("padding", [None, "left", "middle", "packed"])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_models_own_masks_are_read_once_for_all_layers_and_never_made(mode, padding, reads):
-    model = pair("gemma2", num_hidden_layers=4)[1]
-    with mode():
-        model(**batch(padding))
-    assert [mask.dense for mask in reads] == [None, None]  # that of the sliding layers, and that of the others
+def test_only_a_masks_first_layer_reads_on_the_host_and_no_mask_is_made(mode, padding, labels, monkeypatch):
+    monkeypatch.setattr(attention, "attention", lambda query, *_, **options: query)  # a CPU's backends do read
+    monkeypatch.setattr(masks.LazyMask, "materialize", None)
+    inputs = batch(None if padding == "packed" else padding)
+    if padding == "packed":
+        inputs |= {"attention_mask": None, "position_ids": (torch.arange(11) % 4)[None], "use_cache": False}
+    counts = []
+    for layers in (2, 6):
+        model = pair("gemma2", num_hidden_layers=layers)[1]
+        with mode(), HostReads() as host:
+            model(**inputs, labels=inputs["input_ids"] if labels else None)
+        counts.append(host.count)
+    assert 0 < counts[0] == counts[1]
 
 
 def test_a_mask_that_each_layer_slices_is_read_once(reads):
@@ -144,13 +213,13 @@ def test_a_mask_that_each_layer_slices_is_read_once(reads):
     for _ in range(2):
         assert_is_eager(mask[:, :, :6, :6], (1, 6, 6))
     assert_is_eager(mask[:, :, 3:9, :6], (1, 6, 6))
-    assert len(reads) == 2
+    assert reads.call_count == 2
 
 
 @pytest.mark.parametrize(
     ("mask", "cause"),
     [
-        (additive((COLUMN <= ROW) & ((COLUMN < 2) | (COLUMN > ROW - 3))), "no arbitrary mask.* query 5 of sequence 0"),
+        (additive((COLUMN <= ROW) & ((COLUMN < 2) | (COLUMN > ROW - 3))), "no arbitrary mask.*query 5 of sequence 0"),
         (torch.eye(12), "no bias"),
         (torch.ones(12, 12, dtype=torch.long).tril(), "no bias"),
         (torch.full((12, 12), torch.nan), "no bias"),

@@ -71,6 +71,91 @@ def test_the_tokens_of_an_image_see_each_other_among_causal_text():
     assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(tokens, **inputs).logits)
 
 
+@pytest.mark.parametrize(
+    "said_by",
+    [
+        {"position_ids", "use_cache"},
+        {"position_ids", "cu_seq_lens_q"},
+        {"cu_seq_lens_q"},
+        {"position_ids", "cu_seq_lens_q", "use_cache"},
+        {"attention_mask", "cu_seq_lens_q"},
+    ],
+    ids=lambda names: "+".join(sorted(names)),
+)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_packed_sequences_and_their_gradients_equal_eagers_on_each_alone(model_type, said_by):
+    eager, model = pair(model_type)
+    tokens, lengths = torch.randint(2, 90, (2, 11)), [8, 3, 2, 9]
+    causal = torch.full((2, 1, 11, 11), -torch.inf).triu(1)
+    layers = {"full_attention": causal, "sliding_attention": causal + torch.full((11, 11), -torch.inf).tril(-6)}
+    keywords = {
+        "position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 11),
+        "cu_seq_lens_q": torch.tensor([0, 8, 11, 13, 22], dtype=torch.int32),
+        "attention_mask": causal if model_type == "llama" else layers,
+        "use_cache": False,
+    }
+    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten().split(lengths)])
+    actual = model(tokens, **{name: keywords[name] for name in said_by}).logits.flatten(0, 1)
+    found = [
+        (logits, torch.autograd.grad(logits.square().mean(), list(each.model.layers[0].parameters())))
+        for logits, each in ((actual, model), (expected, eager))
+    ]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_bounds_that_cannot_be_those_of_the_pass_are_refused():
+    model, bounds = pair("llama")[1], torch.tensor([0, 4, 9])
+    with pytest.raises(InvalidInputError, match="as with a filled cache"):
+        model(TOKENS, None, None, model(TOKENS).past_key_values, cu_seq_lens_q=bounds)
+    with pytest.raises(InvalidInputError, match="rise from 0 within the pass"):
+        model(**batch("left"), cu_seq_lens_q=bounds * 4)
+
+
+def test_bounds_of_one_sequence_a_row_change_nothing():
+    inputs = batch("left") | {"cu_seq_lens_q": torch.tensor([0, 11, 18, 20]), "logits_to_keep": 2}
+    assert_same(pair("llama"), lambda model: model(**inputs).logits)
+    step = {"cu_seq_lens_q": torch.tensor([0, 1])}
+    assert_same(pair("llama"), lambda model: model(TOKENS[:, :1], None, None, model(TOKENS).past_key_values, **step)[0])
+
+
+@pytest.mark.parametrize("mask", [None, torch.full((2, 1, 11, 11), -torch.inf).triu(1)], ids=["no mask", "4-D mask"])
+def test_a_packed_sequence_ends_with_its_row_and_padding_may_follow_the_last(mask):
+    eager, model = pair("llama")
+    tokens = torch.randint(2, 90, (2, 11))
+    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten()[:20].split([4, 7, 2, 7])])
+    actual = model(tokens, attention_mask=mask, cu_seq_lens_q=torch.tensor([0, 4, 13, 20])).logits.flatten(0, 1)
+    torch.testing.assert_close(actual[:20], expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_second_chat_turn_with_padding_in_the_middle_of_a_window_gives_eagers_tokens():
+    def chat(model):
+        options = {"max_new_tokens": 4, "do_sample": False, "return_dict_in_generate": True}
+        first = model.generate(**turns[0], **options)
+        tokens = torch.cat([first.sequences, turns[1]["input_ids"]], dim=1)
+        mask = torch.cat([turns[0]["attention_mask"], torch.ones(3, 4).long(), turns[1]["attention_mask"]], dim=1)
+        return model.generate(tokens, attention_mask=mask, past_key_values=first.past_key_values, **options).sequences
+
+    turns = batch("left"), batch("left")
+    assert_same(pair("gemma2"), chat)
+
+
+def test_llama_4_generates_eagers_tokens_past_its_first_chunk():
+    keys = {"attention_chunk_size": 4, "intermediate_size_mlp": 8, "num_local_experts": 2, "head_dim": 32}
+    eager = transformers.Llama4ForCausalLM._from_config(
+        transformers.Llama4TextConfig(**TINY, **keys), attn_implementation="eager"
+    ).eval()
+    options = batch("left") | {"max_new_tokens": 6, "do_sample": False, "cache_implementation": "dynamic"}
+    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model.generate(**options))
+
+
+def test_pixtrals_images_of_different_sizes_do_not_see_each_other():
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.PixtralVisionConfig(**sizes, image_size=16, patch_size=4, initializer_range=0.2)
+    eager = transformers.PixtralVisionModel._from_config(config, attn_implementation="eager").eval()
+    inputs = {"pixel_values": torch.randn(2, 3, 16, 16), "image_sizes": torch.tensor([[16, 8], [12, 16]])}
+    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(**inputs)[0])
+
+
 def test_gradients_equal_eagers():
     inputs, found = batch("right"), []
     for model in pair("gpt_oss"):

@@ -25,6 +25,7 @@ VISION = {"depth": 1, "embed_dim": 32, "hidden_size": 128, "num_heads": 2, "patc
 MODELS = {
     "llama": TINY,
     "gemma2": TINY | {"head_dim": 32, "sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    "mistral": TINY | {"head_dim": 32, "sliding_window": 6},
     "qwen3": TINY | {"head_dim": 64},
     "gpt_oss": TINY | {"head_dim": 32, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 1},
     "qwen2_vl": {
@@ -49,6 +50,18 @@ def batch(padding, device="cpu"):
         first = {"left": 0, "middle": 1, "right": 11 - pads}[padding]
         mask[row, first : first + pads] = 0
     return {"input_ids": (torch.randint(2, 90, (3, 11)) * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def add_plain_backend():
+    """For a scratch registry: a backend that has only `attention`, and no `key_range`."""
+    on_torch = opreg.registry.get("attention", backend="torch")
+
+    @opreg.registry.implement("attention", backend="plain", devices=["cpu"], features=["strided"])
+    def plain(
+        query, key, value, *, causal=False, window=None, scale=None, soft_cap=None, cu_seqlens_q=None, cu_seqlens_k=None
+    ):
+        bounds = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+        return on_torch(query, key, value, causal=causal, window=window, scale=scale, soft_cap=soft_cap, **bounds)
 
 
 def assert_same(models, run):

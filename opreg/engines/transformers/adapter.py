@@ -9,23 +9,27 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from opreg.core.errors import ConfigError
 from opreg.engines.transformers.attention import attend
-from opreg.engines.transformers.masks import make_mask, renewed
+from opreg.engines.transformers.fallback import attend_or_eager
+from opreg.engines.transformers.masks import make_mask
+from opreg.engines.transformers.memo import renewed
 from opreg.engines.transformers.padding import is_plain_decoder, padding_keywords
-from opreg.engines.transformers.ranges import refusal
+from opreg.engines.transformers.refusal import Refusal
 
-NAME = "opreg"
+NAME, WITH_FALLBACK = "opreg", "opreg_or_eager"
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
-AttentionInterface.register(NAME, attend)
-AttentionMaskInterface.register(NAME, make_mask)
+for name, function in ((NAME, attend), (WITH_FALLBACK, attend_or_eager)):
+    AttentionInterface.register(name, function)
+    AttentionMaskInterface.register(name, make_mask)
 
 
-def apply(model: Model) -> Model:
-    """Run `model`'s attention on opreg, and return the model. Its results equal those of its `eager` attention.
+def apply(model: Model, *, fallback: bool = False) -> Model:
+    """Run `model`'s attention, norms and gates on opreg, and return the model. Its results equal those under `eager`.
 
     A sub-model with attention code of its own keeps that. Raises `ConfigError`, and changes nothing, if the model as a
     whole cannot be switched. A call that needs what opreg's attention lacks raises `InvalidInputError`.
+    With `fallback`, the layer's own eager attention serves that call, and `registry.report()` says so.
     """
     # A wrapper, such as PEFT's or torch.compile's, has the model inside.
     modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -46,7 +50,7 @@ def apply(model: Model) -> Model:
     # `set_attn_implementation` misses the copies of a config that some modules hold, and enters sub-models that cannot
     # be switched. Either way one implementation would get the masks of another.
     for config in configs:
-        config._attn_implementation_internal = NAME
+        config._attn_implementation_internal = WITH_FALLBACK if fallback else NAME
     if not any(getattr(known, "func", None) is _before_forward for known in outermost._forward_pre_hooks.values()):
         outermost.register_forward_pre_hook(hook, with_kwargs=True)
     return model
@@ -78,12 +82,14 @@ def _before_forward(
     copies: list[PreTrainedConfig],
     may_skip_padding: bool,
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if (current := model.config._attn_implementation) != NAME:  # transformers has switched it back, but for the copies
-        for config in copies:
+    current = model.config._attn_implementation
+    for config in copies:  # which transformers does not switch
+        if config._attn_implementation != current:
             config._attn_implementation_internal = current
+    if current not in (NAME, WITH_FALLBACK):
         return None
     if keywords.get("output_attentions"):  # not every model tells its attention
-        raise refusal("output_attentions")
+        raise Refusal("output_attentions")
     if "attention_mask" in keywords:
         keywords = keywords | {"attention_mask": renewed(keywords["attention_mask"])}
     return args, keywords | (padding_keywords(model, keywords) if may_skip_padding else {})

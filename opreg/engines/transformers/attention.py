@@ -1,156 +1,110 @@
 """The attention function that transformers calls. It computes what the module's `eager_attention_forward` does.
 
-Like eager, it takes what a query sees from the mask alone. With no mask every query sees every key, whatever
-`is_causal`, `sliding_window` or `cu_seq_lens_q` say.
+Like eager, it takes what a query sees from the mask. With no mask every query sees every key, whatever `is_causal` or
+`sliding_window` say. Unlike eager, it also keeps apart the sequences that `cu_seq_lens_q` packs into a row.
 """
 
-import inspect
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from opreg.core.errors import InvalidInputError
-from opreg.engines.transformers.masks import LazyMask
-from opreg.engines.transformers.padding import unread_queries
-from opreg.engines.transformers.plan import Plan, plan_ranges, plan_unpadded
-from opreg.engines.transformers.ranges import read_band, read_dense, read_padding, refusal
+from opreg.core.errors import InvalidInputError, NoBackendError
+from opreg.engines.transformers.blind import with_blind_queries
+from opreg.engines.transformers.memo import plan_of
+from opreg.engines.transformers.options import Scoring, lacks, scoring, sequence_bounds
+from opreg.engines.transformers.padding import padding_read_last
+from opreg.engines.transformers.plan import Plan, Rule
+from opreg.engines.transformers.refusal import Refusal, is_readable
+from opreg.engines.transformers.varlen import attend_varlen
 from opreg.runtime.operators import attention
 
-# Models give these in place of what they would have put into eager's mask, or expect more than the result for them.
-UNSUPPORTED = ("position_bias", "head_mask", "output_attentions", "indices", "block_indices", "cache")
-# The arguments of eager functions that are dealt with. Any other that one names is refused if it is given.
-UNDERSTOOD = frozenset({"scaling", "dropout", "softcap", "s_aux", "sliding_window", "is_causal"})
-BLIND_QUERIES_AT_ONCE = 256  # bounds the memory of their scores
-
-_plans: WeakIdKeyDictionary = WeakIdKeyDictionary()  # a model's layers share their masks
+NO_MASK = Plan(Rule(causal=False))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # a mask is read on the host
 def attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **given: Any
 ) -> tuple[Tensor, None]:
     """query, key, value: [B, H, T, D]. The result is [B, T, H, D]."""
-    options = _options(module, given)
-    if not query.dim() == key.dim() == value.dim() == 4:
-        raise refusal(f"batch of batches, and {type(module).__name__} has a query of {list(query.shape)}")
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.is_autocast_enabled(query.device.type):
-        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if attention_mask is None or not query.numel() or not key.numel():
-        return attention(query, key, value, **options).contiguous(), None
-
-    plan = _plan(attention_mask, query, key, given)
-    if plan.is_whole:
-        (part,) = plan.parts
-        return attention(query, key[part.keys], value[part.keys], **options, **part.options).contiguous(), None
-    result = query.new_zeros(*query.shape[:-1], value.shape[-1])
-    for part in plan.parts:
-        result[part.queries] = attention(
-            query[part.queries], key[part.keys], value[part.keys], **options, **part.options
-        )
-    if options["sinks"] is None:  # a sink takes all the weight of a query that sees no key
-        for sequence, tokens in plan.blind:
-            result[sequence, tokens] = _attend_blind(query, key, value, attention_mask, sequence, tokens, options)
-    return result, None
+    if cause := lacks(module, query, key, attention_mask, given):
+        raise Refusal(cause)
+    tensors = tokens_first(query, key, value)
+    if not query.numel() or not key.numel():
+        attention_mask = None
+    bounds, read_last = sequence_bounds(module, query, given), padding_read_last(module, given)
+    return _attend(*tensors, attention_mask, bounds, read_last, scoring(module, given)), None
 
 
-def _options(module: nn.Module, given: dict[str, Any]) -> dict[str, Any]:
-    """The options of `attention` that do what the module's eager function does with the arguments `given`."""
-    module_class: type = type(module)
-    named = _eager_arguments(module_class)
-    for name in (*UNSUPPORTED, *sorted((named or UNDERSTOOD) - UNDERSTOOD)):
-        if isinstance(given.get(name), Tensor) or given.get(name):
-            raise refusal(name)
-    if module.training and given.get("dropout"):
-        raise refusal("dropout")
-    # A model hands its caller's keywords down to here, and eager ignores those that it does not know.
-    has_cap = named is None or "softcap" in named
-    has_sinks = named is None or "s_aux" in named or hasattr(module, "sinks")
-    sinks = given.get("s_aux") if has_sinks else None
-    return {
-        "scale": given.get("scaling"),
-        "soft_cap": given.get("softcap") if has_cap else None,
-        "sinks": None if sinks is None else sinks.float(),
-    }
+def tokens_first(*tensors: Tensor) -> list[Tensor]:
+    """[B, H, T, D] as [B, T, H, D], in the dtype that eager's products would have."""
+    device = tensors[0].device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return [x.transpose(1, 2).to(torch.get_autocast_dtype(device)) for x in tensors]
+    return [x.transpose(1, 2) for x in tensors]
 
 
-@cache
-def _eager_arguments(module_class: type) -> frozenset[str] | None:
-    """What the eager function that the class's `forward` refers to takes after the mask. None if there is none."""
-    for base in module_class.__mro__:
-        forward = inspect.unwrap(vars(base).get("forward", object))
-        for name in forward.__code__.co_names if inspect.isfunction(forward) else ():
-            if name.endswith("eager_attention_forward") and name in forward.__globals__:
-                return frozenset(list(inspect.signature(forward.__globals__[name]).parameters)[5:])
-    return None
-
-
-def _plan(mask: Tensor, query: Tensor, key: Tensor, given: dict[str, Any]) -> Plan:
-    """The plan for `mask`, which is read only if no earlier layer has read it in its present state."""
-    if not isinstance(mask, Tensor):
-        raise InvalidInputError(f"opreg's attention needs its mask as a tensor, not as {type(mask).__name__}")
-    if mask.requires_grad and torch.is_grad_enabled():
-        raise refusal("bias, and this mask is one that is being trained")
-    shape = len(query), query.shape[1], key.shape[1]
-    unread = unread_queries(mask, given)
-    if mask.is_inference():  # it has no version, so a change in place would go unnoticed
-        return _read(mask, shape, unread, query.device)
-
-    # Some models slice the mask anew in each layer. The slices share their base, and its version.
-    base = mask if mask._base is None else mask._base
-    if base not in _plans or _plans[base][0] != mask._version:
-        _plans[base] = mask._version, {}
-    plans: dict[object, Plan] = _plans[base][1]
-    view = mask.shape, mask.stride(), mask.storage_offset()
-    use = view, shape, unread, query.device, torch.is_inference_mode_enabled()
-    if use not in plans:
-        plans[use] = _read(mask, shape, unread, query.device)
-    return plans[use]
-
-
-def _read(mask: Tensor, shape: tuple[int, int, int], unread: int, device: torch.device) -> Plan:
-    if isinstance(mask, LazyMask) and mask._version == 0 and mask.shape == (shape[0], 1, *shape[1:]):
-        padding = read_padding(mask)
-        plan = plan_unpadded(mask) if padding is None else None
-        return plan or plan_ranges(read_band(mask, padding, unread), device)
-    return plan_ranges(read_dense(_broadcast(mask, shape)), device)
-
-
-def _broadcast(mask: Tensor, shape: tuple[int, int, int]) -> Tensor:
-    """The mask as [B, queries, keys], as adding it to the scores would stretch it."""
-    full = mask[(None,) * (4 - mask.dim())][..., : shape[2]]
-    if full.dim() != 4 or full.shape[1] != 1:
-        raise InvalidInputError(
-            f"opreg's attention needs one mask for all heads, [B, 1, T, keys], not {list(mask.shape)}"
-        )
-    if any(size not in (1, wanted) for size, wanted in zip(full[:, 0].shape, shape, strict=True)):
-        raise InvalidInputError(f"the attention mask is {list(mask.shape)}, but [B, T, keys] is {list(shape)}")
-    return full[:, 0].expand(shape)
-
-
-def _attend_blind(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, sequence: int, tokens: Tensor, options: dict[str, Any]
+# torch.compile records the operators that this runs, but not its Python, so the layers of a graph share a mask's plan.
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    cu_seqlens: Tensor | None,
+    read_last: int | None,
+    options: Scoring,
 ) -> Tensor:
-    """Eager's result [tokens, H, D] for queries that see no key, which comes of rounding and needs its formula.
+    plan = NO_MASK if mask is None else plan_of(mask, _checked_shape(mask, query, key))
+    if read_last is not None and (not read_last or query.shape[1] != 1):  # a decode step reads its only query
+        plan = plan.skipping_padding(read_last)
+    if cu_seqlens is not None and plan.key_range is not None:
+        plan = plan.separating(cu_seqlens)
+    if plan.rule is not None:
+        return _by_rule(query, key, value, plan.rule, cu_seqlens, options)
+    out = _by_ranges(query, key, value, plan, options)
+    if plan.is_blind is None or options["sinks"] is not None:  # a sink takes all the weight of a blind query
+        return out
+    assert mask is not None
+    return with_blind_queries(out, query, key, value, mask, plan, options)
 
-    The usual mask is so large that it swallows the scores, and the result is the mean of all values. That result means
-    nothing, but a convolution or a recurrence may carry it to real tokens.
-    """
-    shape = len(query), query.shape[1], key.shape[1]
-    group = query.shape[2] // key.shape[2]
-    is_usual = isinstance(mask, LazyMask) and mask._version == 0
-    if is_usual and not (query.requires_grad or key.requires_grad):
-        return value[sequence].mean(dim=0).repeat_interleave(group, dim=0)
-    keys, values = (x[sequence].repeat_interleave(group, dim=1) for x in (key, value))
-    scale = query.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
-    results = []
-    for some in tokens.split(BLIND_QUERIES_AT_ONCE):
-        scores = torch.einsum("qhd,khd->hqk", query[sequence, some], keys) * scale
-        if cap := options["soft_cap"]:
-            scores = cap * torch.tanh(scores / cap)
-        weights = (scores + _broadcast(mask, shape)[sequence, some]).softmax(dim=-1, dtype=torch.float32)
-        results.append(torch.einsum("hqk,khd->qhd", weights.to(values.dtype), values))
-    return torch.cat(results)
+
+def _by_rule(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, cu_seqlens: Tensor | None, options: Scoring
+) -> Tensor:
+    call = partial(attention, causal=rule.causal, window=rule.window, **options)
+    if cu_seqlens is None:
+        if rule.end is not None:
+            key, value = key[:, : rule.end], value[:, : rule.end]
+        return call(query, key, value)
+    batch, tokens = query.shape[:2]
+    bounds = cu_seqlens.to(query.device)
+    if batch > 1:  # no query sees into another row
+        row_starts = torch.arange(1, batch, dtype=bounds.dtype, device=bounds.device) * tokens
+        bounds = torch.cat([bounds, row_starts.minimum(bounds[-1])]).sort().values
+    query, key, value = (x.flatten(0, 1) for x in (query, key, value))
+    out = call(query, key, value, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
+    return out.view(batch, tokens, *out.shape[1:])
+
+
+def _by_ranges(query: Tensor, key: Tensor, value: Tensor, plan: Plan, options: Scoring) -> Tensor:
+    assert plan.key_range is not None
+    if plan.order is not None:
+        moved = torch.arange(key.shape[0], device=key.device)[:, None], plan.order.to(key.device)
+        key, value = key[moved], value[moved]
+    try:
+        return attention(query, key, value, key_range=plan.key_range.to(query.device), **options)
+    except NoBackendError:
+        if not is_readable(plan.key_range):
+            raise
+    return attend_varlen(query, key, value, plan.varlen_calls, options)
+
+
+def _checked_shape(mask: Tensor, query: Tensor, key: Tensor) -> tuple[int, int, int]:
+    if torch._C._is_tracing():
+        raise InvalidInputError("torch.jit.trace cannot record how opreg reads a mask; use torch.export")
+    shape = query.shape[0], query.shape[1], key.shape[1]
+    batch, _, queries, keys = (1, 1, 1, 1, *mask.shape)[-4:]
+    if (batch != shape[0] and batch != 1) or (queries != shape[1] and queries != 1) or (keys < shape[2] and keys != 1):
+        raise InvalidInputError(f"the attention mask is {list(mask.shape)}, but [B, T, keys] is {list(shape)}")
+    return shape

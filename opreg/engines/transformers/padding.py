@@ -7,10 +7,8 @@ padding token. `generate` does after right padding, and a loss does after left p
 import inspect
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
-
-from opreg.engines.transformers.masks import LazyMask
 
 # A model hands this keyword down to its attention: (the decoder's config, how many of the last tokens are read).
 KEYWORD = "opreg_padding"
@@ -42,14 +40,7 @@ def padding_keywords(model: PreTrainedModel, keywords: dict[str, Any]) -> dict[s
     return {KEYWORD: (model.config.get_text_config(), read_last)}
 
 
-def unread_queries(mask: Tensor, given: dict[str, Any]) -> int:
-    """How many of the first queries need no result if they are padding."""
-    config, read_last = given.get(KEYWORD, (None, 0))
-    if (
-        config is None
-        or not isinstance(mask, LazyMask)
-        or mask.arguments.get("config") is not config
-        or mask.band.after
-    ):
-        return 0
-    return max(0, mask.shape[2] - int(read_last))
+def padding_read_last(module: nn.Module, given: dict[str, Any]) -> int | None:
+    """Only so many of the last queries need a result if they are padding. None if all do."""
+    config, read_last = given.get(KEYWORD, (None, None))
+    return read_last if config is not None and getattr(module, "config", None) is config else None

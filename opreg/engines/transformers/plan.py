@@ -1,135 +1,150 @@
-"""Turning ranges of keys into calls of `attention`, which knows only sequences, causality and a window.
+"""What every layer does for one mask: a single call of `attention`.
 
-From one query to the next, a range usually grows at its end, stays, or shrinks at its start. A run of queries of one
-kind is a sequence to `attention`: a causal one, one with no mask, or a causal one read backwards. A causal mask with
-padding is one call, and so are packed sequences. At worst each query is a sequence with its own copy of its keys.
+A mask that is only causality and a window becomes those options, which the fastest kernels take. Any other becomes a
+`key_range`. If padding lies between keys, the keys are first moved together.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from opreg.engines.transformers.masks import LazyMask
-from opreg.engines.transformers.ranges import KeyRanges
-
-KEYS_AT_ONCE = 2**16  # a call gathers about this many keys, or as many as the layer has
-
-Index = tuple[slice, slice] | tuple[Tensor, ...]  # of (sequence, token)
+from opreg.engines.transformers.ranges import KeyRanges, keys_before
+from opreg.engines.transformers.refusal import Refusal, checked, is_readable
+from opreg.engines.transformers.varlen import VarlenCall, varlen_calls
 
 
-@dataclass(frozen=True)
-class Part:
-    """One call: `result[queries] = attention(query[queries], key[keys], value[keys], **options)`."""
+class Rule(NamedTuple):
+    """Options of `attention` that say the whole mask, once the keys from `end` on are cut off."""
 
-    queries: Index
-    keys: Index
-    options: dict[str, Any]
+    causal: bool
+    window: int | None = None
+    end: int | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What every layer does for one mask. A query that is in no part and is not blind gets 0."""
+    """It has a `key_range`, and perhaps a rule that says the same; or only a causal rule over all keys.
 
-    parts: list[Part]
-    blind: list[tuple[int, Tensor]]  # a sequence, and its queries that see no key
-    is_whole: bool  # the only part has all the queries, in their own shape
+    The other tensors are None where they would change nothing.
+    """
 
+    rule: Rule | None = None
+    key_range: Tensor | None = None  # [B, queries, 2], into the keys as `order` arranges them
+    is_key: Tensor | None = None  # [B, keys]
+    order: Tensor | None = None  # [B, keys]: those in `is_key`, then the others
+    is_blind: Tensor | None = None  # as in KeyRanges
+    is_padding: Tensor | None = None  # as in KeyRanges
+    _derived: dict[Any, tuple[object, "Plan"]] = field(default_factory=dict, init=False)  # for the later layers
 
-def plan_unpadded(mask: LazyMask) -> Plan | None:
-    """The plan for a causal band with no padding, from integers alone. Most decode steps take this path."""
-    queries, keys = mask.shape[2:]
-    first = int(mask.arguments["q_offset"]) - int(mask.arguments["kv_offset"])
-    end = first + queries
-    if mask.band.after or first < 0 or end > keys:
-        return None
-    start = max(0, first - mask.band.before)
-    window = mask.band.before + 1
-    options = {"causal": queries > 1, "window": window if window < end - start else None}
-    return Plan([Part((slice(None), slice(None)), (slice(None), slice(start, end)), options)], [], is_whole=True)
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def as_mask(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Eager's additive mask [B, 1, queries, keys]."""
+        queries, keys = shape[2:]
+        key = torch.arange(keys, device=device if self.key_range is None else self.key_range.device)
+        if self.key_range is None:
+            assert self.rule is not None
+            end = torch.arange(keys - queries + 1, keys + 1, device=device)[:, None]
+            sees = (key < end) & (key >= end - (self.rule.window or keys))
+        else:
+            if self.is_key is not None:
+                key = (self.is_key.cumsum(dim=1) - 1).masked_fill(~self.is_key, -1)[:, None]
+            sees = ((key >= self.key_range[..., :1]) & (key < self.key_range[..., 1:]))[:, None]
+        return torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=device).masked_fill(sees.to(device), 0)
 
-def plan_ranges(ranges: KeyRanges, device: torch.device) -> Plan:
-    batch = len(ranges.is_key)
-    # From here on, the keys of all sequences are numbered in one row, without the padding.
-    keys = ranges.is_key.nonzero()
-    keys_before = pad(ranges.is_key.flatten().cumsum(0), (1, 0))
-    row = torch.arange(batch, device="cpu")[:, None] * ranges.is_key.shape[1]
-    start = keys_before[row + ranges.start]
-    end = keys_before[row + ranges.end]
-    sees_keys = start < end
-    queries, start, end = sees_keys.nonzero(), start[sees_keys], end[sees_keys]
+    @cached_property
+    def blind_queries(self) -> list[tuple[int, Tensor]]:
+        """Each sequence that has blind queries, with their indices. This reads `is_blind` on the host."""
+        assert self.is_blind is not None
+        rows = enumerate(self.is_blind.cpu())
+        return [(sequence, row.nonzero()[:, 0].to(self.is_blind.device)) for sequence, row in rows if row.any()]
 
-    same_end = end.diff(prepend=end.new_full((1,), -1)) == 0
-    start_step = start.diff(prepend=start[:1])
-    stays = same_end & (start_step == 0)
-    shrinks = same_end & (start_step == 1)
-    grows = ~(stays | shrinks)
-    if (stays | stays.roll(-1)).all() or sees_keys.shape[1] == 1:  # nothing is causal, so one call is enough
-        stays = torch.ones_like(stays)
-        grows = shrinks = ~stays
+    @cached_property
+    def varlen_calls(self) -> list[VarlenCall]:
+        """This reads `key_range` on the host."""
+        assert self.key_range is not None
+        return varlen_calls(self.key_range)
 
-    parts: list[Part] = []
-    for chosen, causal in ((stays, False), (grows, True)):
-        if chosen.any():
-            parts += _parts(queries[chosen], keys, start[chosen], end[chosen], causal, batch, device)
-    if shrinks.any():
-        mirrored_start = len(keys) - end[shrinks].flip(0)
-        mirrored_end = len(keys) - start[shrinks].flip(0)
-        parts += _parts(queries[shrinks].flip(0), keys.flip(0), mirrored_start, mirrored_end, True, batch, device)
+    def skipping_padding(self, read_last: int) -> "Plan":
+        """The plan in which padding sees no key and gets 0, except among the last `read_last` queries."""
+        if self.key_range is None or self.is_padding is None:
+            return self
+        use = str(read_last)  # a symbol has no hash
+        if use not in self._derived:
+            queries = self.is_padding.shape[1]
+            is_kept = ~self.is_padding | (torch.arange(queries, device=self.is_padding.device) >= queries - read_last)
+            is_blind = None if self.is_blind is None else self.is_blind & is_kept
+            if is_blind is not None and is_readable(is_blind) and not is_blind.any():
+                is_blind = None
+            key_range = self.key_range * is_kept[..., None]
+            self._derived[use] = None, replace(self, rule=None, key_range=key_range, is_blind=is_blind)
+        return self._derived[use][1]
 
-    with_blind = ranges.is_blind.any(dim=1).nonzero()[:, 0].tolist()
-    blind = [(sequence, ranges.is_blind[sequence].nonzero()[:, 0].to(device)) for sequence in with_blind]
-    is_whole = len(parts) == 1 and isinstance(parts[0].queries[0], slice) and bool(sees_keys.all())
-    return Plan(parts, blind, is_whole)
-
-
-def _parts(
-    queries: Tensor, keys: Tensor, start: Tensor, end: Tensor, causal: bool, batch: int, device: torch.device
-) -> Iterator[Part]:
-    """Calls in which `queries[n]` sees `keys[start[n]:end[n]]`. Both hold (sequence, token) pairs."""
-    window = int((end - start).max())
-    if causal:
-        continues = (end[1:] == end[:-1] + 1) & (start[1:] == torch.maximum(start[:-1], end[1:] - window))
-    else:
-        continues = (end[1:] == end[:-1]) & (start[1:] == start[:-1])
-    first = pad(~continues, (1, 0), value=True).nonzero()[:, 0]
-    q_lens = first.diff(append=first.new_tensor([len(queries)]))
-    kv_lens = end[first + q_lens - 1] - start[first]
-    options = {"causal": causal, "window": window if window < kv_lens.max() else None}
-
-    call_of_run = (kv_lens.cumsum(0) - 1) // max(len(keys), KEYS_AT_ONCE)
-    runs_in_call = call_of_run.unique_consecutive(return_counts=True)[1].tolist()
-    for firsts, q_len, kv_len in zip(*(x.split(runs_in_call) for x in (first, q_lens, kv_lens)), strict=True):
-        own_queries = queries[_concatenated_ranges(firsts, q_len)]
-        own_keys = keys[_concatenated_ranges(start[firsts], kv_len)]
-        query_slice = _shared_slice(own_queries, q_len, batch)
-        key_slice = query_slice and _shared_slice(own_keys, kv_len, batch)
-        if query_slice and key_slice:
-            yield Part((slice(None), query_slice), (slice(None), key_slice), options)
-            continue
-        lengths = {
-            "cu_seqlens_q": pad(q_len.cumsum(0), (1, 0)).to(device),
-            "cu_seqlens_k": pad(kv_len.cumsum(0), (1, 0)).to(device),
-        }
-        yield Part(
-            tuple(own_queries.T.contiguous().to(device)), tuple(own_keys.T.contiguous().to(device)), options | lengths
-        )
+    def separating(self, cu_seqlens: Tensor) -> "Plan":
+        """The plan in which a query sees only its own sequence. `cu_seqlens` count all tokens, row after row."""
+        assert self.key_range is not None
+        use = id(cu_seqlens), None if cu_seqlens.is_inference() else cu_seqlens._version
+        if use not in self._derived:
+            batch, tokens, _ = self.key_range.shape
+            token = torch.arange(batch * tokens, device=self.key_range.device).view(batch, tokens)
+            bounds = cu_seqlens.to(token.device)
+            sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
+            start, end = ((bounds[sequence + side] - token[:, :1]).clamp(0, tokens) for side in (0, 1))
+            if self.is_key is not None:
+                start, end = keys_before(self.is_key, start), keys_before(self.is_key, end)
+            key_range = self.key_range.clamp(start[..., None], end[..., None]) * (token < bounds[-1])[..., None]
+            is_wrong = (bounds[0] != 0) | (bounds[-1] > batch * tokens) | (bounds.diff() < 0).any()
+            key_range = checked(key_range, {"use for cu_seq_lens_q that do not rise from 0 within the pass": is_wrong})
+            self._derived[use] = cu_seqlens, replace(self, rule=None, key_range=key_range)  # it keeps the id in use
+        return self._derived[use][1]
 
 
-def _concatenated_ranges(starts: Tensor, lengths: Tensor) -> Tensor:
-    shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
-    return shifts + torch.arange(len(shifts), device="cpu")
+def plan_ranges(ranges: KeyRanges) -> Plan:
+    """The simplest plan for these values, by one read on the host. In a trace, the plan that serves any values."""
+    is_key, key_range = ranges.is_key, torch.stack([ranges.start, ranges.end], dim=-1)
+    if not is_readable(key_range):
+        key_range = checked(key_range, ranges.faults) if ranges.faults else key_range
+        return Plan(None, key_range, is_key, _order(is_key), ranges.is_blind, ranges.is_padding)
+
+    # Where no padding lies between a sequence's keys, they can stay in place, and the ranges move instead.
+    in_place, has_gaps = key_range, None
+    if is_key is not None:
+        in_place = key_range + is_key.to(torch.uint8).argmax(dim=1)[:, None, None]
+        has_gaps = (is_key[:, 1:] > is_key[:, :-1]).sum(dim=1) + is_key[:, 0] > 1
+    start, end = in_place.unbind(dim=-1)
+    last_end, widest = end[0, -1], (end - start).amax()
+    causal_end = last_end - torch.arange(end.shape[1] - 1, -1, -1, device=end.device)
+    flags = {
+        "gaps": has_gaps,
+        "blind": ranges.is_blind,
+        "padding": ranges.is_padding,
+        "not causal": (end != causal_end) | (start != (causal_end - widest).clamp(min=0)) | (start == end),
+        "not full": (end != last_end) | (start != 0) | (start == end),
+        **ranges.faults,
+    }
+    on_device = {name: flag.any() for name, flag in flags.items() if flag is not None}
+    keys, window, *on_host = torch.stack([last_end, widest, *on_device.values()]).tolist()
+    found = {name for name, is_set in zip(on_device, on_host, strict=True) if is_set}
+
+    for cause, where in ranges.faults.items():
+        if cause in found:
+            sequence, query = where.nonzero()[0].tolist()
+            raise Refusal(f"{cause} (query {query} of sequence {sequence})")
+    is_blind = ranges.is_blind if "blind" in found else None
+    is_padding = ranges.is_padding if "padding" in found else None
+    if "gaps" in found:
+        return Plan(None, key_range, is_key, _order(is_key), is_blind, is_padding)
+    rule = None
+    if "not full" not in found:
+        rule = Rule(causal=False, end=keys)
+    elif "not causal" not in found:
+        rule = Rule(causal=True, window=window if window < keys else None, end=keys)
+    return Plan(rule, in_place, is_blind=is_blind, is_padding=is_padding)
 
 
-def _shared_slice(pairs: Tensor, lengths: Tensor, batch: int) -> slice | None:
-    """The slice of tokens that the runs are, if each sequence has one run and all are alike. It needs no gather."""
-    if len(lengths) != batch or (lengths != lengths[0]).any():
-        return None
-    first = int(pairs[0, 1])
-    end = first + int(lengths[0])
-    grid = torch.cartesian_prod(torch.arange(batch, device="cpu"), torch.arange(first, end, device="cpu"))
-    return slice(first, end) if torch.equal(pairs, grid) else None
+def _order(is_key: Tensor | None) -> Tensor | None:
+    return None if is_key is None else (~is_key).to(torch.uint8).argsort(dim=1, stable=True)

@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 import transformers
@@ -24,10 +24,11 @@ def compare(model_type):
     """{trial: outcome}. An outcome is `equal`, `unused`, `refused: ...`, `unbuilt: ...` or `FAILED: ...`."""
     try:
         model_class = getattr(transformers, models.model_classes()[model_type])
+        modeling = sys.modules[model_class.__module__]  # not there if the class stands in for one that needs a package
     except Exception as error:
         return {"build": f"unbuilt: {_summary(error)}"}
     # Kolibri rounds its keys to four bits, which can turn a difference in the last bit into a large one.
-    with patch.object(sys.modules[model_class.__module__], "nvfp4_fake_quantize", torch.clone, create=True):
+    with patch.object(modeling, "nvfp4_fake_quantize", torch.clone, create=True):
         return _compare(model_type, model_class)
 
 
@@ -43,22 +44,28 @@ def _compare(model_type, model_class):
 
     outcomes = {}
     for (tower, name), (trial, wanted) in expected.items():
-        # Only a plain decoder may skip its padding. All of any other result is compared.
-        real_tokens = trial.real_tokens if not tower and is_plain_decoder(model) else None
-        calls = []
-
-        def counted(*args, calls=calls, **keywords):
-            calls.append(1)
-            return attend(*args, **keywords)
-
-        try:
-            with patch.dict(AttentionInterface._global_mapping, opreg=counted), opreg.registry.use(prefer="torch"):
-                _check(_tensors(trial.run(model.get_submodule(tower))), wanted, real_tokens)
-            outcome = "equal" if calls else "unused"
-        except Exception as error:
-            outcome = _outcome_of(error, model_type)
+        outcome = _run(model_type, model, tower, trial, wanted)
+        if outcome.startswith("refused"):
+            left_to_eager = _run(model_type, opreg.transformers.apply(model, fallback=True), tower, trial, wanted)
+            opreg.transformers.apply(model)
+            if left_to_eager.startswith("FAILED"):
+                outcome = f"{left_to_eager}, with fallback"
+            elif left_to_eager.startswith("refused"):
+                outcome = f"{left_to_eager}, with fallback too"
         outcomes[f"{tower} {name}".strip()] = outcome
     return outcomes
+
+
+def _run(model_type, model, tower, trial, wanted):
+    # Only a plain decoder may skip its padding. All of any other result is compared.
+    real_tokens = trial.real_tokens if not tower and is_plain_decoder(model) else None
+    counted = Mock(wraps=attend)
+    try:
+        with patch.dict(AttentionInterface._global_mapping, opreg=counted), opreg.registry.use(prefer="torch"):
+            _check(_tensors(trial.run(model.get_submodule(tower))), wanted, real_tokens)
+    except Exception as error:
+        return _outcome_of(error, model_type)
+    return "equal" if counted.called else "unused"
 
 
 def _eager_results(model_class):
@@ -114,7 +121,7 @@ def _check(actual, expected, real_tokens):
 def _outcome_of(error, model_type):
     if not isinstance(error, opreg.OpregError):
         return f"FAILED: {_summary(error)}"
-    cause = re.search(r"has no (\w+(?: mask)?)|needs (one mask for all heads)|(AttentionInterface)", str(error))
+    cause = re.search(r"has no (mask for each head|\w+(?: mask)?)|(AttentionInterface)", str(error))
     if cause and is_expected(model_type, cause[cause.lastindex]):
         return f"refused: {cause[cause.lastindex]}"
     return f"FAILED: unexpected refusal: {_summary(error)}"

@@ -7,7 +7,7 @@ REFUSED = {
         pix2struct pop2piano switch_transformers t5 udop umt5 wav2vec2-bert wav2vec2-conformer xcodec2
     """,
     # The same, added to the mask.
-    "one mask for all heads": """
+    "mask for each head": """
         canary cohere_asr doge parakeet_ctc parakeet_encoder parakeet_rnnt parakeet_tdt sam3 sam3_lite_text sam3_video
     """,
     # Sparse attention over the keys that an indexer chooses.

@@ -1,0 +1,55 @@
+"""Eager's result for a blind query: one whose mask hides every key, but with finite values.
+
+That result comes of rounding. The usual mask is so large that it swallows the scores, and the query gets the mean of
+all values. This means nothing, but a loss, a convolution or a recurrence may read it.
+"""
+
+import torch
+from torch import Tensor
+
+from opreg.engines.transformers.lazy_mask import LazyMask
+from opreg.engines.transformers.memo import broadcast
+from opreg.engines.transformers.options import Scoring
+from opreg.engines.transformers.plan import Plan
+from opreg.engines.transformers.refusal import is_readable
+
+QUERIES_AT_ONCE = 256  # bounds the memory of their scores
+
+
+def with_blind_queries(
+    out: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, plan: Plan, options: Scoring
+) -> Tensor:
+    """`out`, with eager's rows for the plan's blind queries. All but the mask are [B, T, H, D]."""
+    assert plan.is_blind is not None
+    scale = query.shape[-1] ** -0.5 if options["scale"] is None else options["scale"]
+    cap, group = options["soft_cap"], query.shape[2] // key.shape[2]
+    is_trained = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)
+    is_usual = isinstance(mask, LazyMask) and mask.is_unchanged
+    # A graph has refused any mask that is not even. It takes the slope of a cap for 1.
+    if not is_readable(plan.is_blind) or (is_usual and not (is_trained and cap)):
+        mean = value.mean(dim=1, keepdim=True)
+        rows = mean.repeat_interleave(group, dim=2)
+        if is_trained:
+            rows = rows + _gradient_of_even_weights(query, key * scale, value - mean)
+        return torch.where(plan.is_blind.to(out.device)[..., None, None], rows, out)
+
+    out, mask = out.clone(), broadcast(mask, (len(query), query.shape[1], key.shape[1]))
+    for sequence, tokens in plan.blind_queries:
+        keys, values = (x[sequence].repeat_interleave(group, dim=1) for x in (key, value))
+        for some in tokens.split(QUERIES_AT_ONCE):
+            scores = torch.einsum("qhd,khd->hqk", query[sequence, some], keys) * scale
+            if cap:
+                scores = cap * torch.tanh(scores / cap)
+            weights = (scores + mask[sequence, some]).softmax(dim=-1, dtype=torch.float32)
+            out[sequence, some] = torch.einsum("hqk,khd->qhd", weights.to(values.dtype), values)
+    return out
+
+
+def _gradient_of_even_weights(query: Tensor, key: Tensor, centred_value: Tensor) -> Tensor:
+    """Zeros, through which `query` and `key` get the gradient that eager's softmax passes to the swallowed scores.
+
+    At even weights, the result moves by `mean_j(score_j * centred_value_j)`. It sums over the keys first.
+    """
+    slope = torch.einsum("bkhd,bkhe->bhde", key, centred_value.detach() / key.shape[1])
+    change = torch.einsum("bqhd,bhde->bqhe", query, slope.repeat_interleave(query.shape[2] // key.shape[2], dim=1))
+    return change - change.detach()
