@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from opreg.core.errors import ConfigError
 from opreg.engines.transformers.attention import attend
 from opreg.engines.transformers.fallback import attend_or_eager
+from opreg.engines.transformers.layers import swap_layers
 from opreg.engines.transformers.masks import make_mask
 from opreg.engines.transformers.memo import renewed
 from opreg.engines.transformers.padding import is_plain_decoder, padding_keywords
@@ -53,6 +54,7 @@ def apply(model: Model, *, fallback: bool = False) -> Model:
         config._attn_implementation_internal = WITH_FALLBACK if fallback else NAME
     if not any(getattr(known, "func", None) is _before_forward for known in outermost._forward_pre_hooks.values()):
         outermost.register_forward_pre_hook(hook, with_kwargs=True)
+    swap_layers(outermost)
     return model
 
 

@@ -1,0 +1,119 @@
+"""Running a model's RMSNorms and gates on opreg's operators, where their code is that of a known class.
+
+Such a module gets a subclass of its class. It keeps its parameters and hooks. It runs its own code when the model's
+attention is not opreg's, and in a compiled graph, where the compiler fuses that code with its neighbours.
+"""
+
+import inspect
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel, activations
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.phi3.modeling_phi3 import Phi3MLP
+
+from opreg.core.dtypes import FLOATS
+from opreg.core.errors import InvalidInputError, NoBackendError
+from opreg.core.validation import is_plain
+from opreg.runtime.operators import act_and_mul, rms_norm
+
+DECLINED = InvalidInputError, NoBackendError  # as under a strict config whose backends have only attention
+ACTIVATIONS: dict[type, Any] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+}
+
+
+class _Swapped(nn.Module):
+    opreg_config: Any  # the model's, which says whether its attention is opreg's
+
+    def _is_on(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or "opreg" not in (self.opreg_config._attn_implementation or ""):
+            return False
+        return x.dtype in FLOATS and is_plain(x)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+class _Norm(_Swapped):
+    weight: Tensor
+    eps_name, weight_offset = "variance_epsilon", 0.0
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        x, weight = hidden_states, self.weight
+        if self._is_on(x) and weight.dtype == x.dtype and weight.shape == x.shape[-1:] and is_plain(weight):
+            with suppress(*DECLINED):
+                return rms_norm(x, weight, getattr(self, self.eps_name), weight_offset=self.weight_offset)
+        return super().forward(x)
+
+
+class _GemmaNorm(_Norm):
+    eps_name, weight_offset = "eps", 1.0
+
+    def forward(self, x: Tensor) -> Any:  # Gemma's name for the argument
+        return super().forward(x)
+
+
+class _GatedMLP(_Swapped):
+    gate_up_proj: nn.Module
+    down_proj: nn.Module
+    activation_fn: nn.Module
+
+    def forward(self, hidden_states: Tensor) -> Any:
+        function = self.activation_fn
+        activation = ACTIVATIONS.get(type(function))
+        if not activation or not self._is_on(hidden_states) or function._forward_hooks or function._forward_pre_hooks:
+            return super().forward(hidden_states)
+        gate_up = self.gate_up_proj(hidden_states)
+        try:
+            gated = act_and_mul(gate_up, activation)
+        except DECLINED:
+            gate, up = gate_up.chunk(2, dim=-1)
+            gated = function(gate) * up
+        return self.down_proj(gated)
+
+
+# Ours, the class that it stands for, and the methods that hold its arithmetic.
+KNOWN = [
+    (_Norm, LlamaRMSNorm, ["forward"]),
+    (_Norm, GptOssRMSNorm, ["forward"]),
+    (_GemmaNorm, GemmaRMSNorm, ["forward", "_norm"]),
+    (_GatedMLP, Phi3MLP, ["forward"]),
+]
+
+
+def swap_layers(model: PreTrainedModel) -> None:
+    for module in model.modules():
+        own_class: type = type(module)
+        for ours, theirs, methods in KNOWN:
+            if all(_has_method_of(module, theirs, name) for name in methods):
+                vars(module)["opreg_config"] = model.config
+                module.__class__ = _subclass(ours, own_class)
+
+
+def _has_method_of(module: nn.Module, known: type, name: str) -> bool:
+    """Whether both run the same instructions on the same names and constants, and nobody has patched either."""
+    own, theirs = inspect.getattr_static(module, name, None), getattr(known, name)
+    if not inspect.isfunction(own) or name in vars(module) or not theirs.__module__.startswith("transformers.models."):
+        return False
+    parts = ("co_code", "co_names", "co_consts", "co_varnames", "co_argcount")
+    return not own.__closure__ and all(getattr(own.__code__, x) == getattr(theirs.__code__, x) for x in parts)
+
+
+@cache
+def _subclass(ours: type, theirs: type) -> type[nn.Module]:
+    """It keeps the name, by which transformers and others tell a norm."""
+    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})
+
+
+def _blank(ours: type, theirs: type) -> nn.Module:
+    """For pickle and deepcopy, which cannot find a class that was made at run time."""
+    return object.__new__(_subclass(ours, theirs))
