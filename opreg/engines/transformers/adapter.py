@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from opreg.core.errors import ConfigError
+from opreg.engines.transformers import batching
 from opreg.engines.transformers.attention import attend
 from opreg.engines.transformers.fallback import attend_or_eager
 from opreg.engines.transformers.layers import swap_layers
@@ -20,9 +21,10 @@ NAME, WITH_FALLBACK = "opreg", "opreg_or_eager"
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
-for name, function in ((NAME, attend), (WITH_FALLBACK, attend_or_eager)):
+for name, function in ((NAME, attend), (WITH_FALLBACK, attend_or_eager), (batching.NAME, batching.attend_batch)):
     AttentionInterface.register(name, function)
-    AttentionMaskInterface.register(name, make_mask)
+    if not name.startswith("paged|"):  # under the prefix, a model would make masks that the manager has not asked for
+        AttentionMaskInterface.register(name, make_mask)
 
 
 def apply(model: Model, *, fallback: bool = False) -> Model:
@@ -55,6 +57,8 @@ def apply(model: Model, *, fallback: bool = False) -> Model:
     if not any(getattr(known, "func", None) is _before_forward for known in outermost._forward_pre_hooks.values()):
         outermost.register_forward_pre_hook(hook, with_kwargs=True)
     swap_layers(outermost)
+    if hasattr(outermost, "init_continuous_batching"):
+        vars(outermost)["init_continuous_batching"] = batching.InitBatching(outermost, (NAME, WITH_FALLBACK))
     return model
 
 
