@@ -1,13 +1,14 @@
-"""`attention` and `paged_attention`, in two variants: `decode`, and `prefill` for batches with a long sequence."""
+"""`attention` and `paged_attention`, in the variants `decode`, and `prefill` for batches with a long sequence."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opreg import Call, registry
+from opreg import Call
 from opreg.kit import Extent, declines_strides, gpu_of
-from opreg_cuda import nvcc
+from opreg_cuda import claims, nvcc
 from opreg_native import attention as native
 
 HEAD_SIZES = (64, 128, 256)
@@ -18,6 +19,8 @@ LONG = 2048  # keys; the prefill kernel does not split them, so a few jobs with 
 # Beyond these, kernels are built without their shortcuts. Released models stay below both.
 LARGE_CAP = 64  # the hardware's tanh errs in proportion to the score
 LARGE_SCALE = 16  # a prefill fuses the scale with the row max, which overflows the weights at scores of about 1e8
+
+implement = partial(claims.implement, dtypes=[torch.float16, torch.bfloat16])
 
 
 def declines_decode(call: Call) -> str | None:
@@ -55,7 +58,7 @@ def build_of(call: Call) -> tuple[str, dict[str, object]]:
     extent = Extent.of(call)
     has_registers_for_16 = extent.head_size <= 128 and not has_prefill(extent)
     defines = native.defines(call) | {"rows": 16 if extent.group > 8 and has_registers_for_16 else 8}
-    defines["precise"] = _may_have_large_scores(call, extent)
+    defines["precise"] = may_have_large_scores(call, fuses_scale=has_prefill(extent))
     return "attention/mixed/mixed.cu" if has_prefill(extent) else "attention/decode/decode.cu", defines
 
 
@@ -78,20 +81,27 @@ def _declines_either(call: Call, extent: Extent, decode_tiles: int) -> str | Non
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
     if extent.block_size is not None and extent.block_size % CHUNK != 0:
         return f"needs a block size that is a multiple of {CHUNK}, not {extent.block_size}"
-    if call.scale is not None and call.scale <= 0:
-        return "takes a row's maximum before scaling, so needs a positive scale"
-    stored = ("key", "value") if extent.block_size is None else ("key_cache", "value_cache")
-    if any(stride >= 2**31 for name in stored for stride in call.tensors[name].strides[-3:]):
+    if any(stride >= 2**31 for name in _stored(extent) for stride in call.tensors[name].strides[-3:]):
         return "needs the keys of a block or sequence to be under 2**31 elements apart"
     if decode_tiles * (extent.keys // CHUNK + 16) > 2**29:
         return "counts a batch's work in 32 bits, and the batch has room for too many keys"
-    return extent.excess() or native.declines_scale(call) or declines_strides(call, "query", *stored, "out")
+    return declines_any_variant(call, extent)
 
 
-def _may_have_large_scores(call: Call, extent: Extent) -> bool:
+def declines_any_variant(call: Call, extent: Extent) -> str | None:
+    if call.scale is not None and call.scale <= 0:
+        return "takes a row's maximum before scaling, so needs a positive scale"
+    return extent.excess() or native.declines_scale(call) or declines_strides(call, "query", *_stored(extent), "out")
+
+
+def may_have_large_scores(call: Call, fuses_scale: bool = True) -> bool:
     if call.soft_cap:
         return bool(call.soft_cap > LARGE_CAP)
-    return has_prefill(extent) and (call.scale or 0) > LARGE_SCALE
+    return fuses_scale and bool((call.scale or 0) > LARGE_SCALE)
+
+
+def _stored(extent: Extent) -> tuple[str, str]:
+    return ("key", "value") if extent.block_size is None else ("key_cache", "value_cache")
 
 
 def _longest_decode(extent: Extent) -> int:
@@ -100,15 +110,5 @@ def _longest_decode(extent: Extent) -> int:
 
 for function in (native.attention, native.paged_attention):
     for variant, declines in (("decode", declines_decode), ("prefill", declines_prefill)):
-        registry.implement(
-            function.__name__,
-            backend="cuda",
-            variant=variant,
-            devices=["cuda"],
-            dtypes=[torch.float16, torch.bfloat16],
-            features=["strided", "float8_cache"],
-            graph_safe=True,
-            symbolic=True,
-            declines=declines,
-            prepare=prepare,
-        )(function)
+        features = ["strided", "float8_cache"]
+        implement(function.__name__, variant=variant, features=features, declines=declines, prepare=prepare)(function)

@@ -9,6 +9,7 @@ namespace opreg {
 
 #ifndef __CUDACC__
 using std::max;  // CUDA has its own
+using std::min;
 #endif
 
 // The keys `first` to `last` of a sequence, both included. It is empty if `last` is below `first`.
@@ -17,6 +18,8 @@ struct KeyRange {
   int last;
 
   OPREG_INLINE bool contains(int key) const { return key >= first && key <= last; }
+  OPREG_INLINE bool is_empty() const { return last < first; }
+  OPREG_INLINE KeyRange within(KeyRange other) const { return {max(first, other.first), min(last, other.last)}; }
   OPREG_INLINE KeyRange relative_to(int origin) const { return {first - origin, last - origin}; }
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention.h"
+#include "token_masks.h"
 
 namespace opreg {
 
@@ -20,27 +21,15 @@ struct Sequence {
 
 template <class T>
 struct Problem : Attention<T> {
-  Indices ranges;
-  int64_t range_sequence_stride = 0;
-  const bool* tree;
-  int64_t tree_token_stride = 0, tree_key_stride = 0;
+  TokenMasks masks;
   Weights<float> slopes;
   bool batch_invariant;
 
   explicit Problem(const Arguments& arguments)
       : Attention<T>(arguments),
-        ranges(Indices::of(arguments.key_range)),
-        tree(arguments.tree_mask.data<bool>()),
+        masks(arguments),
         slopes(Weights<float>::of(arguments.alibi_slopes)),
-        batch_invariant(arguments.batch_invariant) {
-    if (ranges.data) {
-      range_sequence_stride = arguments.key_range.rank() == 3 ? arguments.key_range.stride(0) : ranges.outer_stride;
-    }
-    if (tree) {
-      tree_token_stride = arguments.tree_mask.stride(0);
-      tree_key_stride = arguments.tree_mask.stride(1);
-    }
-  }
+        batch_invariant(arguments.batch_invariant) {}
 
   bool is_packed() const { return this->q_bounds.inners > 0; }
 
@@ -64,18 +53,12 @@ struct Problem : Attention<T> {
 
   // By all masks but the tree's.
   KeyRange keys_of(const Sequence& sequence, int token) const {
-    const KeyRange keys = this->mask().keys_of(sequence, token);
-    if (!ranges.data) return keys;
-    const auto bound = [&](int side) -> int {
-      const int64_t at = sequence.outer * range_sequence_stride + ranges.offset(sequence.q_start + token, side);
-      return std::clamp<int64_t>(ranges.read(at), 0, sequence.keys);
-    };
-    return {std::max(keys.first, bound(0)), std::min(keys.last, bound(1) - 1)};
+    return masks.narrow(this->mask().keys_of(sequence, token), sequence.outer, sequence.q_start + token, sequence.keys);
   }
 
   // `key` is one of the sequence's new tokens.
   bool tree_allows(const Sequence& sequence, int token, int key) const {
-    return tree[number_of(sequence, token) * tree_token_stride + (key - sequence.position_of(0)) * tree_key_stride];
+    return masks.tree_allows(sequence.outer, sequence.q_start + token, key - sequence.position_of(0));
   }
 };
 

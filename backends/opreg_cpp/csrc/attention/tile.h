@@ -63,7 +63,7 @@ struct Tile {
       const KeyRange range = problem.keys_of(sequence, token);
       const KeySpan span{static_cast<int>(within(range.first)), static_cast<int>(within(range.last + 1))};
       KeySet own = span.keys();
-      if (problem.tree) {
+      if (problem.masks.tree) {
         for (int i = std::max<int>(span.first, within(sequence.position_of(0))); i < span.stop; ++i) {
           own &= ~(KeySet{!problem.tree_allows(sequence, token, start + i)} << i);
         }

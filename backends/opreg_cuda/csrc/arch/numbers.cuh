@@ -74,6 +74,19 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   }
 };
 
+// Elements 2i and 2i + 1 as Element, a 16-bit type, which holds every float8 exactly.
+template <class Element, class Stored, int N>
+__device__ uint32_t pair_of(const Vector<Stored, N>& vector, int i) {
+  if constexpr (sizeof(Stored) == 1) {
+    constexpr auto kKind = std::is_same_v<Stored, float8_e4m3fn> ? __NV_E4M3 : __NV_E5M2;
+    const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(vector.words[i / 2] >> i % 2 * 16, kKind);
+    if constexpr (std::is_same_v<Element, float16>) return *reinterpret_cast<const uint32_t*>(&pair);
+    return pack<Element>(__low2float(pair), __high2float(pair));
+  } else {
+    return vector.words[i];
+  }
+}
+
 // Divides numbers below 2^31 with a multiplication and a shift.
 struct Divisor {
   uint32_t value = 1, multiplier = 1, shift = 0;

@@ -17,6 +17,21 @@ __device__ inline float tanh_fast(float x) {
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// threadIdx.x for code that seldom runs. The compiler cannot lift what depends on it out of a loop, where
+// it would crowd out the loop's own registers.
+__device__ inline int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// The block's dynamic shared memory.
+template <class Shared>
+__device__ Shared& dynamic_shared() {
+  extern __shared__ __align__(16) char dynamic_memory[];
+  return *reinterpret_cast<Shared*>(dynamic_memory);
+}
+
 // Has an address in global memory worked out here, where the compiler would put that off until its use.
 template <class T>
 __device__ T* computed_now(T* address) {
@@ -47,6 +62,34 @@ __device__ Vector<T, 8> load_streaming(const T* from) {
 // 16 bytes from global to shared memory.
 __device__ inline void cp_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// The same, or 16 zeros without reading `from`.
+__device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 16 : 0)
+               : "memory");
+}
+
+// Makes a group of this thread's `cp_async`s since the last group.
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest kPending.
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements, as MMA fragments. Lane 8m + r passes row r of matrix m.
+template <bool kTransposed = false>
+__device__ void ldmatrix(uint32_t (&to)[4], const void* row) {
+#define OPREG_LDMATRIX(transposed)                                                          \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
+               : "r"(shared_address(row)))
+  if constexpr (kTransposed) OPREG_LDMATRIX(".trans");
+  if constexpr (!kTransposed) OPREG_LDMATRIX("");
+#undef OPREG_LDMATRIX
 }
 
 // Waits until kThreads threads have reached the named barrier `id`. `__syncthreads` uses number 0.

@@ -8,14 +8,6 @@ constexpr unsigned kAllLanes = ~0u;
 // A value on which a warp agrees, said so that the compiler knows it and keeps the warp's branches cheap.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-// threadIdx.x for code that seldom runs. The compiler cannot lift what depends on it out of a loop, where
-// it would crowd out the loop's own registers.
-__device__ inline int fresh_thread_index() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 // The sum over each aligned group of kGroup lanes, in all of them.
 template <int kGroup, class T>
 __device__ T sum_over(T value, unsigned members = kAllLanes) {

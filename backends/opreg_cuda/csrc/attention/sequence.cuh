@@ -69,10 +69,16 @@ __device__ bool is_decode(const Params<T>& p, const Sequence& s) {
   return s.queries <= p.longest_decode || s.index == p.sequences;
 }
 
+// A sequence's tokens are (outer, q_start + token) in the query and the result.
+template <class T>
+__device__ int outer_of(const Params<T>& p, const Sequence& s) {
+  return p.q_bounds.data ? 0 : s.index;
+}
+
 // One head of one token in `rows`, which is the query or the result.
 template <class T, class Element>
 __device__ Element* head_of(const Params<T>& p, const Heads<Element>& rows, const Sequence& s, int token, int head) {
-  return rows.at(p.q_bounds.data ? 0 : s.index, s.q_start + token, head);
+  return rows.at(outer_of(p, s), s.q_start + token, head);
 }
 
 // A whole warp walks along the sequences, 32 at a time, to the one that holds a given unit of work.

@@ -32,7 +32,10 @@ struct TileSoftmax {
   }
 
   // Turns q.k into weights. Returns whether the accumulator so far must be multiplied by `rescale`.
-  __device__ bool update(const Params<T>& p, const CapPolynomial& polynomial, Scores& scores, float (&rescale)[2]) {
+  // `scale` is positive. `polynomial` is a CapPolynomial for it, or nullptr.
+  template <class Polynomial>
+  __device__ bool update(const Params<T>& p, float scale, const Polynomial& polynomial, Scores& scores,
+                         float (&rescale)[2]) {
     float largest[2];   // of q.k
     float tile_max[2];  // of the scores
 #pragma unroll
@@ -45,7 +48,7 @@ struct TileSoftmax {
         odd = fmaxf(odd, scores[i + 1]);
       }
       largest[r] = quad_max(fmaxf(even, odd));
-      tile_max[r] = T::kCapped ? capped(p, largest[r]) : __fmul_rn(largest[r], p.scale);
+      tile_max[r] = T::kCapped ? capped(p, scale, largest[r]) : __fmul_rn(largest[r], scale);
     }
     const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] + kSlack || tile_max[1] > row_max[1] + kSlack);
 #pragma unroll
@@ -56,23 +59,26 @@ struct TileSoftmax {
       row_sum[r] *= rescale[r];
     }
 
+    const auto exactly_capped = [&](float score, float max) { return capped(p, scale, score, -max); };
     if constexpr (!T::kCapped) {
       exponentiate(scores, [&](float score, float max) {
-        return T::kPrecise ? __fmul_rn(score, p.scale) - max : fmaf(score, p.scale, -max);
+        return T::kPrecise ? __fmul_rn(score, scale) - max : fmaf(score, scale, -max);
       });
+    } else if constexpr (std::is_null_pointer_v<Polynomial>) {
+      exponentiate(scores, exactly_capped);
     } else if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) <= polynomial.largest_product &&
                                          fminf(row_max[0], row_max[1]) >= polynomial.lowest_max)) {
       exponentiate(scores, [&](float score, float max) { return polynomial.score(score, max); });
     } else {
-      exponentiate(scores, [&](float score, float max) { return capped(p, score, -max); });
+      exponentiate(scores, exactly_capped);
     }
     return rises;
   }
 
  private:
-  __device__ static float capped(const Params<T>& p, float score, float plus = 0) {
-    if (T::kPrecise) return score == -INFINITY ? score : score_of(p, __fmul_rn(score, p.scale)) + plus;
-    return fmaf(p.cap, tanh_fast(score * p.scale), score == -INFINITY ? score : plus);
+  __device__ static float capped(const Params<T>& p, float scale, float score, float plus = 0) {
+    if (T::kPrecise) return score == -INFINITY ? score : score_of(p, __fmul_rn(score, scale)) + plus;
+    return fmaf(p.cap, tanh_fast(score * scale), score == -INFINITY ? score : plus);
   }
 
   template <class Exponent>

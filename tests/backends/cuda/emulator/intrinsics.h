@@ -30,6 +30,44 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
 }
 
 template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  const bool* votes = emulator::exchange(vote, mask);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= unsigned{votes[lane]} << lane;
+  return bits & mask;
+}
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
+inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
+
+// These two take only whole warps.
+template <class T>
+T __reduce_min_sync(unsigned, T value) {
+  const T* values = emulator::exchange(value);
+  return *std::min_element(values, values + 32);
+}
+
+template <class T>
+T __reduce_max_sync(unsigned, T value) {
+  const T* values = emulator::exchange(value);
+  return *std::max_element(values, values + 32);
+}
+
+inline bool __syncthreads_and(bool vote) {
+  static bool votes[1024];
+  votes[threadIdx.x] = vote;
+  __syncthreads();
+  const bool result = std::count(votes, votes + blockDim.x, false) == 0;
+  __syncthreads();
+  return result;
+}
+
+template <class T>
 T __ldcg(const T* from) {
   return *from;
 }
@@ -42,6 +80,8 @@ void __stwb(T* to, T value) {
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
@@ -51,3 +91,4 @@ inline float __fmaf_rn(float a, float b, float c) { return std::fma(a, b, c); }
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 #define __expf std::exp
+#define __log2f std::log2

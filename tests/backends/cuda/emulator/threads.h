@@ -35,6 +35,7 @@ struct Block {
   bool has_moved;
 };
 inline Block* block;
+inline void* dynamic_memory;  // the block's shared memory, which starts as NaN
 
 // Waits for `expected()` threads, and returns the barrier's generation.
 template <class Count>
@@ -120,14 +121,18 @@ inline void run_block(const std::function<void()>& kernel, char* stacks) {
   }
 }
 
-inline void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+inline void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel) {
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024 || threads % 32) {
     throw std::runtime_error("invalid launch configuration");
   }
   const std::unique_ptr<char[]> stacks(new char[threads * kStackBytes]);
   gridDim.x = blocks;
   blockDim.x = threads;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(kernel, stacks.get());
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    std::vector<uint8_t> shared(shared_bytes, 0xff);
+    dynamic_memory = shared.data();
+    run_block(kernel, stacks.get());
+  }
 }
 
 }  // namespace emulator

@@ -9,19 +9,6 @@
 
 namespace opreg::decode {
 
-// Elements 2i and 2i + 1 in the query's type, which holds every float8 exactly.
-template <class Element, class Stored>
-__device__ uint32_t pair_of(const Vector<Stored, 8>& vector, int i) {
-  if constexpr (sizeof(Stored) == 1) {
-    constexpr auto kKind = std::is_same_v<Stored, float8_e4m3fn> ? __NV_E4M3 : __NV_E5M2;
-    const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(vector.words[i / 2] >> i % 2 * 16, kKind);
-    if constexpr (std::is_same_v<Element, float16>) return *reinterpret_cast<const uint32_t*>(&pair);
-    return pack<Element>(__low2float(pair), __high2float(pair));
-  } else {
-    return vector.words[i];
-  }
-}
-
 // A tile's queries in shared memory, by eights of rows, in the order in which a warp reads them.
 template <class T, int kRows>
 struct QueryFragments {

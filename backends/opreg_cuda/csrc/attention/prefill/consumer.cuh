@@ -46,7 +46,7 @@ class Consumer {
         if (continues) load_queries(jobs[n + 1]);
       }
       if (i < tiles.first_unmasked || i >= tiles.stop_unmasked) mask(jobs[n], i, scores);
-      const bool rescales = softmax.update(p_, polynomial_, scores, rescale);
+      const bool rescales = softmax.update(p_, p_.scale, polynomial_, scores, rescale);
       // This branch also keeps ptxas from moving the wait for the accumulator ahead of the exponentials.
       if (i < tiles.count - 1 || continues) shared_.key_pipeline.await_full(step_ + 1);
       return rescales;

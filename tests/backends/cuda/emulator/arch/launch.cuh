@@ -16,7 +16,7 @@ class Device {
 
   template <auto kKernel, size_t kSharedBytes = 0, class... Parameters>
   void launch(unsigned blocks, unsigned threads, const Parameters&... parameters) const {
-    emulator::run_grid(blocks, threads, [&] { kKernel(parameters...); });
+    emulator::run_grid(blocks, threads, kSharedBytes, [&] { kKernel(parameters...); });
   }
 };
 

@@ -1,9 +1,21 @@
 // The PTX of the real header, as the PTX manual describes it.
 #pragma once
 
+#include <deque>
+#include <utility>
+
 #include "arch/numbers.cuh"
 
 namespace opreg {
+
+inline float exp2_fast(float x) { return std::exp2(x); }
+inline float tanh_fast(float x) { return std::tanh(x); }
+inline int fresh_thread_index() { return threadIdx.x; }
+
+template <class Shared>
+Shared& dynamic_shared() {
+  return *static_cast<Shared*>(emulator::dynamic_memory);
+}
 
 template <class T>
 T* computed_now(T* address) {
@@ -11,5 +23,63 @@ T* computed_now(T* address) {
 }
 
 inline void prefetch(const void*) {}
+
+// A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.
+struct PendingCopy {
+  uint4* to;
+  uint4 data;
+};
+inline std::deque<std::vector<PendingCopy>> copy_groups[1024];
+inline std::vector<PendingCopy> uncommitted_copies[1024];
+
+inline void cp_async_or_zero(void* to, const void* from, bool reads) {
+  uncommitted_copies[threadIdx.x].push_back({static_cast<uint4*>(to), reads ? *static_cast<const uint4*>(from) : uint4{}});
+  *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void cp_async_commit() { copy_groups[threadIdx.x].push_back(std::exchange(uncommitted_copies[threadIdx.x], {})); }
+
+template <int kPending>
+void cp_async_wait() {
+  for (auto& groups = copy_groups[threadIdx.x]; groups.size() > kPending; groups.pop_front()) {
+    for (const PendingCopy& copy : groups.front()) *copy.to = copy.data;
+  }
+}
+
+// Lane 4g + t gets elements 2t and 2t + 1 of row g of each matrix, or of its transpose.
+template <bool kTransposed = false>
+void ldmatrix(uint32_t (&to)[4], const void* row) {
+  struct alignas(16) Row {
+    uint16_t elements[8];
+  };
+  const Row* rows = emulator::exchange(*static_cast<const Row*>(row));
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
+    const auto at = [&](int i) -> uint32_t { return kTransposed ? rows[i].elements[g] : rows[g].elements[i]; };
+    to[matrix] = at(2 * t) | at(2 * t + 1) << 16;
+  }
+}
+
+// Lane 4g + t holds rows g and g + 8 of a and c, and column g of b. Along the sum it holds terms 2t, 2t + 1, 2t + 8
+// and 2t + 9, and of c the columns 2t and 2t + 1.
+template <class T>
+void mma(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
+  struct Terms {
+    float rows[2][4], column[4];
+  } own;
+  const Vector<T, 4> upper{{a0, a2}}, lower{{a1, a3}}, column{{b0, b1}};
+  for (int i = 0; i < 4; ++i) {
+    own.rows[0][i] = upper[i];
+    own.rows[1][i] = lower[i];
+    own.column[i] = column[i];
+  }
+  const Terms* lanes = emulator::exchange(own);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    const Terms* left = lanes + 4 * g;
+    const Terms* right = lanes + 4 * (2 * t + i % 2);
+    for (int k = 0; k < 16; ++k) c[i] += left[k / 4].rows[i / 2][k % 4] * right[k / 4].column[k % 4];
+  }
+}
 
 }  // namespace opreg

@@ -1,0 +1,141 @@
+// Brings a job's keys and values into shared memory: a tile of keys, then one of values, and so on round a ring.
+//
+// A warp copies a quarter of each tile's rows, eight lanes to a row. Its low lanes each look up one key's address and
+// its high lanes the value's, so a block may have any size. A float8 piece is widened by the thread that copied it.
+#pragma once
+
+#include "attention/general/job_mask.cuh"
+#include "attention/paged_kv.cuh"
+
+namespace opreg::general {
+
+constexpr int kLanesPerRow = 8;
+constexpr int kRowsPerPass = 32 / kLanesPerRow;
+
+// Calls `visit(channel)` for this lane's 16-byte pieces of a row of kChannels elements.
+template <class Element, int kChannels, class Visit>
+__device__ void for_own_pieces(Visit visit) {
+  constexpr int kPiece = 16 / sizeof(Element);
+#pragma unroll
+  for (int first = 0; first < kChannels; first += kLanesPerRow * kPiece) {
+    const int channel = first + threadIdx.x % kLanesPerRow * kPiece;
+    if (first + kLanesPerRow * kPiece <= kChannels || channel < kChannels) visit(channel);
+  }
+}
+
+// A head of kSize elements, padded with zeros. Without `from`, it is all zeros.
+template <int kSize, int kChannels, class Element>
+__device__ void copy_head(Element* to, const Element* from) {
+  for_own_pieces<Element, kChannels>([&](int channel) {
+    cp_async_or_zero(to + channel, from + channel, from && (kSize == kChannels || channel < kSize));
+  });
+}
+
+template <class T>
+class Loader {
+ public:
+  using Stored = typename T::Stored;
+
+  __device__ Loader(const Plan<T>& p, const Job& job, const JobMask<T>& mask, Tiles<T>& tiles)
+      : p_(p), job_(job), mask_(mask), tiles_(tiles), first_key_(mask.keys.first) {
+    read_table(first_key_ + own_key());
+    fill<0>();
+  }
+
+  // By the whole block, for keys and for values in turn. The tile before is overwritten.
+  template <bool kIsValue>
+  __device__ const typename T::Row* next() {
+    const int slot = free_slot_ + 1 == T::kSlots ? 0 : free_slot_ + 1;
+    cp_async_wait<T::kSlots - 2>();
+    if constexpr (T::kQuantised) widen<kIsValue>(slot);
+    __syncthreads();
+    request<(kIsValue + T::kSlots - 1) % 2>();
+    if constexpr (T::kQuantised) {
+      return tiles_.widened[kIsValue];
+    } else {
+      return tiles_.ring[slot];
+    }
+  }
+
+ private:
+  static constexpr int kWarpKeys = T::kKeys / kWarps;
+  template <bool kIsValue>
+  static constexpr int kSize = kIsValue ? T::kValueSize : T::kHeadSize;
+  template <bool kIsValue>
+  static constexpr int kChannels = kIsValue ? T::kValueChannels : T::kKeyChannels;
+
+  __device__ static int own_key() { return threadIdx.x / 32 * kWarpKeys + threadIdx.x % kWarpKeys; }
+  __device__ static int row_in_warp(int pass) { return pass * kRowsPerPass + threadIdx.x % 32 / kLanesPerRow; }
+
+  template <int kSlot>
+  __device__ void fill() {
+    request<kSlot % 2>();
+    if constexpr (kSlot + 2 < T::kSlots) fill<kSlot + 1>();
+  }
+
+  template <bool kIsValue>
+  __device__ void request() {
+    if (first_key_ <= mask_.keys.last) {
+      if (!kIsValue) locate(first_key_ + own_key());
+#pragma unroll
+      for (int pass = 0; pass < kWarpKeys / kRowsPerPass; ++pass) {
+        const auto* from = reinterpret_cast<const Stored*>(__shfl_sync(kAllLanes, address_, 16 * kIsValue + row_in_warp(pass)));
+        Stored* to = tiles_.ring[free_slot_][threadIdx.x / 32 * kWarpKeys + row_in_warp(pass)];
+        copy_head<kSize<kIsValue>, kChannels<kIsValue>>(to, from);
+      }
+      if (kIsValue) first_key_ += T::kKeys;
+    }
+    cp_async_commit();
+    free_slot_ = free_slot_ + 1 == T::kSlots ? 0 : free_slot_ + 1;
+  }
+
+  // A step ahead of its use, and word by word, since widening an int32 would wait for the load.
+  __device__ void read_table(int key) {
+    if (!T::kPaged || key > mask_.keys.last) return;
+    const int64_t offset = p_.table.offset(job_.sequence.index, p_.by_block_size.quotient(key));
+    const auto* words = static_cast<const int32_t*>(p_.table.data) + (offset << p_.table.is_wide);
+    block_ = words[0];
+    if (p_.table.is_wide) high_word_ = words[1];
+  }
+
+  __device__ void locate(int key) {
+    const Sequence& s = job_.sequence;
+    bool reads = mask_.is_seen(key);
+    if (T::kPaged && reads && (high_word_ != 0 || block_ < 0 || block_ >= p_.key.outers)) {
+      p_.entries[s.index].has_missing_block = true;
+      p_.totals->has_missing_block = true;
+      reads = false;
+    }
+    const Heads<Stored>& cache = threadIdx.x % 32 < 16 ? p_.key : p_.value;
+    const Stored* row = cache.at(T::kPaged ? block_ : block_of(p_, s, key), row_in_block(p_, s, key), job_.kv_head);
+    address_ = reads ? reinterpret_cast<uintptr_t>(row) : 0;
+    read_table(key + T::kKeys);
+  }
+
+  template <bool kIsValue>
+  __device__ void widen(int slot) {
+    using Element = typename T::Element;
+#pragma unroll
+    for (int pass = 0; pass < kWarpKeys / kRowsPerPass; ++pass) {
+      const int row = threadIdx.x / 32 * kWarpKeys + row_in_warp(pass);
+      for_own_pieces<Stored, kChannels<kIsValue>>([&](int channel) {
+        const auto piece = Vector<Stored, 16>::load(&tiles_.ring[slot][row][channel]);
+        Vector<Element, 16> wide;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) wide.words[i] = pair_of<Element>(piece, i);
+        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = wide;
+      });
+    }
+  }
+
+  const Plan<T>& p_;
+  const Job& job_;
+  const JobMask<T>& mask_;
+  Tiles<T>& tiles_;
+  int first_key_;  // of the next tile to request
+  int free_slot_ = 0;
+  int32_t block_ = 0, high_word_ = 0;
+  uintptr_t address_ = 0;  // 0 for a row that is not read
+};
+
+}  // namespace opreg::general
