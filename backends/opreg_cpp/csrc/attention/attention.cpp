@@ -1,5 +1,8 @@
 // attention and paged_attention: FlashAttention's tiles, for decodes and prefills in one pool of jobs. A thread owns
 // a job's rows. Where keys were split, the splits are combined after all jobs. The core has checked the indices.
+//
+// schedule.h cuts the batch into jobs, and worker.h walks a job's tiles (tile.h). decode.h or prefill.h multiplies a
+// tile, the latter on the units of multipliers.h, and softmax.h keeps each row's state.
 
 #include <omp.h>
 

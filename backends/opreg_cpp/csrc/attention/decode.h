@@ -3,6 +3,7 @@
 #pragma once
 
 #include "multipliers.h"
+#include "prefetcher.h"
 #include "softmax.h"
 
 namespace opreg {
@@ -26,6 +27,7 @@ class Decode {
     for (int j = 0; j < kKeyPanels; ++j) load_operands(from, j, query[j]);
   }
 
+  // Undoes the dealing of the accumulator; see kDeals.
   static void put_in_order(Row<T>& row) {
     if (!kDeals) return;
     for (int j = 0; j < Row<T>::kRegisters; j += 2) {
@@ -39,19 +41,22 @@ class Decode {
     }
   }
 
+  // One KV head of a tile, for the products that follow.
   void take(const Stored* const* keys, const Stored* const* values, KeySpan) {
     keys_ = keys;
     values_ = values;
   }
 
-  void multiply_keys(const Query* queries, Scores* scores, int count, KeySpan span, Prefetcher<T>& prefetcher) const {
+  void multiply_keys(const Query* queries, Scores* scores, int count, KeySpan span,
+                     const Prefetcher<T>& prefetcher) const {
     for (int row = 0; row < count; row += kMostRows) {
       with_constant<kMostRows, 1>(count - row,
                                   [&](auto own) { dot<own()>(queries + row, scores + row, span, prefetcher); });
     }
   }
 
-  void multiply_values(const Scores* weights, Row<T>* rows, int count, KeySpan span, Prefetcher<T>& prefetcher) const {
+  void multiply_values(const Scores* weights, Row<T>* rows, int count, KeySpan span,
+                       const Prefetcher<T>& prefetcher) const {
     for (int row = 0; row < count; row += kMostRows) {
       with_constant<kMostRows, 1>(count - row,
                                   [&](auto own) { add<own()>(weights + row, rows + row, span, prefetcher); });
@@ -89,28 +94,31 @@ class Decode {
 
   template <int kRows>
   __attribute__((noinline)) void dot(const Query* queries, Scores* scores, KeySpan span,
-                                     Prefetcher<T>& prefetcher) const {
+                                     const Prefetcher<T>& prefetcher) const {
     constexpr int kKeys = std::min(sums_for(kRows), 4);
     for (int key = span.first; key < span.stop; key += kWidth) {
       Floats terms[kRows][kWidth];
 #pragma GCC unroll 1
       for (int first = 0; first < kWidth; first += kKeys) {
-        prefetcher.advance(kRows * kKeys);
         const Stored* const* keys = keys_ + key + first;
         Floats sums[kRows][kKeys] = {};
 #pragma GCC unroll 1
         for (int j = 0; j < kKeyPanels; ++j) {
           KeyPanel elements[kKeys];
 #pragma GCC unroll 4
-          for (int i = 0; i < kKeys; ++i) load_operands(keys[i], j, elements[i]);
+          for (int i = 0; i < kKeys; ++i) {
+            load_operands(keys[i], j, elements[i]);
+            prefetcher.key_panel(key + first + i, j * kPanel);
+          }
 #pragma GCC unroll 2
           for (int half = 0; half < kPanelRegisters; ++half) {
 #pragma GCC unroll 4
             for (int row = 0; row < kRows; ++row) {
               const Floats query = in_register(queries[row][j][half]);
 #pragma GCC unroll 4
-              for (int i = 0; i < kKeys; ++i)
+              for (int i = 0; i < kKeys; ++i) {
                 sums[row][i] = Operands::multiply_add(query, elements[i][half], sums[row][i]);
+              }
             }
           }
         }
@@ -127,27 +135,29 @@ class Decode {
 
   template <int kRows>
   __attribute__((noinline)) void add(const Scores* weights, Row<T>* rows, KeySpan span,
-                                     Prefetcher<T>& prefetcher) const {
+                                     const Prefetcher<T>& prefetcher) const {
     constexpr int kStep = std::min(sums_for(kRows), 8) * kWidth;
     constexpr int kWhole = T::kValueSize / kStep * kStep;
 #pragma GCC unroll 1
-    for (int first = 0; first < kWhole; first += kStep)
+    for (int first = 0; first < kWhole; first += kStep) {
       add_elements<kRows, kStep>(weights, rows, first, span, prefetcher);
-    if constexpr (kWhole < T::kValueSize)
+    }
+    if constexpr (kWhole < T::kValueSize) {
       add_elements<kRows, T::kValueSize - kWhole>(weights, rows, kWhole, span, prefetcher);
+    }
   }
 
   template <int kRows, int kElements>
   OPREG_INLINE void add_elements(const Scores* weights, Row<T>* rows, int first, KeySpan span,
-                                 Prefetcher<T>& prefetcher) const {
+                                 const Prefetcher<T>& prefetcher) const {
     constexpr int kPanels = divide_up(kElements, kPanel);
-    prefetcher.advance(divide_up(kRows * (span.stop - span.first) * kElements, T::kValueSize));
     Floats sums[kRows][2 * kPanels] = {};  // apart from the accumulator, which so takes one rounding for all these keys
 #pragma GCC unroll 1
     for (int64_t key = span.first; key < span.stop; ++key) {
 #pragma GCC unroll 4
       for (int j = 0; j < kPanels; ++j) {
         const Halves elements = load_panel<kElements>(values_[key] + first, j);
+        prefetcher.value_panel(key, first + j * kPanel);
 #pragma GCC unroll 4
         for (int row = 0; row < kRows; ++row) {
           const float weight = reinterpret_cast<const float*>(weights[row])[key];

@@ -32,6 +32,7 @@ inline Floats in_register(Floats value) {
   return value;
 }
 
+// Operands with one float in a word.
 struct Singles {
   static constexpr int kPerWord = 1;
 
@@ -99,7 +100,7 @@ struct VectorMultiplier {
 };
 
 #ifdef __AVX512BF16__
-// float8 is exact in bfloat16, so only the softmax's weights are rounded.
+// Operands with two bfloat16 in a word. float8 is exact in bfloat16, so only the softmax's weights are rounded.
 struct Pairs {
   static constexpr int kPerWord = 2;
 

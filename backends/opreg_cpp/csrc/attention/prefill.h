@@ -3,6 +3,7 @@
 #pragma once
 
 #include "multipliers.h"
+#include "prefetcher.h"
 #include "softmax.h"
 
 namespace opreg {
@@ -12,9 +13,9 @@ class Prefill {
  public:
   using Multiplier = Multiplier_;
   using Operands = typename Multiplier::Operands;
-  static constexpr int kTileKeys = T::kHeadSize + T::kValueSize > 256 * Operands::kPerWord ? 64 : 128;
+  static constexpr int kTileKeys = T::kHeadSize + T::kValueSize > 256 * Operands::kPerWord ? 64 : kMostTileKeys;
   static constexpr int kStripRows = round_up(24, Multiplier::kRows);
-  static constexpr int kQueryRegisters = divide_up(T::kHeadSize, kWidth* Operands::kPerWord);
+  static constexpr int kQueryRegisters = registers_for(divide_up(T::kHeadSize, Operands::kPerWord));
   using Query = Floats[kQueryRegisters];
   using Scores = Floats[kTileKeys / kWidth];
   using Stored = typename T::Stored;
@@ -26,6 +27,7 @@ class Prefill {
 
   static void put_in_order(Row<T>&) {}
 
+  // Packs one KV head of a tile, for the products that follow.
   void take(const Stored* const* keys, const Stored* const* values, KeySpan span) {
     for (int key = span.first; key < span.stop; key += kWidth) {
       for (int j = 0; j < kQueryRegisters; ++j) {

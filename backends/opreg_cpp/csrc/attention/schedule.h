@@ -9,12 +9,11 @@
 
 namespace opreg {
 
-constexpr int kJobRows = 192;        // their queries and accumulators share the L2 cache with two tiles
-constexpr int kWantedJobs = 64;      // keys are split until there are this many
-constexpr int kFewestKeys = 256;     // in a split
-constexpr int kReadingRows = 4;      // reading a key takes about as long as multiplying it with this many rows
-constexpr int kRunBytes = 4096;      // memory is read fastest in runs of a page; 512 bytes take 1.4 times as long
-constexpr int kTileBytes = 1 << 16;  // of a decode, over all its heads
+constexpr int kJobRows = 192;     // their queries and accumulators share the L2 cache with two tiles
+constexpr int kWantedJobs = 64;   // keys are split until there are this many
+constexpr int kFewestKeys = 256;  // in a split
+constexpr int kReadingRows = 4;   // reading a key takes about as long as multiplying it with this many rows
+constexpr int kRunBytes = 4096;   // memory is read fastest in runs of a page; 512 bytes take 1.1 times as long
 
 // Some rows of some KV heads of a sequence, against some of its keys.
 struct Job {
@@ -62,7 +61,6 @@ class Schedule {
 
  private:
   static constexpr int kKeyBytes = T::kHeadSize * sizeof(typename T::Stored);
-  static constexpr int kPairBytes = kKeyBytes + T::kValueSize * sizeof(typename T::Stored);
 
   double work_of(const Job* first, const Job* stop) const {
     double work = 0;
@@ -70,14 +68,13 @@ class Schedule {
     return work * problem_.key.count;
   }
 
-  // Where a token's KV heads lie side by side, a decode takes several at once, and shorter tiles.
+  // Where a token's KV heads lie side by side, a decode takes several at once.
   Job shape_of(const Sequence& sequence, int rows) const {
     if (rows > Decode::kStripRows) return {sequence, /*is_prefill=*/true, Prefill::kTileKeys, /*heads=*/1};
     const auto& key = problem_.key;
     const int wanted = key.head_stride < key.inner_stride ? kRunBytes / kKeyBytes : 1;
     const int heads = std::clamp(std::min(wanted, kJobRows / rows), 1, key.count);
-    const int panels = kTileBytes / (heads * kPairBytes * kPanel);
-    return {sequence, /*is_prefill=*/false, std::clamp(panels * kPanel, kPanel, Decode::kTileKeys), heads};
+    return {sequence, /*is_prefill=*/false, Decode::kTileKeys, heads};
   }
 
   // Into blocks of about equal size. The last comes first, since under a causal mask it has the most keys.

@@ -9,6 +9,7 @@
 namespace opreg {
 
 using KeySet = unsigned __int128;  // a bit for each key of a tile
+constexpr int kMostTileKeys = 128;
 
 inline int first_of(KeySet keys) {
   return static_cast<uint64_t>(keys) ? __builtin_ctzll(keys) : 64 + __builtin_ctzll(keys >> 64);
@@ -24,7 +25,7 @@ struct KeySpan {
     return {first_of(keys) / kPanel * kPanel, round_up(last + 1, kPanel)};
   }
 
-  KeySet keys() const { return first < stop ? ~KeySet{} >> (128 - (stop - first)) << first : 0; }
+  KeySet keys() const { return first < stop ? ~KeySet{} >> (kMostTileKeys - (stop - first)) << first : 0; }
 };
 
 inline KeySet union_of(const KeySet* sets, int count) {
@@ -110,6 +111,9 @@ inline const Element* consecutive(const Element* row, int64_t stride, Element (&
   return buffer;
 }
 
+template <class Stored, int kSize>
+const Stored kZeros[kSize] = {};
+
 // One KV head's keys or values in a tile, each as kSize consecutive elements. Those that no row sees are 0.
 template <class Stored, int kSize, int kKeys>
 struct HeadOfTile {
@@ -117,63 +121,13 @@ struct HeadOfTile {
   Stored gathered[kKeys][kSize];  // for elements that are not consecutive
 
   void point_at(const Stored* const* places, KeySpan span, const Heads<Stored>& heads, int head) {
-    static const Stored kZeros[kSize] = {};
     const int64_t offset = head * heads.head_stride;
-    for (int i = span.first; i < span.stop; ++i) rows[i] = places[i] ? places[i] + offset : kZeros;
+    for (int i = span.first; i < span.stop; ++i) rows[i] = places[i] ? places[i] + offset : kZeros<Stored, kSize>;
     if (heads.element_stride == 1) return;
     for (int i = span.first; i < span.stop; ++i) {
       if (places[i]) rows[i] = consecutive(rows[i], heads.element_stride, gathered[i]);
     }
   }
-};
-
-// Prefetches the next tile in the order of memory, at the pace at which the present one is multiplied.
-template <class T>
-class Prefetcher {
- public:
-  using Stored = typename T::Stored;
-
-  template <int kKeys>
-  Prefetcher(const Problem<T>& problem, const Job& job, const Tile<T, kKeys>& next)
-      : keys_(next.keys + next.span.first),
-        values_(next.values + next.span.first),
-        keys_left_(next.span.stop - next.span.first),
-        key_stride_(problem.key.head_stride),
-        value_stride_(problem.value.head_stride),
-        first_head_(job.first_head),
-        stop_head_(job.first_head + job.heads),
-        head_(first_head_),
-        price_(2 * job.rows) {}
-
-  // `products` counts pairs of a row and a key, or of a row and a value.
-  OPREG_INLINE void advance(int products) {
-    for (credit_ += products; credit_ > 0 && keys_left_; credit_ -= price_) {
-      if (*keys_) {
-        prefetch<T::kHeadSize>(*keys_ + head_ * key_stride_);
-        prefetch<T::kValueSize>(*values_ + head_ * value_stride_);
-      }
-      if (++head_ < stop_head_) continue;
-      head_ = first_head_;
-      ++keys_;
-      ++values_;
-      --keys_left_;
-    }
-  }
-
- private:
-  template <int kSize>
-  OPREG_INLINE static void prefetch(const Stored* row) {
-#pragma GCC unroll 16
-    for (int at = 0; at < kSize; at += 64 / sizeof(Stored)) __builtin_prefetch(row + at, 0, 2);
-  }
-
-  const Stored* const* keys_;
-  const Stored* const* values_;
-  int keys_left_;
-  int64_t key_stride_, value_stride_;
-  int first_head_, stop_head_, head_;
-  int price_;
-  int credit_ = 0;
 };
 
 }  // namespace opreg

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "multipliers.h"
+#include "prefetcher.h"
 #include "softmax.h"
 
 namespace opreg {
@@ -15,7 +16,7 @@ class Worker {
  public:
   // Finishes the job's rows or, if it is a split, leaves them in `partials`.
   void run(const Problem<T>& problem, const Job& job, Row<T>* partials) {
-    [[maybe_unused]] const typename Kernel::Multiplier multiplier{};
+    [[maybe_unused]] const typename Kernel::Multiplier multiplier{};  // configures AMX until the job ends
     read_queries(problem, job);
     attend(problem, job);
     for (int i = 0; i < job.heads * job.rows; ++i) {
@@ -30,6 +31,7 @@ class Worker {
 
  private:
   using Stored = typename T::Stored;
+  using Operands = typename Kernel::Multiplier::Operands;
   static constexpr int kKeys = Kernel::kTileKeys;
 
   // The multiplier rounds its rows up. Those past the job's are never used, but must not hold slow subnormals.
@@ -58,16 +60,18 @@ class Worker {
       for (int i = 0; i < count; ++i) rows[i].clear();
       for (int done = 0; done < kStretchTiles && tile->seen; ++done, std::swap(tile, next)) {
         next->find(problem, job, tile->start + job.tile_keys);
-        Prefetcher<T> prefetcher(problem, job, *next);
-        for (int head = 0; head < job.heads; ++head) add_tile(problem, job, *tile, head, rows, prefetcher);
+        for (int head = 0; head < job.heads; ++head) {
+          const bool is_last = head + 1 == job.heads;
+          prefetcher_.aim_at(problem, job, is_last ? *next : *tile, job.first_head + (is_last ? 0 : head + 1));
+          add_tile(problem, job, *tile, head, rows);
+        }
       }
       for (int i = 0; i < count && rows != totals_; ++i) totals_[i].combine(rows[i]);
       rows = stretch_;
     } while (tile->seen);
   }
 
-  void add_tile(const Problem<T>& problem, const Job& job, const Tile<T, kKeys>& tile, int head, Row<T>* rows,
-                Prefetcher<T>& prefetcher) {
+  void add_tile(const Problem<T>& problem, const Job& job, const Tile<T, kKeys>& tile, int head, Row<T>* rows) {
     keys_.point_at(tile.keys, tile.span, problem.key, job.first_head + head);
     values_.point_at(tile.values, tile.span, problem.value, job.first_head + head);
     kernel_.take(keys_.rows, values_.rows, tile.span);
@@ -77,17 +81,17 @@ class Worker {
       if (!seen) continue;
       const KeySpan span = KeySpan::around(seen);
       const int at = head * job.rows + first;
-      kernel_.multiply_keys(queries_ + at, scores_, count, span, prefetcher);
+      kernel_.multiply_keys(queries_ + at, scores_, count, span, prefetcher_);
       for (int i = 0; i < count; ++i) {
         rows[at + i].score(scores_[i], span, tile.visible[first + i], tile.start, scorings_[at + i], problem.cap);
       }
-      for (int i = 0; i < count; ++i)
-        rows[at + i].template weigh<typename Kernel::Multiplier::Operands>(scores_[i], span);
-      kernel_.multiply_values(scores_, rows + at, count, span, prefetcher);
+      for (int i = 0; i < count; ++i) rows[at + i].template weigh<Operands>(scores_[i], span);
+      kernel_.multiply_values(scores_, rows + at, count, span, prefetcher_);
     }
   }
 
   Tile<T, kKeys> tiles_[2];
+  Prefetcher<T> prefetcher_;
   typename Kernel::Scores scores_[Kernel::kStripRows];
   Scoring scorings_[kJobRows];
   typename Kernel::Query queries_[kJobRows];
