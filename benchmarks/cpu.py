@@ -2,73 +2,150 @@
 
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Annotated, Any
 
 import torch
 import typer
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+import opreg
 from opreg import Inputs, registry
 from opreg.core import machine
+from opreg.core.dtypes import dtype_name
+from opreg.core.spec import Arguments
 from opreg.core.workload import Workload
-from opreg.ops.attention.cases import paged as paged_attention
+from opreg.ops.attention.cases import paged
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.rope import cases as rope
 from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk
 
-Row = tuple[str, dict[str, Any]]  # cpp comes first, then the yardstick
-INPUTS = Inputs("cpu", torch.bfloat16)
+Row = tuple[str, dict[str, float]]  # milliseconds; cpp comes first, then the yardstick
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = (torch.float32, torch.bfloat16)
+LLAMA: dict[str, Any] = {"heads": (32, 8), "sizes": (128, 128)}
+SMOLLM: dict[str, Any] = {"heads": (9, 3), "sizes": (64, 64)}
 
 
-def in_turn(entrants: dict[str, Thunk], rounds: int) -> dict[str, float]:
-    """Median seconds."""
+def in_turn(entrants: dict[str, Thunk], rounds: int = 30) -> dict[str, float]:
+    """Median milliseconds."""
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds + 1):
         for name, call in entrants.items():
             start = time.perf_counter()
             call()
             samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+    return {name: statistics.median(times[1:]) * 1e3 for name, times in samples.items()}
 
 
-def on(backend: str, op: str, arguments: dict[str, Any]) -> Thunk:
+def on(backend: str, op: str, arguments: Arguments) -> Thunk:
     registry.get(op).check(**arguments, backend=backend)
     return partial(registry.get(op, backend=backend), **arguments)
 
 
-def compiled(op: str, arguments: dict[str, Any]) -> Thunk:
-    """The torch backend's own code, through Inductor."""
-    return partial(torch.compile(state.catalog.variants(state.catalog.spec(op), "torch")[0].function), **arguments)
+def in_torch(op: str, arguments: Arguments) -> dict[str, Thunk]:
+    """The torch backend, and its own code through Inductor."""
+    function = state.catalog.variants(state.catalog.spec(op), "torch")[0].function
+    return {"torch": on("torch", op, arguments), "compiled torch": partial(torch.compile(function), **arguments)}
 
 
-def operator_rows() -> Iterator[Row]:
-    rotation = rope.call(INPUTS, (2048,), (40, 0), inplace=True)
+def paged_on_cpp(arguments: Arguments) -> Thunk:
+    return on("cpp", "paged_attention", arguments)
+
+
+def dense_caches(arguments: Arguments, keys: int) -> list[torch.Tensor]:
+    """The keys and values as SDPA reads them fastest: `[sequences, heads, keys, size]`, contiguous."""
+    blocks = arguments["batch"].block_table[:, : keys // arguments["key_cache"].shape[1]]
+    return [arguments[name][blocks].flatten(1, 2).transpose(1, 2).contiguous() for name in ("key_cache", "value_cache")]
+
+
+def preamble() -> Iterator[Row]:
+    inputs = Inputs("cpu", torch.bfloat16)
+    rotation = rope.call(inputs, (2048,), (40, 0), inplace=True)
     copy = partial(rotation["query"].clone().copy_, rotation["query"])
+    entrants = {"cpp": on("cpp", "rope", rotation), "copy_": copy}
+    yield "rope in place, 2048 x 40 x 128", in_turn(entrants | in_torch("rope", rotation))
+
+    token = rope_kv_write.workload(inputs, Workload())
+    entrants = {"cpp": on("cpp", "rope_kv_write", token)}
+    yield "rope_kv_write, one token", in_turn(entrants | in_torch("rope_kv_write", token))
+
+
+def prefill() -> Iterator[Row]:
+    for dtype, (shape, tokens) in product(DTYPES, [(LLAMA, 128), (LLAMA, 512), (LLAMA, 2048), (SMOLLM, 2048)]):
+        arguments = paged.call(Inputs("cpu", dtype), [tokens], [tokens], **shape)
+        dense = arguments["query"].transpose(0, 1)[None].contiguous(), *dense_caches(arguments, tokens)
+        sdpa = partial(scaled_dot_product_attention, *dense, is_causal=True, enable_gqa=True)
+        title = f"causal prefill of {tokens}, {shape['heads']} heads of {shape['sizes'][0]}, {dtype_name(dtype)}"
+        yield title, in_turn({"cpp": paged_on_cpp(arguments), "dense SDPA": sdpa}, rounds=10)
+
+
+def decode() -> Iterator[Row]:
+    for dtype in DTYPES:
+        arguments = paged.call(Inputs("cpu", dtype), [2048] * 8, **LLAMA)
+        # A group's heads as the queries of one head: SDPA is slower with `enable_gqa`.
+        dense = arguments["query"].view(8, 8, 4, 128), *dense_caches(arguments, 2048)
+        entrants = {"cpp": paged_on_cpp(arguments), "dense SDPA": partial(scaled_dot_product_attention, *dense)}
+        yield f"paged decode, 8 x 2048, {dtype_name(dtype)}", in_turn(entrants)
+
+
+def mixed() -> Iterator[Row]:
+    for dtype, (shape, keys, prompt) in product(DTYPES, [(SMOLLM, 128, 32), (LLAMA, 512, 256)]):
+        call = partial(paged.call, Inputs("cpu", dtype), **shape)
+        together = paged_on_cpp(call([keys] * 63 + [prompt], [1] * 63 + [prompt]))
+        parts = paged_on_cpp(call([keys] * 63)), paged_on_cpp(call([prompt], [prompt]))
+        title = f"63 decodes of {keys} and a prompt of {prompt}, {shape['heads']} heads, {dtype_name(dtype)}"
+        yield title, in_turn({"together": together, "apart": partial(_each, parts)})
+
+
+def _each(calls: tuple[Thunk, ...]) -> None:
+    for call in calls:
+        call()
+
+
+def steps() -> Iterator[Row]:
+    """The steepest step from n to n + 1 queries, against the time of n scaled by the work."""
+    for dtype, heads in product(DTYPES, [(32, 8), (8, 8)]):
+        arguments = paged.call(Inputs("cpu", dtype), [1024], [65], heads)
+        batch, query = arguments["batch"], arguments["query"]
+        calls = {
+            n: arguments | {"query": query[:n], "batch": replace(batch, cu_seqlens_q=torch.tensor([0, n]))}
+            for n in range(1, len(query) + 1)
+        }
+        times = list(in_turn({str(n): paged_on_cpp(call) for n, call in calls.items()}, rounds=15).values())
+        n = max(range(1, len(times)), key=lambda n: times[n] / times[n - 1] * n / (n + 1))
+        title = f"from {n} to {n + 1} queries on 1024 keys, {heads} heads, {dtype_name(dtype)}"
+        yield title, {"cpp": times[n], "in proportion": times[n - 1] * (n + 1) / n}
+
+
+def table() -> Iterator[Row]:
+    narrow = paged.call(Inputs("cpu", torch.bfloat16), [128] * 63, **SMOLLM)
+    entries = narrow["batch"].block_table
+    wide = narrow | {"batch": replace(narrow["batch"], block_table=pad(entries, (0, 8192), value=-1))}
     yield (
-        "rope in place, 2048 x 40 x 128",
-        {"cpp": on("cpp", "rope", rotation), "copy_": copy} | _in_torch("rope", rotation),
+        "63 decodes of 128, 8192 unused columns",
+        in_turn({"with": paged_on_cpp(wide), "without": paged_on_cpp(narrow)}),
     )
 
-    decode = paged_attention.call(INPUTS, [2048] * 8, heads=(32, 8))
-    blocks = decode["batch"].block_table[:, :128]
-    dense = [decode[name][blocks].flatten(1, 2).transpose(1, 2).contiguous() for name in ("key_cache", "value_cache")]
-    sdpa = partial(scaled_dot_product_attention, decode["query"].view(8, 8, 4, 128), *dense)
-    entrants = {"cpp": on("cpp", "paged_attention", decode), "dense scaled_dot_product_attention": sdpa}
-    yield "paged decode, 8 x 2048", entrants | _in_torch("paged_attention", decode)
 
-    token = rope_kv_write.workload(INPUTS, Workload())
-    yield ("rope_kv_write, one token", {"cpp": on("cpp", "rope_kv_write", token)} | _in_torch("rope_kv_write", token))
+def generate(name: str, tokens: int = 32) -> Iterator[Row]:
+    from transformers import AutoModelForCausalLM
 
-
-def _in_torch(op: str, arguments: dict[str, Any]) -> dict[str, Thunk]:
-    return {"torch": on("torch", op, arguments), "compiled torch": compiled(op, arguments)}
+    for dtype in DTYPES:
+        sdpa, ours = (AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa") for _ in "ab")
+        models: dict[str, Any] = {"apply": opreg.transformers.apply(ours), "sdpa": sdpa}
+        prompt = torch.randint(100, 10000, (1, 1000))
+        options = {"attention_mask": torch.ones_like(prompt), "min_new_tokens": tokens, "max_new_tokens": tokens}
+        entrants: dict[str, Thunk] = {key: partial(each.generate, prompt, **options) for key, each in models.items()}
+        yield f"generate {tokens} tokens after 1000, {dtype_name(dtype)}", in_turn(entrants, rounds=3)
 
 
-def decode_rates(name: str, steps: int = 32, rounds: int = 3) -> dict[str, float]:
-    """Tokens a second after the first token, for 4 prompts of 500."""
+def engine(name: str, steps: int = 32, rounds: int = 3) -> Iterator[Row]:
+    """The time of a step after the first."""
     from examples.engine import Engine, Request, load, model_of
 
     model = load(name, torch.float32)
@@ -96,25 +173,35 @@ def decode_rates(name: str, steps: int = 32, rounds: int = 3) -> dict[str, float
         **lengths,
     )
     entrants: dict[str, Thunk] = {"cpp": partial(ours, "cpp"), "transformers": theirs, "torch": partial(ours, "torch")}
-    rates: dict[str, list[float]] = {name: [] for name in entrants}
+    times: dict[str, list[float]] = {name: [] for name in entrants}
     for _ in range(rounds):
         for entrant, run in entrants.items():
             marks.clear()
             run()
-            rates[entrant].append(len(prompts) * steps / (marks[-1] - marks[0]))
-    return {entrant: statistics.median(values) for entrant, values in rates.items()}
+            times[entrant].append((marks[-1] - marks[0]) / steps * 1e3)
+    yield (
+        "a decode step of the example, 4 prompts of 500",
+        {entrant: statistics.median(own) for entrant, own in times.items()},
+    )
 
 
-def main(model: Annotated[str, typer.Option(help="For the last row.")] = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    def show(title: str, figures: dict[str, float], unit: str) -> None:
-        ours, yardstick, *_ = figures.values()
-        listed = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
-        print(f"{title}: {listed} {unit}; ratio {ours / yardstick:.2f}")
-
+def main(
+    groups: Annotated[list[str] | None, typer.Argument(help="Such as prefill or decode. By default all.")] = None,
+    model: Annotated[str, typer.Option(help="For generate and engine.")] = MODEL,
+) -> None:
+    known: dict[str, Callable[[], Iterator[Row]]] = {
+        **{rows.__name__: rows for rows in (preamble, prefill, decode, mixed, steps, table)},
+        "generate": partial(generate, model),
+        "engine": partial(engine, model),
+    }
+    if unknown := set(groups or ()) - set(known):
+        raise typer.BadParameter(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
     print(f"{machine.hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
-    for title, entrants in operator_rows():
-        show(title, {name: seconds * 1e3 for name, seconds in in_turn(entrants, rounds=30).items()}, "ms")
-    show("the example's decode", decode_rates(model), "tokens/s")
+    for group in groups or known:
+        for title, times in known[group]():
+            ours, yardstick, *_ = times.values()
+            listed = ", ".join(f"{name} {value:.4g}" for name, value in times.items())
+            print(f"{title}: {listed} ms; ratio {ours / yardstick:.2f}", flush=True)
 
 
 if __name__ == "__main__":
