@@ -42,7 +42,7 @@ class Lengths:
 
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
-    shape = _shape_of(call, extent)
+    shape = shape_of(call, extent)
     if not tiling.choose(1, shape, target.of(call.device)):
         return f"heads of {shape.head_size} and {shape.value_size} elements do not fit in shared memory"
     return extent.excess() or target.declines(call)
@@ -53,7 +53,7 @@ class Plan:
 
     def __init__(self, call: Call) -> None:
         extent = Extent.of(call)
-        self._shape = _shape_of(call, extent)
+        self._shape = shape_of(call, extent)
         self._target = target.of(call.device)
         self._kv_heads = int(extent.kv_heads)
         self._group = int(extent.group)
@@ -69,7 +69,7 @@ class Plan:
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
         self._adapts = not call.batch_invariant
-        is_extreme = _is_extreme(scale, call.arguments.get("k_scale"), soft_cap)
+        is_extreme = needs_float64(scale, call.arguments.get("k_scale"), soft_cap)
         # Float64 scores take twice the registers, so a prefill keeps the small tile too.
         self._decode_rows, self._decode = self._attention(self._group, scale < 0, is_extreme)
         self._prefill_rows, self._prefill = self._attention(1 if is_extreme else MOST_KEYS, scale < 0, is_extreme)
@@ -163,14 +163,14 @@ class Plan:
         return tile.rows, launch.kernel(self._target, "attention", traits, **options)
 
 
-def _shape_of(call: Call, extent: Extent) -> tiling.Shape:
+def shape_of(call: Call, extent: Extent) -> tiling.Shape:
     is_paged = extent.block_size is not None
     return tiling.Shape(
         int(extent.head_size), int(extent.value_size), call.dtype.itemsize, extent.stored.itemsize, is_paged
     )
 
 
-def _is_extreme(scale: float, k_scale: object, soft_cap: float | None) -> bool:
+def needs_float64(scale: float, k_scale: object, soft_cap: float | None) -> bool:
     """A `k_scale` in a tensor cannot be read here, and is taken to be ordinary."""
     factor = abs(scale) * (k_scale if isinstance(k_scale, (int, float)) else 1)
     if factor and not ORDINARY_SCALES[0] <= factor <= ORDINARY_SCALES[1]:

@@ -20,7 +20,7 @@ from opreg_triton.kernels.common import (
     only_if,
     scale_of,
 )
-from opreg_triton.kernels.loads import Source, has_bad_block, load_tile, place_keys, widened
+from opreg_triton.kernels.loads import Channels, Source, has_bad_block, load_channels, load_tile, place_keys, widened
 from opreg_triton.kernels.mask import (
     KeyRange,
     Mask,
@@ -34,7 +34,7 @@ from opreg_triton.kernels.mask import (
     within_key_range,
 )
 from opreg_triton.kernels.merge import parts_in
-from opreg_triton.kernels.schedule import Batch, describe, locate
+from opreg_triton.kernels.schedule import Batch, describe, edge_step, locate, steps_over
 from opreg_triton.kernels.softmax import (
     Alibi,
     Scoring,
@@ -48,13 +48,6 @@ from opreg_triton.kernels.softmax import (
     with_sink,
 )
 from opreg_triton.views import Vector
-
-
-class Query(NamedTuple):
-    """A tile of queries, by the `channels` and `more_channels` of the traits."""
-
-    channels: tl.tensor
-    more_channels: tl.tensor
 
 
 class Edge(NamedTuple):
@@ -135,7 +128,7 @@ def attention(
         keys,
         window,
     )
-    task = locate(batch, slot, spare_slots, TRAITS, SPLIT)
+    task = locate(batch, slot, spare_slots, GROUP, ROWS, SPLIT)
     sequence = describe(batch, task.sequence)
     q_start = tl.where(task.has_sound_bounds, sequence.q_start, 0)
     q_len = tl.where(task.has_sound_bounds, sequence.q_len, queries)
@@ -146,7 +139,7 @@ def attention(
     head = kv_head * GROUP + row % GROUP
     exists = row < q_len * GROUP
     place = Place(task.sequence if q_bounds is None else 0, q_start + token)
-    q = _load_query(query, place, head, exists, TRAITS)
+    q = load_channels(query, place, head, exists, TRAITS)
 
     # Find its keys.
     mask = Mask(q_len, sequence.k_len, window)
@@ -174,7 +167,7 @@ def attention(
 
     # Attend to them.
     if TRAITS.is_negated:
-        q = Query(-q.channels, -q.more_channels)
+        q = Channels(-q.first, -q.more)
     SCORE: tl.constexpr = tl.float64 if TRAITS.has_float64_scores else tl.float32
     scale = tl.cast(scale, SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
     if soft_cap is None:
@@ -199,16 +192,14 @@ def attention(
     )
     alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
-    steps = tl.cdiv(own.stop - own.start, KEYS)
-    plain_from = 0
-    plain_steps = 0
-    if ROWS > 16:  # a decode waits for memory, and gains nothing from a second loop without masks
-        plain_from = tl.minimum(tl.cdiv(tl.maximum(seen.every_row.start - own.start, 0), KEYS), steps)
-        plain_steps = tl.maximum((tl.minimum(seen.every_row.stop, own.stop) - own.start) // KEYS - plain_from, 0)
-        for step in range(plain_from, plain_from + plain_steps):
+    if ROWS > 16:
+        steps = steps_over(own, seen.every_row, KEYS)
+        for step in range(steps.plain_from, steps.plain_from + steps.plain):
             state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, edge, False, TRAITS)
-    for step in tl.range(steps - plain_steps, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
-        first_key = own.start + tl.where(step < plain_from, step, step + plain_steps) * KEYS
+    else:  # a decode waits for memory, and gains nothing from a second loop without masks
+        steps = steps_over(own, None, KEYS)
+    for step in tl.range(steps.edges, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
+        first_key = own.start + edge_step(steps, step) * KEYS
         state = _step(state, q, source, first_key, scoring, alibi, edge, True, TRAITS)
     if sinks is not None:
         sink = element(sinks, head, exists).to(tl.float32)
@@ -230,15 +221,6 @@ def attention(
         tl.store(channels_at(head_at(out, place.outer, place.inner, head), out, channels), result.out, is_inside)
         if lse is not None:
             tl.store(lse + index, result.log_sum / LOG2_E, exists)
-
-
-@triton.jit
-def _load_query(query: tl.tuple, place: tl.tuple, head: tl.tensor, exists: tl.tensor, TRAITS: tl.constexpr) -> Any:
-    q = load_tile(query, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
-    more_q = q
-    if TRAITS.more_channels > 0:
-        more_q = load_tile(query, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
-    return Query(q, more_q)
 
 
 @triton.jit
@@ -268,7 +250,7 @@ def _step(
     TRAITS: tl.constexpr,
 ) -> Any:
     """Take in one tile of keys. Unless it is AT_EDGE, every row sees all of them."""
-    DTYPE: tl.constexpr = q.channels.dtype
+    DTYPE: tl.constexpr = q.first.dtype
     if not AT_EDGE:
         exists = tl.full([TRAITS.tile_keys], 1, tl.int1)
     elif edge.loaded is None:
@@ -284,10 +266,10 @@ def _step(
         exists &= ~is_bad
 
     k = load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
-    products = tl.dot(q.channels, tl.trans(widened(k, DTYPE)), input_precision="ieee")
+    products = tl.dot(q.first, tl.trans(widened(k, DTYPE)), input_precision="ieee")
     if TRAITS.more_channels > 0:
         k = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
-        products = tl.dot(q.more_channels, tl.trans(widened(k, DTYPE)), products, input_precision="ieee")
+        products = tl.dot(q.more, tl.trans(widened(k, DTYPE)), products, input_precision="ieee")
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:

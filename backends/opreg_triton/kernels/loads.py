@@ -23,6 +23,13 @@ class Source(NamedTuple):
     cache_blocks: tl.tensor | None  # None if the blocks have been checked beforehand
 
 
+class Channels(NamedTuple):
+    """A tile of queries or keys, or of their gradients, by the `channels` and `more_channels` of the traits."""
+
+    first: tl.tensor
+    more: tl.tensor  # unused if there are no more
+
+
 @triton.jit
 def place_keys(source: tl.tuple, first_key: tl.tensor, exists: tl.tensor, BLOCK_SIZE: tl.constexpr) -> Any:
     """The Place of each key of a tile."""
@@ -57,6 +64,15 @@ def load_tile(
     channels = FIRST + tl.arange(0, COUNT)
     is_inside = exists[:, None] if FIRST + COUNT <= SIZE else exists[:, None] & (channels < SIZE)[None, :]
     return tl.load(channels_at(rows, heads, channels), is_inside, other=0.0)
+
+
+@triton.jit
+def load_channels(heads: tl.tuple, place: tl.tuple, head: tl.tensor, exists: tl.tensor, TRAITS: tl.constexpr) -> Any:
+    first = load_tile(heads, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
+    more = first
+    if TRAITS.more_channels > 0:
+        more = load_tile(heads, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
+    return Channels(first, more)
 
 
 @triton.jit

@@ -59,6 +59,14 @@ class Task(NamedTuple):
     has_sound_bounds: tl.tensor  # in the whole batch
 
 
+class Steps(NamedTuple):
+    """A program's loop over tiles. The plain steps need no mask; the others lie at the edges, before and after them."""
+
+    plain_from: tl.tensor
+    plain: tl.tensor
+    edges: tl.tensor
+
+
 @triton.jit
 def describe(batch: tl.tuple, sequence: tl.tensor) -> Any:
     is_real = sequence < batch.sequences
@@ -81,12 +89,19 @@ def describe(batch: tl.tuple, sequence: tl.tensor) -> Any:
 
 
 @triton.jit
-def locate(batch: tl.tuple, slot: tl.tensor, spare_slots: tl.tensor, TRAITS: tl.constexpr, SPLIT: tl.constexpr) -> Any:
-    """The slot's Task."""
+def locate(
+    batch: tl.tuple,
+    slot: tl.tensor,
+    spare_slots: tl.tensor,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> Any:
+    """The slot's Task, where a token has GROUP rows and a tile ROWS."""
     part_keys = FEWEST_KEYS
     is_sound = slot >= 0
     if batch.q_bounds.data is None and (batch.kv_lens.data is None or not SPLIT):  # all sequences have the same slots
-        work = _work(batch, slot * 0, TRAITS)
+        work = _work(batch, slot * 0, GROUP, ROWS)
         if SPLIT:
             part_keys = _part_keys(work.keys.to(tl.int64) * work.tiles * batch.sequences, spare_slots)
         slots = work.tiles * _parts(work, part_keys, SPLIT)
@@ -96,14 +111,14 @@ def locate(batch: tl.tuple, slot: tl.tensor, spare_slots: tl.tensor, TRAITS: tl.
         if SPLIT:
             all_keys = tl.zeros([AT_ONCE], tl.int64)
             for start in range(0, batch.sequences, AT_ONCE):
-                some = _work(batch, start + tl.arange(0, AT_ONCE), TRAITS)
+                some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
                 all_keys += some.keys.to(tl.int64) * some.tiles
             part_keys = _part_keys(tl.sum(all_keys), spare_slots)
         sequence = slot * 0
         first_slot = slot * 0
         passed = slot * 0
         for start in range(0, batch.sequences + 1, AT_ONCE):
-            some = _work(batch, start + tl.arange(0, AT_ONCE), TRAITS)
+            some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
             counts = some.tiles * _parts(some, part_keys, SPLIT)
             is_before = passed + tl.cumsum(counts) <= slot
             sequence += tl.sum(is_before.to(tl.int32))
@@ -111,10 +126,28 @@ def locate(batch: tl.tuple, slot: tl.tensor, spare_slots: tl.tensor, TRAITS: tl.
             passed += tl.sum(counts)
             if batch.q_bounds.data is not None:
                 is_sound &= tl.min(some.has_sound_bounds.to(tl.int32)) > 0
-        work = _work(batch, sequence, TRAITS)
+        work = _work(batch, sequence, GROUP, ROWS)
     parts = tl.where(is_sound, _parts(work, part_keys, SPLIT), 1)
     tile = tl.where(is_sound, work.tiles - 1 - (slot - first_slot) // parts, slot)  # the last, and longest, comes first
     return Task(sequence, tile, (slot - first_slot) % parts, parts, is_sound)
+
+
+@triton.jit
+def steps_over(own: tl.tuple, unmasked: tl.tuple, SIZE: tl.constexpr) -> Any:
+    """The Steps of SIZE that cover the range `own`. Those inside the range `unmasked`, if there is one, are plain."""
+    steps = tl.cdiv(own.stop - own.start, SIZE)
+    plain_from = 0
+    plain = 0
+    if unmasked is not None:
+        plain_from = tl.minimum(tl.cdiv(tl.maximum(unmasked.start - own.start, 0), SIZE), steps)
+        plain = tl.maximum((tl.minimum(unmasked.stop, own.stop) - own.start) // SIZE - plain_from, 0)
+    return Steps(plain_from, plain, steps - plain)
+
+
+@triton.jit
+def edge_step(steps: tl.tuple, edge: tl.tensor) -> Any:
+    """Which of all steps the `edge`-th edge is."""
+    return tl.where(edge < steps.plain_from, edge, edge + steps.plain)
 
 
 @triton.jit
@@ -126,9 +159,9 @@ def _span(bounds: tl.tuple, sequence: tl.tensor, sequences: tl.tensor, rows: tl.
 
 
 @triton.jit
-def _work(batch: tl.tuple, index: tl.tensor, TRAITS: tl.constexpr) -> Any:
+def _work(batch: tl.tuple, index: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> Any:
     sequence = describe(batch, index)
-    tiles = tl.cdiv(sequence.q_len * TRAITS.group, TRAITS.tile_rows)
+    tiles = tl.cdiv(sequence.q_len * GROUP, ROWS)
     mask = Mask(sequence.q_len, sequence.k_len, batch.window)
     return Work(tiles, most_keys(mask), sequence.has_sound_bounds)
 

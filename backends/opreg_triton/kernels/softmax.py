@@ -103,11 +103,11 @@ def accumulate(state: tl.tuple, weights: tl.tuple, v: tl.tensor) -> Any:
         earlier = state.accumulator * kept[:, None]
         added = tl.dot(weights.of_keys, v, accumulator_error * kept[:, None], input_precision="ieee")
         accumulator = earlier + added
-        accumulator_error = _dropped(earlier, added, accumulator)
+        accumulator_error = dropped(earlier, added, accumulator)
         earlier_sum = state.row_sum * kept
         added_sum = tl.sum(weights.of_keys, 1) + row_sum_error * kept
         row_sum = earlier_sum + added_sum
-        row_sum_error = _dropped(earlier_sum, added_sum, row_sum)
+        row_sum_error = dropped(earlier_sum, added_sum, row_sum)
     else:
         accumulator = tl.dot(weights.of_keys.to(v.dtype), v, state.accumulator * kept[:, None])
         row_sum = state.row_sum * kept + tl.sum(weights.of_keys, 1)
@@ -135,7 +135,7 @@ def finish(state: tl.tuple, v_scale: tl.tensor, is_spoilt: tl.tensor) -> Any:
 
 
 @triton.jit
-def _dropped(earlier: tl.tensor, added: tl.tensor, rounded: tl.tensor) -> Any:
+def dropped(earlier: tl.tensor, added: tl.tensor, rounded: tl.tensor) -> Any:
     """What `rounded` lacks of `earlier + added`. An infinite sum lacks nothing."""
     return tl.where(tl.abs(rounded) < INFINITY, added - (rounded - earlier), 0.0)
 
