@@ -50,6 +50,23 @@ class AttentionTraits(NamedTuple):
     has_float64_scores: bool
 
 
+class BackwardTraits(NamedTuple):
+    """Of both kernels of attention's backward pass. Most fields are those of AttentionTraits."""
+
+    sm: int
+    kv_heads: int
+    group: int
+    head_size: int
+    channels: int
+    more_channels: int
+    value_size: int
+    value_channels: int
+    tile_rows: int
+    tile_keys: int
+    has_grad_key: bool = True  # which gradients a launch of `grad_key_value` computes
+    has_grad_value: bool = True
+
+
 class MergePartsTraits(NamedTuple):
     sm: int
     kv_heads: int

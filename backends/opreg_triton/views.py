@@ -52,6 +52,13 @@ class Workspace(NamedTuple):
     program_rows: int  # of those, for each program
 
 
+class RowTerms(NamedTuple):
+    """What `grad_query` works out for each query and head, and `grad_key_value` reads: contiguous [heads, tokens]."""
+
+    log_sums: Tensor  # in base 2, and in the dtype of the scores
+    deltas: Tensor
+
+
 # A float8 cache's scale: an element for each head, one number, or () for 1.
 Scale = Vector | Number | tuple[()]
 UNSCALED = ()

@@ -159,6 +159,8 @@ def attention_backward(
             results = attention(
                 q, k, v, sinks=sink[0][0] if sink else None, alibi_slopes=slopes, return_lse=True, **options
             )
+            if not results[0].requires_grad:  # every query is padding
+                break
             weights = (
                 grad_output.narrow(-2, head, 1),
                 (torch.zeros_like(lse) if grad_lse is None else grad_lse).narrow(-1, head, 1),

@@ -43,9 +43,16 @@ def test_every_16_bit_value_is_quantised_by_a_true_division(backend, device, dty
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cuda", "triton"])
 @pytest.mark.parametrize(
-    ("op", "case"), [("rope_kv_write", "e4m3"), ("attention", "packed"), ("paged_attention", "changing mix")]
+    ("op", "case", "backend"),
+    [
+        *(
+            (*call, backend)
+            for call in [("rope_kv_write", "e4m3"), ("attention", "packed"), ("paged_attention", "changing mix")]
+            for backend in ("cuda", "triton")
+        ),
+        ("attention_backward", "every option", "triton"),
+    ],
 )
 def test_our_gpu_kernels_never_synchronise(op, case, backend):
     arguments = case_arguments(op, case, "cuda", torch.float16)

@@ -35,7 +35,8 @@ struct TokenMasks {
     return visible.within({bound(0), bound(1) - 1});
   }
 
-  // `new_token` counts from the sequence's first query. Only a paged call has a tree, and there `outer` or `inner` is 0.
+  // `new_token` counts from the sequence's first query. Only a paged call has a tree, and there `outer` or `inner` is
+  // 0.
   OPREG_INLINE bool tree_allows(int outer, int inner, int new_token) const {
     return tree[(outer + inner) * tree_token_stride + new_token * tree_key_stride];
   }

@@ -3,6 +3,8 @@
 from opreg_triton.kernels.activation import gate, gate_backward
 from opreg_triton.kernels.attention import attention
 from opreg_triton.kernels.cache_copy import copy_blocks, read_cache
+from opreg_triton.kernels.grad_key_value import grad_key_value
+from opreg_triton.kernels.grad_query import grad_query
 from opreg_triton.kernels.merge import merge_parts, merge_two
 from opreg_triton.kernels.norm import norm, norm_backward
 from opreg_triton.kernels.preamble import preamble
@@ -12,6 +14,8 @@ __all__ = [
     "copy_blocks",
     "gate",
     "gate_backward",
+    "grad_key_value",
+    "grad_query",
     "merge_parts",
     "merge_two",
     "norm",

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from opreg_triton.kernels.common import head_at
+from opreg_triton.kernels.common import Place, head_at
+
+QUERIES_AT_ONCE = tl.constexpr(1024)  # whose ranges one step of a scan reads
 
 
 class Mask(NamedTuple):
@@ -26,6 +28,20 @@ class KeyRange(NamedTuple):
 class TileRanges(NamedTuple):
     any_row: KeyRange  # keys outside it need not be loaded
     every_row: KeyRange  # keys inside it need not be masked
+
+
+class QueryRange(NamedTuple):
+    """As KeyRange, for queries."""
+
+    start: tl.tensor
+    stop: tl.tensor
+
+
+class Viewers(NamedTuple):
+    """The queries that see a tile of keys: TileRanges, transposed."""
+
+    any_key: QueryRange  # queries outside it need not be loaded
+    every_key: QueryRange  # queries inside it need not be masked
 
 
 class Tree(NamedTuple):
@@ -78,6 +94,47 @@ def ranges_of_rows(rows: tl.tuple, exists: tl.tensor) -> Any:
 
 
 @triton.jit
+def column_range(mask: tl.tuple, key: tl.tensor) -> Any:
+    """The queries that see a key: the inverse of `row_range`."""
+    if mask.window is None:
+        queries = QueryRange(key * 0, key * 0 + mask.q_len)
+    else:
+        first = key - (mask.k_len - mask.q_len)
+        queries = QueryRange(tl.maximum(first, 0), tl.minimum(tl.maximum(first + mask.window, 0), mask.q_len))
+    return queries
+
+
+@triton.jit
+def viewers_of(mask: tl.tuple, keys: tl.tuple) -> Any:
+    """The Viewers of a KeyRange that is not empty."""
+    first = column_range(mask, keys.start)
+    last = column_range(mask, keys.stop - 1)
+    return Viewers(QueryRange(first.start, last.stop), QueryRange(last.start, first.stop))
+
+
+@triton.jit
+def viewers_within_key_range(mask: tl.tuple, keys: tl.tuple, key_range: tl.tuple, origin: tl.tuple) -> Any:
+    """As `viewers_of`, by a scan of the queries' ranges. `origin` is the Place of the sequence's first query."""
+    among = viewers_of(mask, keys).any_key
+    any_key = QueryRange(among.stop, among.start)
+    every_key = any_key
+    seeing_all = among.start * 0
+    for start in range(among.start, among.stop, QUERIES_AT_ONCE):
+        query = start + tl.arange(0, QUERIES_AT_ONCE)
+        place = Place(origin.outer, origin.inner + query)
+        rows = within_key_range(row_range(mask, query), key_range, place, query < among.stop)
+        sees_all = (rows.start <= keys.start) & (rows.stop >= keys.stop)
+        any_key = _including(any_key, query, tl.maximum(rows.start, keys.start) < tl.minimum(rows.stop, keys.stop))
+        every_key = _including(every_key, query, sees_all)
+        seeing_all += tl.sum(sees_all.to(tl.int32))
+    is_unbroken = seeing_all == every_key.stop - every_key.start
+    return Viewers(
+        QueryRange(any_key.start, tl.maximum(any_key.stop, any_key.start)),
+        QueryRange(every_key.start, tl.where(is_unbroken, every_key.stop, every_key.start)),
+    )
+
+
+@triton.jit
 def sequence_range(mask: tl.tuple) -> Any:
     """The keys that some query of the sequence sees."""
     return KeyRange(row_range(mask, mask.q_len * 0).start, mask.k_len)
@@ -102,3 +159,21 @@ def visible(first_key: tl.tensor, rows: tl.tuple, tree: tl.tuple, KEYS: tl.const
         allows = tl.load(tree.rows[:, None] + column.to(tl.int64) * tree.column_stride, is_new, other=0)
         is_seen &= (column < 0) | (allows != 0)
     return is_seen
+
+
+@triton.jit
+def visible_to(first_query: tl.tensor, columns: tl.tuple, QUERIES: tl.constexpr) -> Any:
+    """[keys, QUERIES]: which queries from `first_query` on lie in each key's QueryRange.
+
+    With the single comparison of `visible`, the compiler would keep a whole tile of offsets in registers across steps.
+    """
+    offset = tl.arange(0, QUERIES)[None, :]
+    return (offset >= (columns.start - first_query)[:, None]) & (offset < (columns.stop - first_query)[:, None])
+
+
+@triton.jit
+def _including(queries: tl.tuple, query: tl.tensor, is_chosen: tl.tensor) -> Any:
+    """The QueryRange, widened to hold each chosen `query`."""
+    start = tl.min(tl.where(is_chosen, query, queries.start))
+    stop = tl.max(tl.where(is_chosen, query + 1, queries.stop))
+    return QueryRange(tl.minimum(start, queries.start), tl.maximum(stop, queries.stop))

@@ -21,6 +21,7 @@ CALLS = [
     ("copy_blocks", "between layouts", torch.float8_e4m3fn, {}),
     ("attention", "packed", torch.bfloat16, {}),
     ("attention", "decode", torch.float32, {}),
+    ("attention_backward", "every option", torch.bfloat16, {}),
     ("paged_attention", "decode, cap and scale", torch.bfloat16, {}),
     ("paged_attention", "decode, sinks", torch.float16, {"soft_cap": 1e30}),
     ("paged_attention", "latent attention", torch.bfloat16, {}),
@@ -39,6 +40,13 @@ def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, dtype, options, n
     for kernel in gpu.compiled:
         assert kernel.real.asm["cubin" if gpu.facts.sm else "hsaco"]
         assert kernel.real.metadata.shared <= gpu.facts.shared_bytes
+
+
+def test_the_two_passes_for_wide_heads_fit_in_shared_memory(mock_gpu):
+    gpu = mock_gpu("h100", compiles=True)
+    gpu.call("attention_backward", case_arguments("attention_backward", "head size 256", dtype=torch.bfloat16))
+    assert [kernel.name for kernel in gpu.compiled] == ["grad_query", "grad_key_value", "grad_key_value"]
+    assert max(kernel.real.metadata.shared for kernel in gpu.compiled) <= gpu.facts.shared_bytes
 
 
 @pytest.mark.parametrize(("soft_cap", "is_approximate"), [(50.0, True), (1000.0, False)])

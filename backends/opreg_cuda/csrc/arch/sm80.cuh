@@ -83,9 +83,9 @@ __device__ void cp_async_wait() {
 // Four 8 x 8 matrices of 16-bit elements, as MMA fragments. Lane 8m + r passes row r of matrix m.
 template <bool kTransposed = false>
 __device__ void ldmatrix(uint32_t (&to)[4], const void* row) {
-#define OPREG_LDMATRIX(transposed)                                                          \
+#define OPREG_LDMATRIX(transposed)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                         \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                             \
                : "r"(shared_address(row)))
   if constexpr (kTransposed) OPREG_LDMATRIX(".trans");
   if constexpr (!kTransposed) OPREG_LDMATRIX("");

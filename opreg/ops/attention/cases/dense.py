@@ -38,7 +38,7 @@ def call(
     }
 
 
-def _packed(
+def packed(
     inputs: Inputs, q_lens: Sequence[int], kv_lens: Sequence[int], padding: int = 0, **keywords: Any
 ) -> Arguments:
     index = keywords.pop("index", torch.int32)
@@ -95,7 +95,7 @@ def _biased(inputs: Inputs, **keywords: Any) -> Arguments:
     return call(inputs, return_lse=True, **keywords) | {"alibi_slopes": slopes(inputs, 4)}
 
 
-def _ranged(inputs: Inputs, rule: Callable[[int], tuple[int, int]], tokens: int = 300, **keywords: Any) -> Arguments:
+def ranged(inputs: Inputs, rule: Callable[[int], tuple[int, int]], tokens: int = 300, **keywords: Any) -> Arguments:
     """`rule` gives the range of the query at a position."""
     arguments = call(inputs, tokens, tokens, (2, 1), return_lse=True, **keywords)
     return arguments | {"key_range": inputs.indices([rule(at) for at in range(tokens)], torch.int32)}
@@ -115,7 +115,7 @@ def _nan_between_ranges(inputs: Inputs) -> Arguments:
 
 
 def _bad_bounds(inputs: Inputs, name: str, bounds: Sequence[int]) -> Arguments:
-    return _packed(inputs, [2, 3], [4, 6]) | {name: inputs.indices(bounds, torch.int32)}
+    return packed(inputs, [2, 3], [4, 6]) | {name: inputs.indices(bounds, torch.int32)}
 
 
 _causal = partial(call, causal=True)
@@ -150,25 +150,25 @@ ATTENTION = (
     Case("NaN before the window", _nan_before_the_window),
     Case("sinks", partial(_causal, sinks=True, soft_cap=2.0, return_lse=True)),
     Case("sinks, rows without keys", _sinks_in_the_dtype),
-    Case("two-sided window", partial(_ranged, rule=lambda at: (at - 100, at + 101))),
-    Case("chunks", partial(_ranged, rule=lambda at: (at // 96 * 96, 2**31 - 1), causal=True, window=80)),
-    Case("prefix model", partial(_ranged, rule=lambda at: (0, max(at + 1, 140)), sinks=True)),
+    Case("two-sided window", partial(ranged, rule=lambda at: (at - 100, at + 101))),
+    Case("chunks", partial(ranged, rule=lambda at: (at // 96 * 96, 2**31 - 1), causal=True, window=80)),
+    Case("prefix model", partial(ranged, rule=lambda at: (0, max(at + 1, 140)), sinks=True)),
     Case("random ranges", partial(_random_ranges, make=partial(call, batch=[3], keys=70)), replay=True),
     Case(
-        "random ranges, packed", spread(partial(_random_ranges, make=partial(_packed, q_lens=[9, 1], kv_lens=[40, 70])))
+        "random ranges, packed", spread(partial(_random_ranges, make=partial(packed, q_lens=[9, 1], kv_lens=[40, 70])))
     ),
     Case("range of a decode", lambda inputs: call(inputs, None, 300) | {"key_range": inputs.indices([130, 290])}),
     Case("NaN between ranges", _nan_between_ranges),
     Case("ALiBi", partial(_biased, queries=70, keys=300, causal=True)),
     Case("ALiBi on both sides, after the cap", partial(_biased, soft_cap=2.0, std=2.0)),
-    Case("batch-invariant", partial(_packed, q_lens=[1, 40], kv_lens=[300, 40], causal=True, batch_invariant=True)),
+    Case("batch-invariant", partial(packed, q_lens=[1, 40], kv_lens=[300, 40], causal=True, batch_invariant=True)),
     Case("no keys", partial(call, keys=0, return_lse=True)),
     Case("zero tokens", partial(call, queries=0, return_lse=True)),
     Case("batch of sequences", partial(_causal, batch=[3], return_lse=True)),
     Case("heads before tokens", _heads_before_tokens),
-    Case("packed", partial(_packed, q_lens=[3, 1, 40], kv_lens=[9, 70, 40], causal=True), replay=True),
-    Case("packed and padded", partial(_packed, q_lens=[2, 0, 3], kv_lens=[0, 4, 5], padding=3, index=torch.int64)),
-    Case("packed with hints", partial(_packed, q_lens=[1, 1], kv_lens=[70, 9], max_q_len=1, max_kv_len=70)),
+    Case("packed", partial(packed, q_lens=[3, 1, 40], kv_lens=[9, 70, 40], causal=True), replay=True),
+    Case("packed and padded", partial(packed, q_lens=[2, 0, 3], kv_lens=[0, 4, 5], padding=3, index=torch.int64)),
+    Case("packed with hints", partial(packed, q_lens=[1, 1], kv_lens=[70, 9], max_q_len=1, max_kv_len=70)),
     Case("group of 7", partial(_causal, heads=(28, 4))),
     Case("head size 64", partial(_causal, heads=(2, 2), sizes=(64, 64))),
     Case("head size 256", partial(call, sizes=(256, 256), soft_cap=30.0)),
@@ -176,7 +176,7 @@ ATTENTION = (
     Case("narrower values", partial(_causal, sizes=(192, 128))),
     Case("views and out", _views),
     Case("misaligned", misaligned(_causal)),
-    Case("gaps between lanes", spread(partial(_packed, q_lens=[3, 2], kv_lens=[9, 5], sinks=True))),
+    Case("gaps between lanes", spread(partial(packed, q_lens=[3, 2], kv_lens=[9, 5], sinks=True))),
     Case("falling bounds", partial(_bad_bounds, name="cu_seqlens_q", bounds=[0, 4, 3]), bad_indices=True),
     Case("bounds past the keys", partial(_bad_bounds, name="cu_seqlens_k", bounds=[0, 4, 10**6]), bad_indices=True),
     _large("long decode", partial(call, queries=None, keys=33001, heads=(8, 4), soft_cap=30.0)),
@@ -184,7 +184,7 @@ ATTENTION = (
     _large("long prefill", partial(_causal, queries=1500, keys=2111, heads=(14, 2), return_lse=True)),
     _large("long window", partial(_causal, queries=1111, keys=1111, sizes=(64, 64), window=300, sinks=True)),
     _large("cap, many light keys", _many_light_keys),
-    _large("long chunks", partial(_ranged, rule=lambda at: (at // 1024 * 1024, at + 1), tokens=3000)),
+    _large("long chunks", partial(ranged, rule=lambda at: (at // 1024 * 1024, at + 1), tokens=3000)),
     _large("70000 queries", partial(call, queries=70000, keys=3, heads=(1, 1))),
 )
 

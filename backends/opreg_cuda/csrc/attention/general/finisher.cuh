@@ -29,18 +29,20 @@ __device__ void combine(const Plan<T>& p, const Job& job) {
       Partial parts[kSplitsAtOnce];
 #pragma unroll
       for (int i = 0; i < kSplitsAtOnce; ++i) {
-        if (split + i * team < job.splits) parts[i] = Partial::read(partials[split + i * team].result, row, item % kQuads);
+        if (split + i * team < job.splits)
+          parts[i] = Partial::read(partials[split + i * team].result, row, item % kQuads);
       }
       sum.add(parts);
     }
     for (int distance = team / 2; distance > 0; distance /= 2) {
       const auto fetch = [&](float own) { return __shfl_xor_sync(kAllLanes, own, distance); };
       const float4& own = sum.accumulator;
-      const Partial other[] = {
-          {{fetch(sum.max_and_sum.x), fetch(sum.max_and_sum.y)}, {fetch(own.x), fetch(own.y), fetch(own.z), fetch(own.w)}}};
+      const Partial other[] = {{{fetch(sum.max_and_sum.x), fetch(sum.max_and_sum.y)},
+                                {fetch(own.x), fetch(own.y), fetch(own.z), fetch(own.w)}}};
       sum.add(other);
     }
-    if (item < stop && member == 0) sum.finish(p, job.sequence, p.token_of(job, row), p.head_of(job, row), item % kQuads);
+    if (item < stop && member == 0)
+      sum.finish(p, job.sequence, p.token_of(job, row), p.head_of(job, row), item % kQuads);
   }
 }
 

@@ -33,7 +33,9 @@ class JobMask {
     first_doubtful_ = T::kHasTokenMasks && __any_sync(kAllLanes, has_gap) ? 0 : first_in_tree();
 
     const int64_t steps = any.is_empty() ? 0 : (any.last - any.first) / T::kKeys + 1;
-    const auto start_of = [&](int split) { return any.first + static_cast<int>(steps * split / job.splits) * T::kKeys; };
+    const auto start_of = [&](int split) {
+      return any.first + static_cast<int>(steps * split / job.splits) * T::kKeys;
+    };
     keys = any.within({start_of(job.split), start_of(job.split + 1) - 1});
   }
 

@@ -79,7 +79,8 @@ class Loader {
       if (!kIsValue) locate(first_key_ + own_key());
 #pragma unroll
       for (int pass = 0; pass < kWarpKeys / kRowsPerPass; ++pass) {
-        const auto* from = reinterpret_cast<const Stored*>(__shfl_sync(kAllLanes, address_, 16 * kIsValue + row_in_warp(pass)));
+        const auto* from =
+            reinterpret_cast<const Stored*>(__shfl_sync(kAllLanes, address_, 16 * kIsValue + row_in_warp(pass)));
         Stored* to = tiles_.ring[free_slot_][threadIdx.x / 32 * kWarpKeys + row_in_warp(pass)];
         copy_head<kSize<kIsValue>, kChannels<kIsValue>>(to, from);
       }
