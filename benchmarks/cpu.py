@@ -67,7 +67,7 @@ def preamble() -> Iterator[Row]:
     inputs = Inputs("cpu", torch.bfloat16)
     rotation = rope.call(inputs, (2048,), (40, 0), inplace=True)
     copy = partial(rotation["query"].clone().copy_, rotation["query"])
-    entrants = {"cpp": on("cpp", "rope", rotation), "copy_": copy}
+    entrants: dict[str, Thunk] = {"cpp": on("cpp", "rope", rotation), "copy_": copy}
     yield "rope in place, 2048 x 40 x 128", in_turn(entrants | in_torch("rope", rotation))
 
     token = rope_kv_write.workload(inputs, Workload())
@@ -78,8 +78,8 @@ def preamble() -> Iterator[Row]:
 def prefill() -> Iterator[Row]:
     for dtype, (shape, tokens) in product(DTYPES, [(LLAMA, 128), (LLAMA, 512), (LLAMA, 2048), (SMOLLM, 2048)]):
         arguments = paged.call(Inputs("cpu", dtype), [tokens], [tokens], **shape)
-        dense = arguments["query"].transpose(0, 1)[None].contiguous(), *dense_caches(arguments, tokens)
-        sdpa = partial(scaled_dot_product_attention, *dense, is_causal=True, enable_gqa=True)
+        query, (key, value) = arguments["query"].transpose(0, 1)[None].contiguous(), dense_caches(arguments, tokens)
+        sdpa = partial(scaled_dot_product_attention, query, key, value, is_causal=True, enable_gqa=True)
         title = f"causal prefill of {tokens}, {shape['heads']} heads of {shape['sizes'][0]}, {dtype_name(dtype)}"
         yield title, in_turn({"cpp": paged_on_cpp(arguments), "dense SDPA": sdpa}, rounds=10)
 
@@ -88,14 +88,17 @@ def decode() -> Iterator[Row]:
     for dtype in DTYPES:
         arguments = paged.call(Inputs("cpu", dtype), [2048] * 8, **LLAMA)
         # A group's heads as the queries of one head: SDPA is slower with `enable_gqa`.
-        dense = arguments["query"].view(8, 8, 4, 128), *dense_caches(arguments, 2048)
-        entrants = {"cpp": paged_on_cpp(arguments), "dense SDPA": partial(scaled_dot_product_attention, *dense)}
-        yield f"paged decode, 8 x 2048, {dtype_name(dtype)}", in_turn(entrants)
+        query, (key, value) = arguments["query"].view(8, 8, 4, 128), dense_caches(arguments, 2048)
+        sdpa = partial(scaled_dot_product_attention, query, key, value)
+        yield (
+            f"paged decode, 8 x 2048, {dtype_name(dtype)}",
+            in_turn({"cpp": paged_on_cpp(arguments), "dense SDPA": sdpa}),
+        )
 
 
 def mixed() -> Iterator[Row]:
     for dtype, (shape, keys, prompt) in product(DTYPES, [(SMOLLM, 128, 32), (LLAMA, 512, 256)]):
-        call = partial(paged.call, Inputs("cpu", dtype), **shape)
+        call: Callable[..., Arguments] = partial(paged.call, Inputs("cpu", dtype), **shape)
         together = paged_on_cpp(call([keys] * 63 + [prompt], [1] * 63 + [prompt]))
         parts = paged_on_cpp(call([keys] * 63)), paged_on_cpp(call([prompt], [prompt]))
         title = f"63 decodes of {keys} and a prompt of {prompt}, {shape['heads']} heads, {dtype_name(dtype)}"
