@@ -18,7 +18,7 @@ test: $(VENV)/.installed
 	$(PYTEST) -m "not interpreter and not xla"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
 
-# The CUDA kernels that need no tensor cores, on the CPU.
+# The CUDA kernels whose blocks do not wait for each other, on the CPU.
 test-emulated: $(VENV)/.installed
 	$(PYTEST) tests/backends/cuda/emulated.py
 

@@ -19,7 +19,8 @@ SUITES = rows.SUITES | layer.SUITES
 def main(
     suites: Annotated[list[str], typer.Argument(help=f"Any of {', '.join(SUITES)}.")],
     backend: Annotated[
-        list[str] | None, typer.Option(help="By default: opreg, the registry's choice; and triton.")
+        list[str] | None,
+        typer.Option(help="Such as cuda or cuda/general. By default: opreg, the registry's choice; and triton."),
     ] = None,
     match: Annotated[str, typer.Option(help="Only the rows whose names hold this.")] = "",
     output: Annotated[Path, typer.Option(help="The folder for each suite's JSON and plot.")] = Path("build/benchmarks"),

@@ -24,7 +24,9 @@ TOLERANCE = Tolerance(rtol=2**-6)  # the peers' tables are rounded to 16 bits
 
 
 def ours(backend: str | None, op: str, a: SimpleNamespace) -> Thunk | None:
-    operator, arguments = registry.get(op, backend=backend), vars(a)
+    """`backend` may name a variant, as in "cuda/general"."""
+    name, _, variant = (backend or "").partition("/")
+    operator, arguments = registry.get(op, backend=name or None, variant=variant or None), vars(a)
     if operator.explain(**arguments).backend is None:
         return None
     if backend == "flashinfer":  # it declines a capture, which is safe here since no length changes
