@@ -15,8 +15,9 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 from opreg import Inputs
 from opreg.core import machine
 from opreg.kit import kernel
+from opreg.ops.attention.cases import paged
 from opreg.runtime.state import state
-from opreg_cuda import attention, nvcc, preamble
+from opreg_cuda import attention, general, nvcc, preamble
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
@@ -136,6 +137,23 @@ def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, instructi
     # The mixed kernel's scheduler has 40 registers and does spill, but it runs once for each job.
     allowed = SPILLS_AT_256 if source == MIXED and defines["value_size"] == 256 else 0
     assert spills(between(opcodes, "HGMMA") if source == MIXED else opcodes) <= allowed
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    [
+        ("a100", {"batch_invariant": True, "key_range": torch.zeros(200, 2, dtype=torch.int32)}),
+        ("rtx5090", {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 30.0}),
+    ],
+)
+def test_general_attention_compiles_and_its_main_kernel_spills_no_register(gpu, options, instructions):
+    spec = state.catalog.spec("paged_attention")
+    call = spec.describe(spec.bind(**paged.call(Inputs("cpu", bfloat16), [300], [200], **options)))
+    call = dataclasses.replace(call, device=torch.device("cuda"))
+    with machine.imagining(machine.KNOWN_GPUS[gpu]):
+        architecture, defines = nvcc.architecture(call.device), general.defines(call)
+    kernels = instructions(AttentionKernel, general.SOURCE, architecture, defines)
+    assert [spills(opcodes) for opcodes in kernels.values() if "HMMA" in opcodes] == [0]
 
 
 @pytest.mark.parametrize(("op", "case", "signature", "architecture"), PREAMBLE_BUILDS)
