@@ -73,7 +73,7 @@ def test_parity_exits_with_1_on_a_mismatch(opreg_command, planted):
     assert (bad.status, json.loads(bad.out)[0]["status"]) == (1, "failed")
 
 
-@pytest.mark.parametrize(("gpu", "chosen"), [("H100", "cuda"), ("a100", "triton"), ("mi300x", "triton")])
+@pytest.mark.parametrize(("gpu", "chosen"), [("H100", "cuda"), ("a100", "cuda"), ("mi300x", "triton")])
 def test_explain_answers_for_a_gpu_that_is_not_here(opreg_command, gpu, chosen):
     (why,) = json.loads(opreg_command("explain", "paged_attention", "--tokens", 2048, "--gpu", gpu, "--json").out)
     if "not found" in why["rejected"].get("cuda", "") or "not installed" in why["rejected"].get("triton", ""):

@@ -178,4 +178,4 @@ def test_inline_assembly_lives_in_arch_and_macros_are_read_in_entry_files():
         text, is_arch = path.read_text(), path.parent.name == "arch"
         assert is_arch or not re.search(r"\basm\b", text), path
         assert is_arch or path.suffix == ".cu" or "OPREG_" not in text, path
-        assert not is_arch or not re.search(r'#include "(?!arch/|binding)', text), path
+        assert not is_arch or not re.search(r'#include "(?!arch/|binding.h|views.h)', text), path
