@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from opreg import Call, kit, registry
-from opreg.kit import MOST_KEYS, Extent
+from opreg.kit import Extent
 from opreg_triton import backward_tiling, launch, target, tiling
-from opreg_triton.attention_plan import needs_float64, shape_of
+from opreg_triton.attention_plan import needs_float64, scoring_of, shape_of
 from opreg_triton.backward_tiling import BackwardTiling
 from opreg_triton.launch import Kernel
 from opreg_triton.tiling import ceil_div
@@ -40,9 +40,8 @@ class BackwardPlan:
         self.kv_heads = int(extent.kv_heads)
         self.group = int(extent.group)
 
-        scale = self._shape.head_size**-0.5 if call.scale is None else float(call.scale)
-        soft_cap = float(call.soft_cap) if call.soft_cap else None
-        self.scoring = (scale, soft_cap, min(int(call.window or MOST_KEYS), MOST_KEYS) if call.causal else None)
+        scale, soft_cap, window = scoring_of(call, self._shape)
+        self.scoring = (scale, soft_cap, window if call.causal else None)
         is_extreme = needs_float64(scale, None, soft_cap)
         self.score_dtype = torch.float64 if is_extreme else torch.float32
 

@@ -62,9 +62,7 @@ class Plan:
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
 
-        scale = self._shape.head_size**-0.5 if call.scale is None else float(call.scale)
-        soft_cap = float(call.soft_cap) if call.soft_cap else None
-        self._window = min(int(call.window or MOST_KEYS), MOST_KEYS)
+        scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
@@ -168,6 +166,13 @@ def shape_of(call: Call, extent: Extent) -> tiling.Shape:
     return tiling.Shape(
         int(extent.head_size), int(extent.value_size), call.dtype.itemsize, extent.stored.itemsize, is_paged
     )
+
+
+def scoring_of(call: Call, shape: tiling.Shape) -> tuple[float, float | None, int]:
+    """The scale, the cap and the window, with their defaults filled in."""
+    scale = shape.head_size**-0.5 if call.scale is None else float(call.scale)
+    soft_cap = float(call.soft_cap) if call.soft_cap else None
+    return scale, soft_cap, min(int(call.window or MOST_KEYS), MOST_KEYS)
 
 
 def needs_float64(scale: float, k_scale: object, soft_cap: float | None) -> bool:
