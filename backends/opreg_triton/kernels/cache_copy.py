@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from opreg_triton.kernels.common import await_inputs, channels_at, element, head_at, only_if, scale_of
+from opreg_triton.kernels.loads import widened
 from opreg_triton.kernels.rows import COUNTS, index_rows, inside, split_tile, tile_at
 from opreg_triton.views import Vector
 
@@ -50,7 +51,8 @@ def _read(
     block = slot // TRAITS.block_size
     is_stored = ((slot >= 0) & (block < blocks))[:, None]
     pointers = channels_at(head_at(cache, block, slot % TRAITS.block_size, row.inner), cache, channels)
-    values = tl.load(pointers, exists & is_stored).to(tl.float32) * scale_of(scale, row.inner, row.exists)[:, None]
+    stored = tl.load(pointers, exists & is_stored)
+    values = widened(stored, tl.float32) * scale_of(scale, row.inner, row.exists)[:, None]
     values = tl.where(is_stored, values, tl.where(slot < 0, 0.0, float("nan"))[:, None])
     tl.store(out + (row.middle * heads + row.inner)[:, None] * SIZE + channels[None, :], values, exists)
 

@@ -77,6 +77,7 @@ def load_channels(heads: tl.tuple, place: tl.tuple, head: tl.tensor, exists: tl.
 
 @triton.jit
 def widened(stored: tl.tensor, DTYPE: tl.constexpr) -> Any:
+    """Before sm_89, Triton 3.6 cannot compile a conversion of float8 straight to float32."""
     return (stored.to(tl.float16) if stored.dtype.is_fp8() else stored).to(DTYPE)
 
 
