@@ -17,7 +17,7 @@ def declines(call: Call) -> str | None:
 
 def prepare(call: Call) -> WithMasks:
     kernel: Any = compiler.load(native.AttentionKernel, "attention/attention.cpp", native.defines(call), fuses=True)
-    return lambda *masks: lambda *arguments: kernel(*arguments, get_num_threads(), None, None, *masks)
+    return lambda *masks: lambda *arguments: kernel(*arguments, get_num_threads(), None, *masks)
 
 
 for function in (attention, paged_attention):

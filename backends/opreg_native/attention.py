@@ -37,7 +37,6 @@ class AttentionKernel(Protocol):
         # A backend's `prepare` adds those of the rest that it needs.
         threads: int = 1,  # of the CPU
         workspace: Tensor | None = None,
-        longest_decode: int | None = None,  # in a mixed batch, a sequence with more queries is a prefill
         key_range: Tensor | None = None,
         tree_mask: Tensor | None = None,
         alibi_slopes: Tensor | None = None,

@@ -1,7 +1,7 @@
 """The `cuda` backend's kernels on CPU tensors, compiled by the host's compiler against the headers in `emulator`.
 
-It shows faults of indexing, ownership, alignment and barriers. It shows nothing of speed, of the order of memory
-operations between blocks, or of kernels that need Hopper. `make test-emulated` runs every cell.
+It shows faults of indexing, ownership, alignment and barriers. It shows nothing of speed, or of the order of
+memory operations between blocks. `make test-emulated` runs every cell.
 """
 
 import dataclasses
@@ -23,12 +23,15 @@ from opreg.runtime.state import state
 from opreg_cuda import nvcc
 
 EMULATOR = Path(__file__).parent / "emulator"
-GPU = dataclasses.replace(machine.KNOWN_GPUS["a100"], processors=4)  # so that small cases fill it
-NEED_A_GPU = {"decode", "prefill"}  # variants whose blocks wait for each other
+# For each variant of attention whose blocks can run one after another, a GPU so small that small cases fill it.
+GPUS = {
+    "general": dataclasses.replace(machine.KNOWN_GPUS["a100"], processors=4),
+    "hopper": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=8),
+}
 FLAGS = (
     *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-U_FORTIFY_SOURCE"),
     *("-ffp-contract=off", "-fno-strict-aliasing", "-fsanitize=alignment", "-fno-sanitize-recover"),
-    *(f"-DEMULATED_SMS={GPU.processors}", "-include", str(EMULATOR / "intrinsics.h"), "-xc++"),
+    *("-include", str(EMULATOR / "intrinsics.h"), "-xc++"),
 )
 
 
@@ -43,46 +46,48 @@ def toolchain():
 
 def load(signature, source, architecture, defines):
     headers = [EMULATOR, nvcc.SOURCES, opreg_native.HEADERS]
-    return kit.load_kernel(signature, nvcc.SOURCES / source, toolchain(), defines, headers)
+    sms = {"emulated_sms": machine.gpu_of(torch.device("cuda", 0)).processors}
+    return kit.load_kernel(signature, nvcc.SOURCES / source, toolchain(), defines | sms, headers)
 
 
-def variant_of(op):
+def implementations(op):
+    """By variant. An operator with one kernel counts as `general`."""
     variants = state.catalog.variants(state.catalog.spec(op), "cuda")
-    return next((each for each in variants if each.variant not in NEED_A_GPU), None)
+    return {each.variant or "general": each for each in variants if (each.variant or "general") in GPUS}
 
 
-def bind(op, arguments):
+def bind(op, arguments, variant="general"):
     """The backend's function for these arguments, or None if it declines them."""
-    implementation = variant_of(op)
+    implementation = implementations(op)[variant]
     call = metadata_of(implementation.spec, arguments, torch.device("cuda", 0))
-    with pytest.MonkeyPatch.context() as patch, machine.imagining(GPU):
+    with pytest.MonkeyPatch.context() as patch, machine.imagining(GPUS[variant]):
         patch.setattr(nvcc, "load", load)
         if implementation.declines_all(call.device, call.dtype) or implementation.declines_call(call):
             return None
         return implementation.bind(call)
 
 
-def check(op, arguments):
+def check(op, arguments, variant="general"):
     """As in the parity matrix, but with no check of the indices before it. Returns the largest error."""
-    run = bind(op, arguments)
+    run = bind(op, arguments, variant)
     assert run, "declined"
-    with machine.imagining(GPU):
-        return verification.against_reference(variant_of(op), arguments, lambda copies: run(**copies))
+    with machine.imagining(GPUS[variant]):
+        return verification.against_reference(implementations(op)[variant], arguments, lambda copies: run(**copies))
 
 
 CELLS = [
-    pytest.param(op, case, dtype, id=f"{op}-{dtype_name(dtype)}-{case.name}")
+    pytest.param(op, variant, case, dtype, id=f"{op}-{variant}-{dtype_name(dtype)}-{case.name}")
     for op, spec in state.catalog.specs().items()
-    if variant_of(op)
+    for variant, implementation in implementations(op).items()
     for dtype in spec.dtypes
     for case in spec.cases
-    if dtype in case.dtypes and dtype in variant_of(op).dtypes and not case.large
+    if dtype in case.dtypes and dtype in implementation.dtypes and not case.large
 ]
 
 
-@pytest.mark.parametrize(("op", "case", "dtype"), CELLS)
-def test_a_cell_agrees_with_the_reference(op, case, dtype):
+@pytest.mark.parametrize(("op", "variant", "case", "dtype"), CELLS)
+def test_a_cell_agrees_with_the_reference(op, variant, case, dtype):
     arguments = state.catalog.spec(op).bind(**case.make(Inputs("cpu", dtype)))
-    if ("cuda", op, case.name) in declines.pinned()["a100"]:
+    if ("cuda", op, case.name) in declines.pinned()["h100" if variant == "hopper" else "a100"]:
         pytest.skip("declined")
-    check(op, arguments)
+    check(op, arguments, variant)

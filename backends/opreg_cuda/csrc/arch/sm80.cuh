@@ -28,7 +28,7 @@ __device__ inline int fresh_thread_index() {
 // The block's dynamic shared memory.
 template <class Shared>
 __device__ Shared& dynamic_shared() {
-  extern __shared__ __align__(16) char dynamic_memory[];
+  extern __shared__ __align__(1024) char dynamic_memory[];
   return *reinterpret_cast<Shared*>(dynamic_memory);
 }
 
@@ -104,20 +104,15 @@ __device__ void barrier_arrive(int id) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
-// A word of global memory by which one block tells another that data is ready. It need not be cleared
-// beforehand: "ready" is one value in 2^64, and the last reader of a signal takes it down again.
-struct Signal {
-  static constexpr uint64_t kReady = 0x9e3779b97f4a7c15 ^ 0x6f707265675f7631;
-  uint64_t word;
+__device__ inline void store_release(uint64_t* to, uint64_t word) {
+  asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
 
-  __device__ void raise() { asm volatile("st.release.gpu.u64 [%0], %1;" ::"l"(&word), "l"(kReady) : "memory"); }
-  __device__ void lower() { word = 0; }
-  __device__ void await() const {
-    for (uint64_t seen = 0; seen != kReady;) {
-      asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(seen) : "l"(&word) : "memory");
-    }
-  }
-};
+__device__ inline uint64_t load_acquire(const uint64_t* from) {
+  uint64_t word;
+  asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
 
 // c += a x b, where a is 16 x 16 and b is 16 x 8, both of float16 or of bfloat16.
 template <class T>

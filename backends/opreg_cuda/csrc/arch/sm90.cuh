@@ -23,6 +23,10 @@ struct Mbarrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  // Arrives once this thread's `cp_async`s so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   // Phases count from 0. Phase -1 is complete from the start.
   __device__ void await(uint32_t phase) {
     asm volatile(
@@ -31,27 +35,6 @@ struct Mbarrier {
         "@!done bra again; }" ::"r"(shared_address(this)),
         "r"(phase % 2)
         : "memory");
-  }
-};
-
-// The barriers of a ring of kStages buffers between a producer and its consumers. Steps count on without end.
-template <int kStages>
-struct Pipeline {
-  Mbarrier full[kStages];
-  Mbarrier empty[kStages];
-
-  __device__ void init(int consumer_warps) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      full[stage].init(1);
-      empty[stage].init(consumer_warps);
-    }
-  }
-  __device__ void await_empty(uint32_t step) { empty[step % kStages].await(step / kStages - 1); }
-  __device__ void await_full(uint32_t step) { full[step % kStages].await(step / kStages); }
-
-  // Each consumer warp calls this once it has read the buffer.
-  __device__ void release(uint32_t step) {
-    if (threadIdx.x % 32 == 0) empty[step % kStages].arrive();
   }
 };
 
@@ -64,10 +47,13 @@ __device__ inline void tma_load(void* to, const CUtensorMap& map, int x, int y, 
       : "memory");
 }
 
-// Waits for this thread's `cp_async`s, and makes its writes to shared memory visible to wgmma and the TMA.
-__device__ inline void await_copies_and_fence() {
-  asm volatile("cp.async.wait_all; fence.proxy.async.shared::cta;" ::: "memory");
+// Fetches the map itself, which the first `tma_load` would otherwise wait for.
+__device__ inline void tma_prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
+
+// Makes this thread's writes to shared memory visible to wgmma and the TMA.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A whole warpgroup gives up, or takes, registers until each of its threads has kCount.
 template <int kCount>

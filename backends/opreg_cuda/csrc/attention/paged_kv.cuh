@@ -22,17 +22,28 @@ __device__ int row_in_block(const Params<T>& p, const Sequence& s, int key) {
   return T::kPaged ? p.by_block_size.remainder(key) : s.k_start + key;
 }
 
-// Whether this lane's share of the blocks that the sequence's queries see includes one that the cache lacks.
-template <class T>
-__device__ bool finds_missing_block(const Params<T>& p, const Sequence& s) {
-  const int size = p.by_block_size.value;
-  const int first = p.by_block_size.quotient(p.mask().keys_of_all(s).first);
-  const int stop = p.by_block_size.quotient(s.keys + size - 1);
-  bool is_missing = false;
-#pragma unroll 4
-  for (int i = first + threadIdx.x % 32; i < stop; i += 32) is_missing |= block_of(p, s, i * size) < 0;
-  return is_missing;
-}
+// `block_of` in two halves, so that the table can be read a step ahead. It is kept as words, since widening an int32
+// would wait for the load.
+class TableEntry {
+ public:
+  template <class T>
+  __device__ void read(const Params<T>& p, const Sequence& s, int key) {
+    if (!T::kPaged) return;
+    const int64_t offset = p.table.offset(s.index, p.by_block_size.quotient(key));
+    const auto* words = static_cast<const int32_t*>(p.table.data) + (offset << p.table.is_wide);
+    low_ = words[0];
+    if (p.table.is_wide) high_ = words[1];
+  }
+
+  template <class T>
+  __device__ int block(const Params<T>& p, const Sequence& s) const {
+    if (!T::kPaged) return block_of(p, s, 0);
+    return high_ == 0 && low_ >= 0 && low_ < p.key.outers ? low_ : kNoBlock;
+  }
+
+ private:
+  int32_t low_ = 0, high_ = 0;
+};
 
 // The blocks of every kStep-th chunk, in turn. The warp looks up 32 at a time.
 template <int kStep>

@@ -14,14 +14,12 @@ template <class T>
 struct Params : Attention<T> {
   Divisor by_group;
   Divisor by_block_size;
-  int longest_decode;  // a sequence with more queries is a prefill
   char* workspace;     // not cleared
 
   explicit Params(const Arguments& arguments)
       : Attention<T>(arguments),
         by_group(this->group),
         by_block_size(this->key.inners),
-        longest_decode(arguments.longest_decode.value_or(INT32_MAX)),
         workspace(arguments.workspace.data<char>()) {}
 };
 

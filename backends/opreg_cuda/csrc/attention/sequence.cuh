@@ -63,12 +63,6 @@ __device__ Sequence read_sequence(const Params<T>& p, int i) {
   return s;
 }
 
-// The padding after the last sequence counts as a decode.
-template <class T>
-__device__ bool is_decode(const Params<T>& p, const Sequence& s) {
-  return s.queries <= p.longest_decode || s.index == p.sequences;
-}
-
 // A sequence's tokens are (outer, q_start + token) in the query and the result.
 template <class T>
 __device__ int outer_of(const Params<T>& p, const Sequence& s) {

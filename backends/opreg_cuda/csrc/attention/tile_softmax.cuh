@@ -32,9 +32,9 @@ struct TileSoftmax {
   }
 
   // Turns q.k into weights. Returns whether the accumulator so far must be multiplied by `rescale`.
-  // `scale` is positive. `polynomial` is a CapPolynomial for it, or nullptr.
+  // Each row's `scale` is positive. `polynomial` is a CapPolynomial for it, or nullptr.
   template <class Polynomial>
-  __device__ bool update(const Params<T>& p, float scale, const Polynomial& polynomial, Scores& scores,
+  __device__ bool update(const Params<T>& p, const float (&scale)[2], const Polynomial& polynomial, Scores& scores,
                          float (&rescale)[2]) {
     float largest[2];   // of q.k
     float tile_max[2];  // of the scores
@@ -48,7 +48,7 @@ struct TileSoftmax {
         odd = fmaxf(odd, scores[i + 1]);
       }
       largest[r] = quad_max(fmaxf(even, odd));
-      tile_max[r] = T::kCapped ? capped(p, scale, largest[r]) : __fmul_rn(largest[r], scale);
+      tile_max[r] = T::kCapped ? capped(p, scale[r], largest[r]) : __fmul_rn(largest[r], scale[r]);
     }
     const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] + kSlack || tile_max[1] > row_max[1] + kSlack);
 #pragma unroll
@@ -59,16 +59,16 @@ struct TileSoftmax {
       row_sum[r] *= rescale[r];
     }
 
-    const auto exactly_capped = [&](float score, float max) { return capped(p, scale, score, -max); };
+    const auto exactly_capped = [&](float score, int r) { return capped(p, scale[r], score, -row_max[r]); };
     if constexpr (!T::kCapped) {
-      exponentiate(scores, [&](float score, float max) {
-        return T::kPrecise ? __fmul_rn(score, scale) - max : fmaf(score, scale, -max);
+      exponentiate(scores, [&](float score, int r) {
+        return T::kPrecise ? __fmul_rn(score, scale[r]) - row_max[r] : fmaf(score, scale[r], -row_max[r]);
       });
     } else if constexpr (std::is_null_pointer_v<Polynomial>) {
       exponentiate(scores, exactly_capped);
     } else if (__all_sync(kAllLanes, fmaxf(largest[0], largest[1]) <= polynomial.largest_product &&
                                          fminf(row_max[0], row_max[1]) >= polynomial.lowest_max)) {
-      exponentiate(scores, [&](float score, float max) { return polynomial.score(score, max); });
+      exponentiate(scores, [&](float score, int r) { return polynomial.score(score, row_max[r]); });
     } else {
       exponentiate(scores, exactly_capped);
     }
@@ -85,7 +85,7 @@ struct TileSoftmax {
   __device__ void exponentiate(Scores& scores, Exponent exponent) {
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = exp2_fast(exponent(scores[i], row_max[i / 2 % 2]));
+      scores[i] = exp2_fast(exponent(scores[i], i / 2 % 2));
       row_sum[i / 2 % 2] += scores[i];
     }
   }

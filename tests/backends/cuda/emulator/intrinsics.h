@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "threads.h"
 
@@ -45,7 +46,7 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == mask; }
 
-// These two take only whole warps.
+// These take only whole warps.
 template <class T>
 T __reduce_min_sync(unsigned, T value) {
   const T* values = emulator::exchange(value);
@@ -57,6 +58,14 @@ T __reduce_max_sync(unsigned, T value) {
   const T* values = emulator::exchange(value);
   return *std::max_element(values, values + 32);
 }
+
+template <class T>
+T __reduce_add_sync(unsigned, T value) {
+  const T* values = emulator::exchange(value);
+  return std::accumulate(values, values + 32, T{});
+}
+
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
 
 inline bool __syncthreads_and(bool vote) {
   static bool votes[1024];
@@ -81,6 +90,9 @@ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __float2int_rn(float x) { return std::lrint(x); }
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }

@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -30,7 +32,8 @@ struct Block {
   const std::function<void()>* kernel;
   std::vector<jmp_buf> paused;
   std::vector<uint32_t> live;  // a bit for each lane of each warp
-  std::map<std::pair<int, uint32_t>, Barrier> barriers;  // by warp and mask; warp -1 is the block
+  std::map<std::pair<int, uint32_t>, Barrier> barriers;  // by warp and mask; warp -1 has the named barriers
+  std::set<const void*> released;  // words that `store_release` has written
   jmp_buf scheduler;
   bool has_moved;
 };
@@ -52,6 +55,15 @@ int wait(Barrier& barrier, Count expected) {
   }
   block->has_moved = true;
   return generation;
+}
+
+// Lets the other threads run until `is_met()`.
+template <class Condition>
+void wait_until(Condition is_met) {
+  while (!is_met()) {
+    if (!_setjmp(block->paused[threadIdx.x])) _longjmp(block->scheduler, 1);
+  }
+  block->has_moved = true;
 }
 
 inline void sync_warp(uint32_t mask) {
@@ -121,15 +133,21 @@ inline void run_block(const std::function<void()>& kernel, char* stacks) {
   }
 }
 
+struct alignas(1024) Page {
+  char bytes[1024];
+};
+
 inline void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()>& kernel) {
   if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024 || threads % 32) {
     throw std::runtime_error("invalid launch configuration");
   }
+  if (shared_bytes > 227 * 1024) throw std::runtime_error("no GPU has so much shared memory");
   const std::unique_ptr<char[]> stacks(new char[threads * kStackBytes]);
   gridDim.x = blocks;
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    std::vector<uint8_t> shared(shared_bytes, 0xff);
+    std::vector<Page> shared(shared_bytes / sizeof(Page) + 1);
+    std::memset(shared.data(), 0xff, shared_bytes);
     dynamic_memory = shared.data();
     run_block(kernel, stacks.get());
   }

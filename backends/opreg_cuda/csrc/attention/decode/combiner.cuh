@@ -3,7 +3,7 @@
 // waits only for blocks of lower index, which start no later than it and wait for nothing before they signal.
 #pragma once
 
-#include "attention/barriers.cuh"
+#include "arch/signal.cuh"
 #include "attention/combine.cuh"
 #include "attention/decode/warp_attention.cuh"
 
@@ -46,10 +46,9 @@ struct Combiner {
   const Grid& grid;
   Scratch<T, kRows, kWarps>& scratch;
   State<kRows, kWarps>& state;
-  int first_thread;  // of the kWarps warps that decode
 
-  __device__ unsigned own_thread() const { return fresh_thread_index() - first_thread; }
-  __device__ static void sync() { barrier_sync<kThreads>(kDecodeWarps); }
+  __device__ unsigned own_thread() const { return fresh_thread_index(); }
+  __device__ static void sync() { __syncthreads(); }
 
   __device__ void combine_warps(const WarpAttention<T, kRows>& attention, const Segment& segment, int worker) const {
     const unsigned thread = own_thread();

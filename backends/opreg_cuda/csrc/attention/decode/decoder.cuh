@@ -8,27 +8,15 @@
 
 namespace opreg::decode {
 
-// kSharesBlock: it runs beside other work, whose shared memory leaves too little L1 to hide the latency. So it
-// also prefetches into L2 and, at the largest head size, only there, which spares registers too.
-template <class T, int kRows, int kWarps, bool kSharesBlock>
+template <class T, int kRows, int kWarps>
 struct Decoder : Combiner<T, kRows, kWarps> {
-  static constexpr bool kLoadsAhead = !kSharesBlock || T::kLargerSize <= 128;
-  using Schedule = Segments<T, kRows, !kSharesBlock>;
+  using Schedule = Segments<T, kRows>;
   using Base = Combiner<T, kRows, kWarps>;
   using Base::grid, Base::kThreads, Base::own_thread, Base::p, Base::scratch, Base::sync;
 
-  // Leaves `combine_splits` to the caller, who may have other work to do first.
+  // Calls `await_inputs`. A small batch is planned, and its first chunks are prefetched, while the kernel before still
+  // runs. The plan stands if no length has changed by then.
   __device__ void run() const {
-    const auto look = [&](int i) { return read_sequence(p, i); };
-    for (int worker = blockIdx.x; worker < grid.workers(); worker += gridDim.x) {
-      Schedule segments(p, grid, worker, look);
-      for (Segment segment; segments.next(p, grid, look, segment);) attend(segment, worker);
-    }
-  }
-
-  // For a block with one split, which also calls `await_inputs`. A small batch is planned, and its first
-  // chunks are prefetched, while the kernel before still runs. The plan stands if no length has changed by then.
-  __device__ void run_early() const {
     const bool is_small = kHasPdl && p.sequences < 31;
     const Sequence guess = read_sequence<true>(p, is_small ? threadIdx.x % 32 : INT32_MAX);
     const auto guessed = [&](int i) { return guess.from_lane(i); };
@@ -47,6 +35,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
       exists = segments.next(p, grid, look, segment);
     }
     for (; exists; exists = segments.next(p, grid, look, segment)) attend(segment, blockIdx.x);
+    this->combine_splits(blockIdx.x);
   }
 
   __device__ void prefetch_start(const Segment& segment) const {
@@ -75,7 +64,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
     KeyFragments<T> keys = {};  // left undefined, they would hold their registers throughout the caller's loop
     ValueFragments<T> values = {};
-    if (kLoadsAhead && chunk < segment.stop_chunk) {
+    if (chunk < segment.stop_chunk) {
       keys.load(p, chunk_of(tile, chunk, block));
       values.load(p, chunk_of(tile, chunk, block));
     }
@@ -84,18 +73,12 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     WarpAttention<T, kRows> attention(p, grid, tile);
     for (; chunk < segment.stop_chunk; chunk += kWarps) {
       if (block < 0) attention.invalidate();
-      const Chunk<T> present = chunk_of(tile, chunk, block);
-      if (!kLoadsAhead) keys.load(p, present);
       block = next_block;
       next_block = blocks.next(p, tile.sequence, chunk + 2 * kWarps, segment.stop_chunk);
-      if (kSharesBlock && chunk + 2 * kWarps < segment.stop_chunk) {
-        chunk_of(tile, chunk + 2 * kWarps, next_block).prefetch_to_l2(p);
-      }
       const Chunk<T> next = chunk_of(tile, chunk + kWarps, block);
-      const bool has_next = kLoadsAhead && chunk + kWarps < segment.stop_chunk;
+      const bool has_next = chunk + kWarps < segment.stop_chunk;
       float products[2][4] = {};
       attention.multiply(scratch.queries, keys, products);
-      if (!kLoadsAhead) values.load(p, present);
       if (has_next) keys.load(p, next);
       attention.accumulate(p, chunk, products, values);
       if (has_next) values.load(p, next);

@@ -13,11 +13,10 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
     kernel(const __grid_constant__ Params<T> p, const __grid_constant__ Grid grid) {
   __shared__ Scratch<T, kRows, kWarps> scratch;
   __shared__ State<kRows, kWarps> state;
-  const Decoder<T, kRows, kWarps, false> decoder{{p, grid, scratch, state, 0}};
+  const Decoder<T, kRows, kWarps> decoder{{p, grid, scratch, state}};
   admit_next_kernel();
   if (threadIdx.x == 0) state.init();
-  decoder.run_early();
-  decoder.combine_splits(blockIdx.x);
+  decoder.run();
 }
 
 // kRows are the (token, query head) pairs of a tile.

@@ -51,8 +51,8 @@ struct Segment {
 };
 
 // A split's segments, last first: the last is the one that a later split waits for. Used by whole warps.
-// `look(i)` describes sequence i. Only with kTriesWholeSplits may a tile get splits of its own.
-template <class T, int kRows, bool kTriesWholeSplits>
+// `look(i)` describes sequence i.
+template <class T, int kRows>
 class Segments {
  public:
   Segments() = default;
@@ -72,7 +72,7 @@ class Segments {
     const auto units_of = [&](int i) { return units(p, grid, sequence(p, i, look)); };
     total = is_valid_ ? __reduce_add_sync(kAllLanes, total) : units_of(p.sequences);
     size_ = max(ceil_div(total, grid.splits), kFewestUnits);
-    if (kTriesWholeSplits && is_valid_ && p.sequences < 32) {  // so each lane still holds its sequence
+    if (is_valid_ && p.sequences < 32) {  // so each lane still holds its sequence
       const int splits = try_whole_splits(p, grid, s);
       if (chunks_per_split_) {
         total = splits;
@@ -141,7 +141,7 @@ class Segments {
   }
 
   __device__ static int tiles(const Params<T>& p, const Grid& grid, const Sequence& s) {
-    return is_decode(p, s) ? grid.tokens_per_tile.quotient(s.queries + grid.tokens_per_tile.value - 1) : 0;
+    return grid.tokens_per_tile.quotient(s.queries + grid.tokens_per_tile.value - 1);
   }
 
   __device__ int tile_units(int chunks) const {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/launch.cuh"
-#include "attention/general/finisher.cuh"
+#include "attention/finisher.cuh"
 #include "attention/general/planner.cuh"
 #include "attention/general/warp_rows.cuh"
 
@@ -14,10 +14,10 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend(const __grid
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
   await_inputs();
-  if (blockIdx.x >= p.totals->jobs) return;
+  if (blockIdx.x >= p.header->counters[0]) return;
   const Job job = p.find_job(blockIdx.x);
   WarpRows<T> rows(p, job, shared.queries);
-  const JobMask<T> mask(p, job, shared.visible);
+  const JobMask<T> mask(p, job, job.split, job.split + 1, job.splits);
   Loader<T> loader(p, job, mask, shared.tiles);
 
   const bool has_rows = uniform(rows.first_row() < job.rows);
@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend(const __grid
 
   if (!has_rows) return;
   if (job.splits == 1) return rows.store_result();
-  if (threadIdx.x == 0) p.partials[job.partial].job = job;
-  rows.store_partial(p.partials[job.partial].result);
+  if (threadIdx.x == 0) p.announce_partial(job);
+  rows.store_partial(p.partials[job.partial_of(job.split)].result);
 }
 
 template <class T>
@@ -42,7 +42,7 @@ void launch(const Arguments& arguments) {
   if (p.is_empty()) return;
   device.launch<plan<T>>(1, kPlannerThreads, p);
   device.launch<attend<T>, sizeof(Shared<T>)>(p.most_jobs(), kThreads, p);
-  device.launch<finish<T>>(std::max(p.capacity, 1), kFinisherThreads, p);
+  launch_finisher<T>(device, p);
 }
 
 }  // namespace opreg::general

@@ -4,7 +4,8 @@
 // its high lanes the value's, so a block may have any size. A float8 piece is widened by the thread that copied it.
 #pragma once
 
-#include "attention/general/job_mask.cuh"
+#include "attention/general/plan.cuh"
+#include "attention/job_mask.cuh"
 #include "attention/paged_kv.cuh"
 
 namespace opreg::general {
@@ -38,7 +39,7 @@ class Loader {
 
   __device__ Loader(const Plan<T>& p, const Job& job, const JobMask<T>& mask, Tiles<T>& tiles)
       : p_(p), job_(job), mask_(mask), tiles_(tiles), first_key_(mask.keys.first) {
-    read_table(first_key_ + own_key());
+    look_ahead(first_key_ + own_key());
     fill<0>();
   }
 
@@ -90,27 +91,19 @@ class Loader {
     free_slot_ = free_slot_ + 1 == T::kSlots ? 0 : free_slot_ + 1;
   }
 
-  // A step ahead of its use, and word by word, since widening an int32 would wait for the load.
-  __device__ void read_table(int key) {
-    if (!T::kPaged || key > mask_.keys.last) return;
-    const int64_t offset = p_.table.offset(job_.sequence.index, p_.by_block_size.quotient(key));
-    const auto* words = static_cast<const int32_t*>(p_.table.data) + (offset << p_.table.is_wide);
-    block_ = words[0];
-    if (p_.table.is_wide) high_word_ = words[1];
+  __device__ void look_ahead(int key) {
+    if (key <= mask_.keys.last) entry_.read(p_, job_.sequence, key);
   }
 
   __device__ void locate(int key) {
     const Sequence& s = job_.sequence;
-    bool reads = mask_.is_seen(key);
-    if (T::kPaged && reads && (high_word_ != 0 || block_ < 0 || block_ >= p_.key.outers)) {
-      p_.entries[s.index].has_missing_block = true;
-      p_.totals->has_missing_block = true;
-      reads = false;
-    }
+    const int block = entry_.block(p_, s);
+    const bool is_seen = mask_.is_seen(p_, job_, key);
+    if (is_seen && block == kNoBlock) p_.report_missing_block(s);
     const Heads<Stored>& cache = threadIdx.x % 32 < 16 ? p_.key : p_.value;
-    const Stored* row = cache.at(T::kPaged ? block_ : block_of(p_, s, key), row_in_block(p_, s, key), job_.kv_head);
-    address_ = reads ? reinterpret_cast<uintptr_t>(row) : 0;
-    read_table(key + T::kKeys);
+    const Stored* row = cache.at(block, row_in_block(p_, s, key), job_.kv_head);
+    address_ = is_seen && block != kNoBlock ? reinterpret_cast<uintptr_t>(row) : 0;
+    look_ahead(key + T::kKeys);
   }
 
   template <bool kIsValue>
@@ -135,7 +128,7 @@ class Loader {
   Tiles<T>& tiles_;
   int first_key_;  // of the next tile to request
   int free_slot_ = 0;
-  int32_t block_ = 0, high_word_ = 0;
+  TableEntry entry_;
   uintptr_t address_ = 0;  // 0 for a row that is not read
 };
 

@@ -14,6 +14,7 @@ struct Traits : Base {
   static constexpr int kKeys = kKeys_;    // of one step
   static constexpr int kSlots = kSlots_;  // of the ring through which tiles of keys and of values pass in turn
   static constexpr int kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kKeyAlignment = 1;
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
 
   static constexpr int kWarpRows = kRows / kWarps;
@@ -45,7 +46,6 @@ template <class T>
 struct Shared {
   typename T::Row queries[T::kRows];  // and in the end the results
   Tiles<T> tiles;
-  KeyRange visible[T::kRows];
 };
 
 }  // namespace opreg::general

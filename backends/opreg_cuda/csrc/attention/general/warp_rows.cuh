@@ -30,12 +30,12 @@ class WarpRows {
     multiply(keys, scores);
     if (mask.hides_any(first_key)) {
 #pragma unroll
-      for (int f = 0; f < T::kFragments; ++f) mask.apply(first_row() + 16 * f, first_key, scores[f]);
+      for (int f = 0; f < T::kFragments; ++f) mask.apply(p_, job_, first_row() + 16 * f, first_key, scores[f]);
     }
 #pragma unroll
     for (int f = 0; f < T::kFragments; ++f) {
       float rescale[2];
-      if (softmax_[f].update(p_, scale_, nullptr, scores[f], rescale)) {
+      if (softmax_[f].update(p_, {scale_, scale_}, nullptr, scores[f], rescale)) {
 #pragma unroll
         for (int i = 0; i < T::kValueChannels / 2; ++i) accumulator_[f][i] *= rescale[i / 2 % 2];
       }

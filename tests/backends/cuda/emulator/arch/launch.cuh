@@ -12,7 +12,7 @@ class Device {
  public:
   explicit Device(Tensor) {}
 
-  int count_sms() const { return EMULATED_SMS; }
+  int count_sms() const { return OPREG_EMULATED_SMS; }
 
   template <auto kKernel, size_t kSharedBytes = 0, class... Parameters>
   void launch(unsigned blocks, unsigned threads, const Parameters&... parameters) const {

@@ -17,6 +17,10 @@ Shared& dynamic_shared() {
   return *static_cast<Shared*>(emulator::dynamic_memory);
 }
 
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - static_cast<const char*>(emulator::dynamic_memory);
+}
+
 template <class T>
 T* computed_now(T* address) {
   return address;
@@ -44,6 +48,30 @@ void cp_async_wait() {
   for (auto& groups = copy_groups[threadIdx.x]; groups.size() > kPending; groups.pop_front()) {
     for (const PendingCopy& copy : groups.front()) *copy.to = copy.data;
   }
+}
+
+template <int kThreads>
+void barrier_sync(int id) {
+  emulator::wait(emulator::block->barriers[{-1, id}], [] { return kThreads; });
+}
+
+template <int kThreads>
+void barrier_arrive(int id) {
+  emulator::Barrier& barrier = emulator::block->barriers[{-1, id}];
+  if (++barrier.arrived == kThreads) barrier = {0, barrier.generation + 1};
+  emulator::block->has_moved = true;
+}
+
+// Blocks run one after another, and only the first signals to the others.
+inline void store_release(uint64_t* to, uint64_t word) {
+  *to = word;
+  emulator::block->released.insert(to);
+  emulator::block->has_moved = true;
+}
+
+inline uint64_t load_acquire(const uint64_t* from) {
+  emulator::wait_until([&] { return emulator::block->released.count(from) || blockIdx.x > 0; });
+  return *from;
 }
 
 // Lane 4g + t gets elements 2t and 2t + 1 of row g of each matrix, or of its transpose.

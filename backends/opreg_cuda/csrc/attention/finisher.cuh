@@ -1,25 +1,24 @@
-// The last kernel. It combines the results of split keys, and spoils the sequences that named a missing block.
+// The kernel that follows the jobs. It combines the results of split keys, and spoils the sequences that named a missing block.
 // There is a block for each partial result, and those of one tile share its rows between them.
 #pragma once
 
-#include "arch/pdl.cuh"
-#include "attention/general/plan.cuh"
+#include "arch/launch.cuh"
+#include "attention/job.cuh"
 
-namespace opreg::general {
+namespace opreg {
 
 constexpr int kFinisherThreads = 256;
 constexpr int kSplitsAtOnce = 4;  // that a thread reads
 
 // A team of lanes combines four elements of a row; the more splits, the larger it is.
 template <class T>
-__device__ void combine(const Plan<T>& p, const Job& job) {
+__device__ void combine(const JobParams<T>& p, const Job& job) {
   constexpr int kQuads = T::kValueSize / 4;
   int team = 1;
   while (team < 32 && team * kSplitsAtOnce < job.splits) team *= 2;
   const int member = threadIdx.x % team;
   const int share = ceil_div(job.rows * kQuads, job.splits);
   const int stop = min((job.split + 1) * share, job.rows * kQuads);
-  const PartialResult<T>* partials = p.partials + job.partial - job.split;
 
   for (int first = job.split * share; first < stop; first += kFinisherThreads / team) {
     const int item = first + threadIdx.x / team;
@@ -29,8 +28,8 @@ __device__ void combine(const Plan<T>& p, const Job& job) {
       Partial parts[kSplitsAtOnce];
 #pragma unroll
       for (int i = 0; i < kSplitsAtOnce; ++i) {
-        if (split + i * team < job.splits)
-          parts[i] = Partial::read(partials[split + i * team].result, row, item % kQuads);
+        const int own = split + i * team;
+        if (own < job.splits) parts[i] = Partial::read(p.partials[job.partial_of(own)].result, row, item % kQuads);
       }
       sum.add(parts);
     }
@@ -47,7 +46,7 @@ __device__ void combine(const Plan<T>& p, const Job& job) {
 }
 
 template <class T>
-__device__ void spoil(const Plan<T>& p, Sequence s) {
+__device__ void spoil(const JobParams<T>& p, Sequence s) {
   s.is_invalid = true;
   for (int row = threadIdx.x; row < s.queries * p.query.count; row += kFinisherThreads) {
     for (int quad = 0; quad < T::kValueSize / 4; ++quad) {
@@ -57,17 +56,27 @@ __device__ void spoil(const Plan<T>& p, Sequence s) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kFinisherThreads) finish(const __grid_constant__ Plan<T> p) {
+__global__ void __launch_bounds__(kFinisherThreads) finish(const __grid_constant__ JobParams<T> p) {
   admit_next_kernel();
   await_inputs();
-  const Totals totals = *p.totals;
-  if (blockIdx.x < totals.partials) {
-    const Job job = p.partials[blockIdx.x].job;
-    if (!totals.has_missing_block || !p.entries[job.sequence.index].has_missing_block) combine(p, job);
+  const bool has_missing_block = p.header->has_missing_block;
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.header->is_reset.lower();
+  if (blockIdx.x < p.capacity) {
+    PartialResult<T>& own = p.partials[blockIdx.x];
+    const Job job = own.job;
+    const bool is_in_use = own.is_in_use.is_raised();
+    __syncthreads();
+    if (is_in_use && threadIdx.x == 0) own.is_in_use.lower();
+    if (is_in_use && !(has_missing_block && p.lacks_a_block[job.sequence.index])) combine(p, job);
   }
-  for (int i = blockIdx.x; totals.has_missing_block && i < p.sequences; i += gridDim.x) {
-    if (p.entries[i].has_missing_block) spoil(p, p.entries[i].sequence);
+  for (int i = blockIdx.x; has_missing_block && i < p.sequences; i += gridDim.x) {
+    if (p.lacks_a_block[i]) spoil(p, read_sequence(p, i));
   }
 }
 
-}  // namespace opreg::general
+template <class T>
+void launch_finisher(const Device& device, const JobParams<T>& p) {
+  device.launch<finish<T>>(std::max(p.capacity, 1), kFinisherThreads, p);
+}
+
+}  // namespace opreg

@@ -1,0 +1,196 @@
+// How a batch is shared among persistent blocks. Each block works out the same plan from the lengths, so nothing is
+// launched before it. Work is counted in steps of T::kKeys keys.
+//
+// Sequences are of two kinds. A decode has so few rows that it is bound by memory; verification of draft tokens counts
+// too. A prefill has many tiles, which share its keys through L2. Each kind starts on a share of the blocks in
+// proportion to its work, so that memory and tensor cores are busy at once.
+#pragma once
+
+#include "attention/job.cuh"
+
+namespace opreg::hopper {
+
+constexpr int kMostDraftTokens = 16;
+constexpr int kPartialsPerBlock = 4;  // in the workspace
+
+// Costs, in steps of a full tile.
+constexpr float kNarrowStep = TUNE_NARROW;  // of a tile with at most half of its rows
+constexpr float kPerJob = .5;
+constexpr float kPerSplitJob = .7;     // besides, for writing its partial result
+constexpr float kPerFinisher = 1;      // when it has anything to combine
+constexpr float kPerPartial = .013;    // that it reads
+constexpr float kShortestSplit = 3;    // beyond a block's share, where tiles are unequal
+
+template <class T>
+struct Batch : JobParams<T> {
+  int decode_tiles;  // a sequence with more tiles for each KV head is a prefill
+
+  Batch(const Arguments& arguments, int blocks) : JobParams<T>(arguments, kPartialsPerBlock * blocks, 0) {
+    const int sequences = this->q_bounds.data ? std::max(this->sequences, 1) : 1;
+    const int each = this->queries % sequences == 0 ? this->queries / sequences : 1;
+    const int tiles = ceil_div((each <= kMostDraftTokens ? std::max(each, 1) : 1) * this->group, T::kRows);
+    decode_tiles = this->capacity && tiles <= blocks / 4 ? tiles : 0;
+  }
+
+  // `key_range` is left out, so the tile may have fewer.
+  __device__ int count_steps(const Sequence& s, int first_row, int rows) const {
+    const int first = this->mask().keys_of(s, this->by_group.quotient(first_row)).first;
+    const int last = this->mask().keys_of(s, this->by_group.quotient(first_row + rows - 1)).last;
+    return max(last - first / T::kKeyAlignment * T::kKeyAlignment, 0) / T::kKeys + 1;
+  }
+
+  // Of each tile of a decode. It is 0 for any other sequence.
+  __device__ int decode_steps(const Sequence& s) const {
+    return s.queries > 0 && this->count_tiles(s) <= decode_tiles ? count_steps(s, 0, s.queries * this->group) : 0;
+  }
+
+  // Of all KV heads. It is 0 for any other sequence.
+  __device__ int prefill_tiles(const Sequence& s) const {
+    return this->count_tiles(s) > decode_tiles ? this->count_tiles(s) * this->key.count : 0;
+  }
+
+  // Of a prefill's tile that is `halves / 2` of the way through its rows.
+  __device__ int prefill_steps(const Sequence& s, int halves) const {
+    const int rows = min(s.queries * this->group, T::kRows);
+    return count_steps(s, static_cast<unsigned>(s.queries * this->group - rows) * halves / 2, rows);
+  }
+
+  __device__ int longest_steps(const Sequence& s) const { return prefill_steps(s, this->causal ? 2 : 0); }
+
+  // Each warp of a block surveys so many consecutive sequences. The padding after the last counts as one.
+  __device__ int surveyed_by_a_warp() const { return (this->sequences / blockDim.x + 1) * 32; }
+};
+
+// The work of some sequences.
+struct Survey {
+  int decode_steps;     // of one tile of each
+  int decode_rows;      // the most
+  int tiles;            // the rest is of the prefills
+  int longest;          // steps of any tile
+  float steps;          // of all tiles
+  float bounding_steps;  // if all tiles were as long as their sequence's longest
+  bool has_invalid_bounds;
+
+  template <class T>
+  __device__ void add(const Batch<T>& p, const Sequence& s) {
+    has_invalid_bounds |= !s.has_valid_bounds;
+    if (const int own = p.decode_steps(s)) {
+      decode_steps += own;
+      decode_rows = max(decode_rows, s.queries * p.group);
+    } else if (const int count = p.prefill_tiles(s)) {
+      tiles += count;
+      longest = max(longest, p.longest_steps(s));
+      steps += count * (p.prefill_steps(s, 0) + 4 * p.prefill_steps(s, 1) + p.prefill_steps(s, 2)) * (1 / 6.f);
+      bounding_steps += static_cast<float>(count) * p.longest_steps(s);
+    }
+  }
+
+  __device__ Survey of_all_lanes() const {
+    return {__reduce_add_sync(kAllLanes, decode_steps),
+            __reduce_max_sync(kAllLanes, decode_rows),
+            __reduce_add_sync(kAllLanes, tiles),
+            __reduce_max_sync(kAllLanes, longest),
+            sum_over<32>(steps),
+            sum_over<32>(bounding_steps),
+            __any_sync(kAllLanes, has_invalid_bounds) != 0};
+  }
+
+  // By a whole warp, of its own sequences.
+  template <class T>
+  __device__ static Survey take(const Batch<T>& p) {
+    const int first = threadIdx.x / 32 * p.surveyed_by_a_warp();
+    const int stop = min(first + p.surveyed_by_a_warp(), p.sequences + 1);
+    Survey own{};
+    if (first >= stop) return own;
+    for (int i = first + threadIdx.x % 32; i < stop; i += 32) own.add(p, p.checked_sequence(i, true));
+    return own.of_all_lanes();
+  }
+};
+
+// The decodes' steps are laid end to end and cut into equal intervals (stream-K). A worker takes one interval of one
+// column. An interval's columns run side by side: the tiles of a head, which so share its keys in L2, and where few
+// blocks are left over, all heads, which so read whole rows of the cache between them.
+struct DecodePlan {
+  int workers;
+  int heads;     // side by side
+  int interval;  // steps
+  int steps;     // of all intervals
+
+  template <class T>
+  __device__ static DecodePlan of(const Batch<T>& p, const Survey& all, int blocks) {
+    if (all.decode_steps == 0) return {};
+    const int most_workers = gridDim.x / blocks * blocks;  // prefill's blocks take what is left when they are done
+    const int left_over = most_workers % (p.key.count * p.decode_tiles);
+    const int heads = all.tiles == 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
+    const int columns = heads * p.decode_tiles;
+    const int steps = all.decode_steps * (heads == 1 ? p.key.count : 1);
+    const int interval = max(ceil_div(steps, max(most_workers / columns, 1)), is_narrow<T>(all) ? 1 : 2);
+    return {ceil_div(steps, interval) * columns, heads, interval, steps};
+  }
+
+  template <class T>
+  __device__ static bool is_narrow(const Survey& all) {
+    return all.decode_rows <= T::kRows / 2;
+  }
+};
+
+// Prefills' tiles are drawn in turn. The first `whole` are not split, and the rest into splits of about `limit` steps.
+struct PrefillPlan {
+  int tiles, whole;
+  float limit;
+  int most_jobs;
+
+  // By a whole warp. `capacity` is for partial results.
+  __device__ static PrefillPlan of(const Survey& all, int blocks, int capacity) {
+    if (all.tiles == 0 || capacity == 0) return {all.tiles, all.tiles, 1, all.tiles};
+    const bool are_alike = all.steps >= .75f * all.tiles * all.longest;
+    return are_alike ? of_equal_tiles(all, blocks, capacity) : of_unequal_tiles(all, blocks, capacity);
+  }
+
+  __device__ int count_splits(int steps) const { return max(__float2int_rn(__fdividef(steps, limit)), 1); }
+
+ private:
+  // They run in waves, and only the last is split. Each lane estimates its time with another count of splits.
+  __device__ static PrefillPlan of_equal_tiles(const Survey& all, int blocks, int capacity) {
+    const int lane = threadIdx.x % 32;
+    const int last = max(all.tiles % blocks, 1);
+    const int filling = (lane % 4 + 1) * blocks / last >> lane / 4;
+    const int own = max(min(min(filling, capacity / last), all.longest), 1);
+    const float job = ceil_div(all.longest, own) + kPerJob + (own > 1) * kPerSplitJob;
+    const float time = ceil_div(last * own, blocks) * job + (own > 1) * (kPerFinisher + last * own * kPerPartial);
+    const unsigned order = __float_as_uint(time);  // positive floats compare as their bits do
+    const int splits = __reduce_min_sync(kAllLanes, order == __reduce_min_sync(kAllLanes, order) ? own : INT32_MAX);
+    const int whole = all.tiles - all.tiles % blocks;
+    return {all.tiles, whole, __fdividef(all.longest, splits), whole + (all.tiles - whole) * splits};
+  }
+
+  // The short tiles fill the gaps, so only those are split that would outlast a block's share. Rounding makes at most
+  // 4 / 3 as many splits as `limit` goes into their steps.
+  __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
+    const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
+    PrefillPlan plan{all.tiles, 0, fmaxf(share + kShortestSplit, __fdividef(1.34f * all.bounding_steps, capacity))};
+    plan.most_jobs = all.tiles + (plan.count_splits(all.longest) > 1 ? capacity : 0);
+    return plan;
+  }
+};
+
+struct Plan {
+  int prefill_blocks;  // they come first, and the others start on decodes
+  DecodePlan decodes;
+  PrefillPlan prefills;
+
+  // By a whole warp. A worker has two partial results, and the prefills have the rest.
+  template <class T>
+  __device__ static Plan of(const Batch<T>& p, const Survey& all) {
+    const int blocks = gridDim.x;
+    const float step = DecodePlan::is_narrow<T>(all) ? kNarrowStep : 1;
+    const float decoding = step * all.decode_steps * p.key.count * p.decode_tiles;
+    const float prefilling = all.steps + all.tiles * kPerJob;
+    const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
+    const int prefill_blocks = all.tiles == 0 ? 0 : all.decode_steps == 0 ? blocks : max(min(share, blocks - 1), 1);
+    const DecodePlan decodes = DecodePlan::of(p, all, blocks - prefill_blocks);
+    return {prefill_blocks, decodes, PrefillPlan::of(all, prefill_blocks, p.capacity - 2 * decodes.workers)};
+  }
+};
+
+}  // namespace opreg::hopper

@@ -1,0 +1,60 @@
+// From a warpgroup's accumulator to the result, or to a partial result if the job's keys are split.
+#pragma once
+
+#include "attention/job.cuh"
+
+namespace opreg::hopper {
+
+// What a thread holds of one row: number r of its two. `sums` start at `first_channel`.
+template <class T, int N>
+struct RowSums {
+  const float (&sums)[N];
+  int r, first_channel;
+  float max, sum;
+
+  __device__ void store(const JobParams<T>& p, const Job& job, int row) const {
+    if (job.splits == 1) {
+      store_result(p, job, row);
+    } else if (row < job.rows) {
+      store_partial(p.partials[job.partial_of(job.split)].result, row);
+    }
+  }
+
+ private:
+  using Element = typename T::Element;
+  static constexpr int kChannels = std::min(2 * N, T::kValueSize);
+
+  // Neighbouring lanes swap halves, so that each store fills whole sectors.
+  __device__ void store_result(const JobParams<T>& p, const Job& job, int row) const {
+    const int t = fresh_thread_index() & 3;
+    const int real_row = min(row, job.rows - 1);
+    const bool stores_lse = row < job.rows && t == 0 && first_channel == 0;
+    const int token = p.token_of(job, real_row);
+    const float factor = finish_row(p, job.sequence, token, p.head_of(job, real_row), max, sum, stores_lse);
+    Element* to = p.row_of(p.out, job, real_row) + first_channel + t % 2 * 8 + t / 2 * 4;
+    Vector<Element, 4> quads[ceil_div(kChannels, 16)];
+#pragma unroll
+    for (int j = 0; 16 * j < kChannels; ++j) {
+      const float* own = sums + 8 * j + 2 * r;
+      const uint32_t near = pack<Element>(own[0] * factor, own[1] * factor);
+      const uint32_t far = pack<Element>(own[4] * factor, own[5] * factor);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, t % 2 ? near : far, 1);
+      quads[j] = {t % 2 ? other : near, t % 2 ? far : other};
+    }
+    if (row >= job.rows) return;
+#pragma unroll
+    for (int j = 0; 16 * j < kChannels; ++j) {
+      if (16 * j + 8 < kChannels || t % 2 == 0) quads[j].store(to + 16 * j);
+    }
+  }
+
+  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row) const {
+    const int t = fresh_thread_index() & 3;
+    if (t == 0 && first_channel == 0) result.max_and_sum[row] = {max, sum};
+    float2* to = reinterpret_cast<float2*>(result.accumulators.quads[row]) + first_channel / 2 + t;
+#pragma unroll
+    for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});
+  }
+};
+
+}  // namespace opreg::hopper

@@ -1,0 +1,126 @@
+// Which keys a job's rows see. Each row has a range of keys, of which a tree may hide new tokens.
+#pragma once
+
+#include "attention/job.cuh"
+#include "attention/tile_softmax.cuh"
+
+namespace opreg {
+
+template <class T>
+class JobMask {
+ public:
+  KeyRange keys;  // of this split: whole steps of T::kKeys, but for the tile's last
+
+  JobMask() = default;
+
+  // By a whole warp. Of the keys that any row sees, the split takes the share from `start / whole` to `stop / whole`.
+  __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole) {
+    const KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
+    const int first = any.first / T::kKeyAlignment * T::kKeyAlignment;
+    const int steps = any.is_empty() ? 0 : (any.last - first) / T::kKeys + 1;
+    const auto key_at = [&](int share) {
+      return first + (steps == whole ? share : static_cast<int>(int64_t{steps} * share / whole)) * T::kKeys;
+    };
+    keys = {start == 0 ? first : key_at(start), stop == whole ? any.last : min(any.last, key_at(stop) - 1)};
+    if (any.is_empty()) keys.last = -1;
+    unmasked_ = unmasked_.within(keys);
+  }
+
+  // By any row. Other keys are not read: they may hold NaN, or lie in no block.
+  __device__ bool is_seen(const JobParams<T>& p, const Job& job, int key) const {
+    if (key > keys.last) return false;
+    if (!T::kHasTokenMasks || key < first_doubtful_) return true;
+    bool is_seen = false;
+#pragma unroll 1
+    for (int token = p.token_of(job, job.rows - 1); !is_seen && token >= p.token_of(job, 0); --token) {
+      is_seen = range_of(p, job, token).contains(key) && tree_allows(p, job, token, key);
+    }
+    return is_seen;
+  }
+
+  __device__ bool hides_any(int first_key) const {
+    return first_key < unmasked_.first || first_key + T::kKeys - 1 > unmasked_.last;
+  }
+
+  // The scores of the 16 rows from `first_row`. Rows past the job's last repeat it.
+  __device__ void apply(const JobParams<T>& p, const Job& job, int first_row, int first_key,
+                        float (&scores)[T::kKeys / 2]) const {
+    const auto token_of = [&](int r) {
+      return p.token_of(job, min(first_row + fresh_thread_index() % 32 / 4 + 8 * r, job.rows - 1));
+    };
+    const auto keys_of = [&](int r) { return range_of(p, job, token_of(r)).within(keys); };
+    TileSoftmax<T, T::kKeys>::mask(keys_of, first_key, scores);
+    if constexpr (T::kHasTokenMasks) {
+    if (first_key + T::kKeys <= first_in_tree(p, job)) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const uint32_t hidden = hidden_by_tree(p, job, token_of(r), first_key);
+#pragma unroll
+      for (int i = 0; i < T::kKeys / 4; ++i) {
+        if (hidden >> i & 1) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+      }
+    }
+  }}
+
+ private:
+  // Both surveys set what every row sees, and return what any row sees. Causal masks and windows only move forward.
+  __device__ KeyRange survey_ends(const JobParams<T>& p, const Job& job) {
+    const KeyRange top = range_of(p, job, p.token_of(job, 0));
+    const KeyRange bottom = range_of(p, job, p.token_of(job, job.rows - 1));
+    unmasked_ = {bottom.first, top.last};
+    return {top.first, bottom.last};
+  }
+
+  __device__ KeyRange survey_rows(const JobParams<T>& p, const Job& job) {
+    const int first_token = p.token_of(job, 0);
+    KeyRange any = {job.sequence.keys, -1};
+    KeyRange all = {0, job.sequence.keys - 1};
+    bool has_gap = false;
+    for (int token = first_token + threadIdx.x % 32; token <= p.token_of(job, job.rows - 1); token += 32) {
+      const KeyRange own = range_of(p, job, token);
+      const KeyRange above = range_of(p, job, max(token - 1, first_token));
+      if (!own.is_empty()) any = {min(any.first, own.first), max(any.last, own.last)};
+      all = all.within(own);
+      has_gap |= own.is_empty() || own.first > above.last + 1 || above.first > own.last + 1;
+    }
+    unmasked_ = {__reduce_max_sync(kAllLanes, all.first), __reduce_min_sync(kAllLanes, all.last)};
+    unmasked_.last = min(unmasked_.last, first_in_tree(p, job) - 1);
+    first_doubtful_ = __any_sync(kAllLanes, has_gap) ? 0 : first_in_tree(p, job);
+    return {__reduce_min_sync(kAllLanes, any.first), __reduce_max_sync(kAllLanes, any.last)};
+  }
+
+  __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token) {
+    const Sequence& s = job.sequence;
+    const KeyRange range = p.mask().keys_of(s, token);
+    return T::kHasTokenMasks ? p.masks.narrow(range, outer_of(p, s), s.q_start + token, s.keys) : range;
+  }
+
+  // The first key that a tree may hide.
+  __device__ static int first_in_tree(const JobParams<T>& p, const Job& job) {
+    return T::kHasTokenMasks && p.masks.tree ? job.sequence.keys - job.sequence.queries : INT32_MAX;
+  }
+
+  __device__ static bool tree_allows(const JobParams<T>& p, const Job& job, int token, int key) {
+    const int first = first_in_tree(p, job);
+    return key < first || p.masks.tree_allows(outer_of(p, job.sequence), job.sequence.q_start + token, key - first);
+  }
+
+  // A bit for each of this lane's keys. The loop is rolled, so it needs few registers, and skips the older keys.
+  __device__ static uint32_t hidden_by_tree(const JobParams<T>& p, const Job& job, int token, int first_key) {
+    static_assert(!T::kHasTokenMasks || T::kKeys / 4 <= 32);
+    const int own_first = first_key + fresh_thread_index() % 4 * 2;
+    const int stop = min(job.sequence.keys - own_first, T::kKeys);
+    uint32_t hidden = 0;
+#pragma unroll 1
+    for (int at = max(first_in_tree(p, job) - first_key, 0) / 8 * 8; at < stop; at += 8) {
+      hidden |= uint32_t{!tree_allows(p, job, token, own_first + at)} << at / 4;
+      hidden |= uint32_t{at + 1 < stop && !tree_allows(p, job, token, own_first + at + 1)} << (at / 4 + 1);
+    }
+    return hidden;
+  }
+
+  KeyRange unmasked_;   // every row sees all of these
+  int first_doubtful_;  // from here on, there may be keys that no row sees
+};
+
+}  // namespace opreg

@@ -1,0 +1,55 @@
+"""The variant `decode`: a batch of short queries in one launch, on any supported GPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opreg import Call
+from opreg.kit import Extent, gpu_of
+from opreg_cuda import nvcc
+from opreg_cuda.variants import limits
+from opreg_cuda.variants.limits import CHUNK
+from opreg_native import attention as native
+
+SOURCE = "attention/decode/decode.cu"
+MOST_ROWS_ON_HOPPER = 8
+HEAD_SIZES = (64, 128, 256)
+
+
+def declines(call: Call) -> str | None:
+    """Every variant is right for any lengths, so a wrong guess at the longest query only costs time."""
+    extent = Extent.of(call)
+    most_rows = MOST_ROWS_ON_HOPPER if nvcc.architecture(call.device) == "90a" else _rows(extent)
+    if extent.longest_query * extent.group > most_rows:
+        return f"takes up to {most_rows} rows (query tokens times query heads) for each KV head"
+    if extent.head_size not in HEAD_SIZES:
+        return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
+    if extent.block_size is not None and extent.block_size % CHUNK != 0:
+        return f"needs a block size that is a multiple of {CHUNK}, not {extent.block_size}"
+    if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
+        return "needs the keys of a block or sequence to be under 2**31 elements apart"
+    if extent.tokens * (extent.keys // CHUNK + 16) > 2**29:
+        return "counts a batch's work in 32 bits, and the batch has room for too many keys"
+    return limits.declines(call, extent)
+
+
+def defines(call: Call) -> dict[str, object]:
+    rows = _rows(Extent.of(call))
+    return native.defines(call) | {"rows": rows, "precise": limits.may_have_large_scores(call, fuses_scale=False)}
+
+
+def prepare(call: Call) -> native.AttentionKernel:
+    kernel: Any = nvcc.load(native.AttentionKernel, SOURCE, nvcc.architecture(call.device), defines(call))
+    # For each of two blocks on an SM: two partial results of up to 16 rows, in float32.
+    workspace_bytes = gpu_of(call.device).processors * 2 * 2 * 16 * (int(Extent.of(call).value_size) + 8) * 4
+
+    def with_workspace(query: Tensor, *rest: Any) -> None:
+        kernel(query, *rest, 1, query.new_empty(workspace_bytes, dtype=torch.uint8))
+
+    return with_workspace
+
+
+def _rows(extent: Extent) -> int:
+    """Of a tile. The registers allow 16 only up to a head size of 128."""
+    return 16 if extent.group > 8 and extent.head_size <= 128 else 8

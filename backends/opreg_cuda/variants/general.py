@@ -1,0 +1,62 @@
+"""The variant `general`: any batch, on any supported GPU, with mma.sync."""
+
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+from opreg import Call
+from opreg.kit import Extent, gpu_of
+from opreg_cuda.variants import jobs
+from opreg_native import masked_attention
+
+SOURCE = "attention/general/general.cu"
+RESERVED_SHARED_BYTES = 1024  # that CUDA takes for each block
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """csrc/attention/general/traits.cuh explains these, and lays out the shared memory."""
+
+    rows: int
+    keys: int
+    slots: int
+    blocks_per_sm: int
+
+    def shared_bytes(self, channels: int, is_float8: bool) -> int:
+        row = 2 * (channels + 8)
+        tiles = self.slots * channels + 2 * row if is_float8 else self.slots * row
+        return self.rows * row + self.keys * tiles
+
+
+def declines(call: Call) -> str | None:
+    return jobs.declines(call)
+
+
+def defines(call: Call) -> dict[str, Any]:
+    tiling, shared_bytes = _fit(call, Extent.of(call))
+    return jobs.defines(call) | asdict(tiling) | {"shared_bytes": shared_bytes}
+
+
+def prepare(call: Call) -> masked_attention.WithMasks:
+    macros = defines(call)
+    return jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=2 * macros["blocks_per_sm"])
+
+
+def _fit(call: Call, extent: Extent) -> tuple[Tiling, int]:
+    """The first tiling that fits, and its shared memory. The order follows FlashAttention-2's; it is not yet tuned.
+
+    The registers allow 128 rows, or three blocks on an SM, only with values of up to 128 channels. A batch-invariant
+    call's tiling must not depend on its lengths.
+    """
+    channels = -(-max(int(extent.head_size), int(extent.value_size)) // 16) * 16
+    shapes = [(64, 2), (64, 1)]  # rows, blocks on an SM
+    if extent.value_size <= 128:
+        is_long = call.batch_invariant or extent.longest_query * extent.group > 64
+        shapes.insert(0, (128, 2) if is_long else (64, 3))
+    on_an_sm = gpu_of(call.device).shared_bytes + RESERVED_SHARED_BYTES
+    for (rows, blocks), keys, slots in product(shapes, (64, 32), (4, 3, 2)):
+        tiling = Tiling(rows, keys, slots, blocks)
+        needed = tiling.shared_bytes(channels, extent.stored != call.dtype)
+        if blocks * (needed + RESERVED_SHARED_BYTES) <= on_an_sm:
+            return tiling, needed
+    raise RuntimeError(f"no tiling fits in {on_an_sm} bytes of shared memory")

@@ -1,0 +1,27 @@
+"""The limits that all of the attention kernels share."""
+
+from opreg import Call
+from opreg.kit import Extent, declines_strides
+from opreg_native import attention as native
+
+CHUNK = 16  # keys that a kernel can look up together, if they lie in one block
+# Beyond these, kernels are built without their shortcuts. Released models stay below both.
+LARGE_CAP = 64  # the hardware's tanh errs in proportion to the score
+LARGE_SCALE = 16  # a prefill fuses the scale with the row max, which overflows the weights at scores of about 1e8
+
+
+def declines(call: Call, extent: Extent) -> str | None:
+    if call.scale is not None and call.scale <= 0:
+        return "takes a row's maximum before scaling, so needs a positive scale"
+    return extent.excess() or native.declines_scale(call) or declines_strides(call, "query", *stored(extent), "out")
+
+
+def may_have_large_scores(call: Call, fuses_scale: bool = True) -> bool:
+    if call.soft_cap:
+        return bool(call.soft_cap > LARGE_CAP)
+    return fuses_scale and bool((call.scale or 0) > LARGE_SCALE)
+
+
+def stored(extent: Extent) -> tuple[str, str]:
+    """The names of the keys and the values."""
+    return ("key", "value") if extent.block_size is None else ("key_cache", "value_cache")
