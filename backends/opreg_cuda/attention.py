@@ -3,13 +3,14 @@
 import torch
 
 from opreg_cuda import claims
-from opreg_cuda.variants import decode, general, hopper
+from opreg_cuda.variants import decode, general, hopper, latent
 from opreg_native import attention, masked_attention
 
 FEATURES = ["strided", "float8_cache"]
 VARIANTS = {
     "decode": (decode, attention, FEATURES),
     "hopper": (hopper, masked_attention, [*FEATURES, "value_size"]),
+    "latent": (latent, masked_attention, [*FEATURES, "value_size"]),
     "general": (general, masked_attention, [*FEATURES, "value_size"]),
 }
 

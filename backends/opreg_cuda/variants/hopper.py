@@ -13,16 +13,20 @@ ROWS = 128  # of a tile
 PARTIALS_PER_SM = 4
 MOST_STAGES = 4
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
-TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 2, "tune_fence": 1, "tune_poly": 1}
+TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 2, "tune_fence": 1, "tune_poly": 1, "tune_early": 1}
 
 
 def declines(call: Call) -> str | None:
-    extent = Extent.of(call)
+    return declines_persistent(call, Extent.of(call)) or jobs.declines(call)
+
+
+def declines_persistent(call: Call, extent: Extent) -> str | None:
+    """What any kernel on csrc/attention/persistent must."""
     if nvcc.architecture(call.device) != "90a":
         return "needs Hopper"
     if extent.sequences * extent.kv_heads * (extent.keys // 64 + 1) > 2**30:
         return "counts a batch's work in 32 bits, and the batch has room for too many keys"
-    return jobs.declines(call)
+    return None
 
 
 def defines(call: Call) -> dict[str, Any]:

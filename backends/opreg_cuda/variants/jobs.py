@@ -13,19 +13,18 @@ from opreg_cuda.variants import limits
 from opreg_native import attention as native
 from opreg_native import masked_attention
 
-LARGEST_HEAD = 256
 HEADER_BYTES = 256
 RECORD_BYTES = 64  # for each sequence and each partial result; the kernel checks the sum
 
 
-def declines(call: Call) -> str | None:
+def declines(call: Call, largest_head: int = 256) -> str | None:
     extent = Extent.of(call)
     if call.alibi_slopes:
         return "has no ALiBi"
     multiple = 16 // extent.stored.itemsize
     for size in (extent.head_size, extent.value_size):
-        if size > LARGEST_HEAD or size % multiple:
-            return f"takes head sizes that are multiples of {multiple} up to {LARGEST_HEAD}, not {size}"
+        if size > largest_head or size % multiple:
+            return f"takes head sizes that are multiples of {multiple} up to {largest_head}, not {size}"
     if extent.sequences * extent.kv_heads > 2**29:
         return "counts jobs in 32 bits, and the batch has too many sequences"
     return limits.declines(call, extent)

@@ -27,6 +27,7 @@ EMULATOR = Path(__file__).parent / "emulator"
 GPUS = {
     "general": dataclasses.replace(machine.KNOWN_GPUS["a100"], processors=4),
     "hopper": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=8),
+    "latent": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=8),
 }
 FLAGS = (
     *("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-U_FORTIFY_SOURCE"),
@@ -88,6 +89,8 @@ CELLS = [
 @pytest.mark.parametrize(("op", "variant", "case", "dtype"), CELLS)
 def test_a_cell_agrees_with_the_reference(op, variant, case, dtype):
     arguments = state.catalog.spec(op).bind(**case.make(Inputs("cpu", dtype)))
-    if ("cuda", op, case.name) in declines.pinned()["h100" if variant == "hopper" else "a100"]:
+    if variant == "general" and ("cuda", op, case.name) in declines.pinned()["a100"]:
         pytest.skip("declined")
+    if variant != "general" and not bind(op, arguments, variant):
+        pytest.skip("left to another variant")
     check(op, arguments, variant)

@@ -1,4 +1,7 @@
-"""The attention kernels that take any batch, on batches that exercise their schedules. Without a GPU they run in the emulator."""
+"""The attention kernels that take any batch, on batches that exercise their schedules.
+
+Without a GPU they run in the emulator.
+"""
 
 import random
 from itertools import pairwise
@@ -9,83 +12,148 @@ import torch
 from backends.cuda import emulated
 from opreg import Inputs, PagedBatch, registry
 from opreg.core import machine
-from opreg.ops.attention.cases import paged
+from opreg.ops.attention.cases import dense, paged
 from opreg.runtime.state import state
 from support import DEVICES
 
-OP = "paged_attention"
-SMALL = {"sizes": (32, 16), "return_lse": True}
-pytestmark = [pytest.mark.parametrize("device", DEVICES), pytest.mark.parametrize("variant", emulated.GPUS)]
+SMALL = {"general": (32, 16), "hopper": (32, 16), "latent": (288, 256)}  # head sizes
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
-def bound(arguments):
-    return state.catalog.spec(OP).bind(**arguments)
+class Kernel:
+    def __init__(self, variant, device):
+        self.variant, self.device = variant, device
+
+    def batch(self, *lengths, dtype=torch.float16, shares_values=True, **options):
+        options = {"sizes": SMALL[self.variant], "return_lse": True} | options
+        arguments = paged.call(Inputs(self.device, dtype), *lengths, **options)
+        if self.variant == "latent" and shares_values:
+            arguments["value_cache"] = arguments["key_cache"][..., : options["sizes"][1]]
+        return arguments
+
+    def error(self, arguments, op="paged_attention"):
+        if self.device == "cpu":
+            return emulated.check(op, state.catalog.spec(op).bind(**arguments), self.variant)
+        return registry.get(op, backend="cuda", variant=self.variant).check(**arguments)
+
+    def run(self, arguments, op="paged_attention"):
+        if self.device != "cpu":
+            return registry.get(op, backend="cuda", variant=self.variant)(**arguments)
+        arguments = state.catalog.spec(op).bind(**arguments)
+        function = emulated.bind(op, arguments, self.variant)
+        with machine.imagining(emulated.GPUS[self.variant]):
+            return function(**arguments)
+
+    def repeats(self, on_cpu):
+        return range(on_cpu if self.device == "cpu" else 12 * on_cpu)
 
 
-def check(variant, arguments):
-    if arguments["query"].is_cuda:
-        return registry.get(OP, backend="cuda", variant=variant).check(**arguments)
-    return emulated.check(OP, bound(arguments), variant)
+@pytest.fixture(params=DEVICES)
+def kernel(request, variant):
+    if request.param != "cpu" and variant != "general" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    return Kernel(variant, request.param)
 
 
-def run(variant, arguments):
-    if arguments["query"].is_cuda:
-        return registry.get(OP, backend="cuda", variant=variant)(**arguments)
-    function = emulated.bind(OP, bound(arguments), variant)
-    with machine.imagining(emulated.GPUS[variant]):
-        return function(**bound(arguments))
+each_variant = pytest.mark.parametrize("variant", SMALL)
 
 
-def random_batch(draw, inputs, **fixed):
+def random_batch(draw, kernel, masks=(), **fixed):
     q_lens = draw.choices([0, 1, 2, 7, 70], k=draw.randint(1, 4))
     if draw.random() < 0.25:
         q_lens = [draw.choice([5, 16])] * len(q_lens)
-    kv_lens = [draw.choice([draw.randint(0, 130), draw.randint(0, 1500)]) for _ in q_lens]
-    options = draw.choice([{"causal": False}, {}, {"window": draw.randint(1, 700)}]) | {
+    longest = 1500 if kernel.device != "cpu" or fixed.get("sizes", SMALL[kernel.variant]) == (32, 16) else 300
+    kv_lens = [draw.choice([draw.randint(0, 130), draw.randint(0, longest)]) for _ in q_lens]
+    options = draw.choice([{"causal": False}, {}, {"window": draw.randint(1, longest // 2)}]) | {
         "heads": draw.choice([(1, 1), (4, 2), (7, 1), (20, 1)]),
         "block_size": draw.choice([1, 5, 16, 48]),
         "padding": draw.choice([0, 0, 2]),
         "sinks": draw.random() < 0.5,
         "index": draw.choice([torch.int32, torch.int64]),
         "batch_invariant": draw.random() < 0.2,
+        "shares_values": draw.random() < 0.7,
     }
-    arguments = paged.call(inputs, kv_lens, q_lens, **SMALL | options | fixed)
-    tokens = len(arguments["query"])
-    masks = {
+    arguments = kernel.batch(kv_lens, q_lens, **options | fixed)
+    tokens, inputs = len(arguments["query"]), Inputs(kernel.device, torch.float16)
+    made = {
         "key_range": inputs.integers(max(kv_lens) + 50, tokens, 2).sort().values - 25,
         "tree_mask": inputs.integers(2, tokens, 70).bool(),
     }
-    return arguments | {name: mask for name, mask in masks.items() if draw.random() < 0.3}
+    return arguments | {name: made[name] for name in masks if draw.random() < 0.3}
 
 
-def test_random_ragged_batches(variant, device):
-    draw, inputs = random.Random(0), Inputs(device, torch.float16)
-    for _ in range(12 if device == "cpu" else 200):
-        assert check(variant, random_batch(draw, inputs)) < 0.01
+@each_variant
+def test_random_ragged_batches(kernel):
+    draw = random.Random(0)
+    for _ in kernel.repeats(12):
+        assert kernel.error(random_batch(draw, kernel, ["key_range", "tree_mask"])) < 0.01
 
 
-@pytest.mark.parametrize("sequences", [31, 32, 33, 511, 512, 1100])
-def test_one_long_sequence_among_more_short_ones_than_a_warp_or_the_planner_has_threads(sequences, variant, device):
-    q_lens = [at % 31 == 0 for at in range(sequences - 1)] + [2]
-    kv_lens = [at % 7 for at in range(sequences - 1)] + [2000]
-    inputs = Inputs(device, torch.float16)
-    assert check(variant, paged.call(inputs, kv_lens, list(map(int, q_lens)), heads=(2, 1), **SMALL)) < 0.01
+@pytest.mark.parametrize(
+    ("variant", "sizes", "cache_dtype"),
+    [
+        ("general", (80, 48), E4M3),
+        ("hopper", (72, 88), None),
+        ("hopper", (80, 48), E4M3),
+        ("hopper", (256, 256), E5M2),
+        ("latent", (576, 512), E4M3),
+    ],
+)
+def test_random_batches_of_other_sizes_and_caches(kernel, sizes, cache_dtype):
+    draw = random.Random(1)
+    scales = {"k_scale": 0.7, "v_scale": 1.3} if cache_dtype else {}
+    for _ in kernel.repeats(3):
+        arguments = random_batch(draw, kernel, sizes=sizes, cache_dtype=cache_dtype, dtype=torch.bfloat16, **scales)
+        assert kernel.error(arguments) < 0.05
 
 
-def test_an_invariant_sequence_has_the_same_bits_alone(variant, device):
-    inputs = Inputs(device, torch.float16)
-    arguments = paged.call(inputs, (3000, 40, 200), (1, 40, 3), batch_invariant=True, **SMALL)
-    batch, together = arguments["batch"], run(variant, arguments)
+@each_variant
+def test_random_packed_batches(kernel):
+    draw = random.Random(2)
+    for _ in kernel.repeats(4):
+        q_lens = draw.choices([0, 1, 9, 150], k=draw.randint(1, 3))
+        kv_lens = [draw.randint(0, 400) for _ in q_lens]
+        options = {"padding": draw.choice([0, 3]), "causal": draw.random() < 0.5, "sizes": SMALL[kernel.variant]}
+        arguments = dense.packed(Inputs(kernel.device, torch.float16), q_lens, kv_lens, heads=(2, 1), **options)
+        assert kernel.error(arguments, "attention") < 0.01
+
+
+@pytest.mark.parametrize("variant", ["general", "hopper"])
+@pytest.mark.parametrize("sequences", [31, 32, 33, 383, 384, 511, 512, 1100])
+def test_long_sequences_among_more_short_ones_than_a_warp_or_a_block_has_threads(sequences, kernel):
+    q_lens = [int(at % 31 == 0) + 70 * (at % 300 == 7) for at in range(sequences - 1)] + [2]
+    kv_lens = [at % 7 + 600 * (at % 300 == 7) for at in range(sequences - 1)] + [2000]
+    assert kernel.error(kernel.batch(kv_lens, q_lens, heads=(2, 1))) < 0.01
+
+
+@pytest.mark.parametrize(("variant", "sizes"), [("hopper", (80, 48)), ("latent", (576, 512))])
+def test_on_a_float8_cache_each_row_of_a_bfloat16_query_keeps_its_own_range(kernel, sizes):
+    options = {"heads": (4, 1), "sizes": sizes, "cache_dtype": E4M3, "dtype": torch.bfloat16, "return_lse": False}
+    arguments = kernel.batch([100], [3], **options)
+    expected = kernel.run(arguments)
+    arguments["query"][0] *= 2.0**-40
+    arguments["query"][1, 0] *= 2.0**40
+    arguments["query"][1, 1] = torch.nan
+    assert torch.equal(kernel.run(arguments)[2], expected[2])
+    assert torch.equal(kernel.run(arguments | {"scale": sizes[0] ** -0.5 * 2.0**-40})[1, 0], expected[1, 0])
+
+
+@each_variant
+def test_an_invariant_sequence_has_the_same_bits_alone(kernel):
+    arguments = kernel.batch((1500, 40, 200), (1, 40, 3), batch_invariant=True)
+    batch, together = arguments["batch"], kernel.run(arguments)
     for i, (start, stop) in enumerate(pairwise(batch.cu_seqlens_q.tolist())):
         own = PagedBatch(batch.block_table[i, None], batch.kv_lens[i, None], batch.cu_seqlens_q[i : i + 2] - start)
-        alone = run(variant, arguments | {"query": arguments["query"][start:stop], "batch": own})
+        alone = kernel.run(arguments | {"query": arguments["query"][start:stop], "batch": own})
         torch.testing.assert_close(alone, tuple(x[start:stop] for x in together), rtol=0, atol=0)
 
 
-def test_a_block_that_one_split_misses_spoils_its_whole_sequence_and_no_other(variant, device):
-    arguments = paged.call(Inputs(device, torch.float16), (3000, 900), (2, 1), heads=(2, 1), **SMALL)
-    before = run(variant, arguments)[0]
-    arguments["batch"].block_table[0, 100] = -1
-    after = run(variant, arguments)[0]
-    assert after[:2].isnan().all()
-    assert torch.equal(after[2:], before[2:])
+@each_variant
+@pytest.mark.parametrize("queries", [2, 100])
+def test_a_block_that_one_split_misses_spoils_its_whole_sequence_and_no_other(queries, kernel):
+    arguments = kernel.batch((1000, 300), (queries, 1), heads=(2, 1))
+    before = kernel.run(arguments)[0]
+    arguments["batch"].block_table[0, 62] = -1
+    after = kernel.run(arguments)[0]
+    assert after[:queries].isnan().all()
+    assert torch.equal(after[queries:], before[queries:])

@@ -59,12 +59,15 @@ __device__ Vector<T, 8> load_streaming(const T* from) {
   return vector;
 }
 
-// 16 bytes from global to shared memory.
-__device__ inline void cp_async(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+// As a predicated instruction: the compiler would branch, and so not overlap one store's operands with the next's.
+template <class T>
+__device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
+  static_assert(sizeof(T) == 2);
+  asm volatile("{ .reg .pred stores; setp.ne.b32 stores, %3, 0; @stores st.global.v2.u32 [%0], {%1, %2}; }" ::"l"(to),
+               "r"(vector.words[0]), "r"(vector.words[1]), "r"(int{stores}));
 }
 
-// The same, or 16 zeros without reading `from`.
+// 16 bytes from global to shared memory, or 16 zeros without reading `from`.
 __device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(reads ? 16 : 0)
@@ -86,7 +89,7 @@ __device__ void ldmatrix(uint32_t (&to)[4], const void* row) {
 #define OPREG_LDMATRIX(transposed)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                             \
-               : "r"(shared_address(row)))
+               : "r"(shared_address(row)) : "memory")
   if constexpr (kTransposed) OPREG_LDMATRIX(".trans");
   if constexpr (!kTransposed) OPREG_LDMATRIX("");
 #undef OPREG_LDMATRIX

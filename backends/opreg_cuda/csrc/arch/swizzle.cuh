@@ -5,6 +5,10 @@
 
 namespace opreg {
 
+// Along which dimension a wgmma's right operand lies in a tile's rows: the one that is summed, as with keys, or the
+// result's columns, as with values.
+enum Major : int { kKMajor, kNMajor };
+
 // A matrix of 16-bit elements, in panels 64 columns wide. In each row of a panel, the 16 bytes of vector i lie at
 // place i ^ (row % 8): the 128-byte swizzle.
 template <int kRows, int kColumns>

@@ -41,15 +41,15 @@ __device__ void wgmma_wait(float (&accumulator)[N]) {
 #define OPREG_SUMS_128 OPREG_SUMS_96, OPREG_8(96), OPREG_8(104), OPREG_8(112), OPREG_8(120)
 // The columns of a wgmma, and the numbers of the operands that follow its sums. The first is the count of sums too.
 #define OPREG_SHAPES(X) \
-  X(32, 16, 17, 18, 19, 20, 21) \
-  X(64, 32, 33, 34, 35, 36, 37) \
-  X(80, 40, 41, 42, 43, 44, 45) \
-  X(96, 48, 49, 50, 51, 52, 53) \
-  X(128, 64, 65, 66, 67, 68, 69) \
-  X(160, 80, 81, 82, 83, 84, 85) \
-  X(176, 88, 89, 90, 91, 92, 93) \
-  X(192, 96, 97, 98, 99, 100, 101) \
-  X(256, 128, 129, 130, 131, 132, 133)
+  X(32, 16, 17, 18, 19, 20, 21, 22) \
+  X(64, 32, 33, 34, 35, 36, 37, 38) \
+  X(80, 40, 41, 42, 43, 44, 45, 46) \
+  X(96, 48, 49, 50, 51, 52, 53, 54) \
+  X(128, 64, 65, 66, 67, 68, 69, 70) \
+  X(160, 80, 81, 82, 83, 84, 85, 86) \
+  X(176, 88, 89, 90, 91, 92, 93, 94) \
+  X(192, 96, 97, 98, 99, 100, 101, 102) \
+  X(256, 128, 129, 130, 131, 132, 133, 134)
 #define OPREG_WGMMA_OF(types, columns, count, adds, operands, ...)                                  \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;\n"                                \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types                        \
@@ -59,22 +59,23 @@ __device__ void wgmma_wait(float (&accumulator)[N]) {
   if constexpr (N == count && std::is_same_v<T, bfloat16>) OPREG_WGMMA_OF("bf16.bf16", columns, count, __VA_ARGS__);
 #define OPREG_IS_SHAPE(columns, count, ...) N == count ||
 
-// d (+)= a x b^T over 16 columns of T, both in shared memory. d is 64 x 2N.
-template <class T, int N>
+// d (+)= a x b, summed over 16 elements of T, with both in shared memory. d is 64 x 2N.
+template <class T, Major kMajor, int N>
 __device__ void wgmma_ss(float (&d)[N], uint64_t a, uint64_t b, int adds) {
   static_assert(sizeof(T) == 2 && (OPREG_SHAPES(OPREG_IS_SHAPE) false));
-#define OPREG_SS(columns, n0, n1, n2, ...) \
-  OPREG_WGMMA(columns, n0, "%" #n2, "%" #n0 ", %" #n1 ", adds, 1, 1, 0, 0", "l"(a), "l"(b), "r"(adds))
+#define OPREG_SS(columns, n0, n1, n2, n3, ...) \
+  OPREG_WGMMA(columns, n0, "%" #n2, "%" #n0 ", %" #n1 ", adds, 1, 1, 0, %" #n3, \
+              "l"(a), "l"(b), "r"(adds), "n"(int{kMajor}))
   OPREG_SHAPES(OPREG_SS)
 }
 
-// d (+)= a x b over 16 rows of b, with a in registers.
-template <class T, int N>
+// The same, with a in registers.
+template <class T, Major kMajor, int N>
 __device__ void wgmma_rs(float (&d)[N], const uint32_t* a, uint64_t b, int adds) {
   static_assert(sizeof(T) == 2 && (OPREG_SHAPES(OPREG_IS_SHAPE) false));
-#define OPREG_RS(columns, n0, n1, n2, n3, n4, n5)                                                               \
-  OPREG_WGMMA(columns, n0, "%" #n5, "{%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", adds, 1, 1, 1", \
-              "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds))
+#define OPREG_RS(columns, n0, n1, n2, n3, n4, n5, n6)                                                            \
+  OPREG_WGMMA(columns, n0, "%" #n5, "{%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", adds, 1, 1, %" #n6, \
+              "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(int{kMajor}))
   OPREG_SHAPES(OPREG_RS)
 }
 // clang-format on

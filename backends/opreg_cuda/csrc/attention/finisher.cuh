@@ -1,5 +1,5 @@
 // The kernel that follows the jobs. It combines the results of split keys, and spoils the sequences that named a missing block.
-// There is a block for each partial result, and those of one tile share its rows between them.
+// Each partial result has a block, and those of one tile share its rows between them.
 #pragma once
 
 #include "arch/launch.cuh"
@@ -7,12 +7,14 @@
 
 namespace opreg {
 
-constexpr int kFinisherThreads = 256;
+constexpr int kFinisherThreads = 512;
+constexpr int kFinishersPerSm = 2;
+constexpr int kMostPartialsEach = 4;  // of a block
 constexpr int kSplitsAtOnce = 4;  // that a thread reads
 
 // A team of lanes combines four elements of a row; the more splits, the larger it is.
 template <class T>
-__device__ void combine(const JobParams<T>& p, const Job& job) {
+__device__ void combine(const JobParams<T>& p, const Job job) {
   constexpr int kQuads = T::kValueSize / 4;
   int team = 1;
   while (team < 32 && team * kSplitsAtOnce < job.splits) team *= 2;
@@ -56,18 +58,25 @@ __device__ void spoil(const JobParams<T>& p, Sequence s) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kFinisherThreads) finish(const __grid_constant__ JobParams<T> p) {
+__global__ void __launch_bounds__(kFinisherThreads, kFinishersPerSm) finish(const __grid_constant__ JobParams<T> p) {
+  __shared__ Job jobs[kMostPartialsEach];  // without rows where the partial result is not in use
   admit_next_kernel();
   await_inputs();
   const bool has_missing_block = p.header->has_missing_block;
   if (blockIdx.x == 0 && threadIdx.x == 0) p.header->is_reset.lower();
-  if (blockIdx.x < p.capacity) {
-    PartialResult<T>& own = p.partials[blockIdx.x];
-    const Job job = own.job;
-    const bool is_in_use = own.is_in_use.is_raised();
-    __syncthreads();
-    if (is_in_use && threadIdx.x == 0) own.is_in_use.lower();
-    if (is_in_use && !(has_missing_block && p.lacks_a_block[job.sequence.index])) combine(p, job);
+  if (const int own = blockIdx.x + threadIdx.x * gridDim.x; threadIdx.x < kMostPartialsEach) {
+    Job job{};
+    if (own < p.capacity) {
+      job = p.partials[own].job;
+      if (!p.partials[own].is_in_use.is_raised()) job.rows = 0;
+      if (job.rows) p.partials[own].is_in_use.lower();
+    }
+    jobs[threadIdx.x] = job;
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (const Job& job : jobs) {
+    if (job.rows && !(has_missing_block && p.lacks_a_block[job.sequence.index])) combine(p, job);
   }
   for (int i = blockIdx.x; has_missing_block && i < p.sequences; i += gridDim.x) {
     if (p.lacks_a_block[i]) spoil(p, read_sequence(p, i));
@@ -76,7 +85,8 @@ __global__ void __launch_bounds__(kFinisherThreads) finish(const __grid_constant
 
 template <class T>
 void launch_finisher(const Device& device, const JobParams<T>& p) {
-  device.launch<finish<T>>(std::max(p.capacity, 1), kFinisherThreads, p);
+  const int blocks = std::max(kFinishersPerSm * device.count_sms(), ceil_div(p.capacity, kMostPartialsEach));
+  device.launch<finish<T>>(p.capacity ? blocks : 1, kFinisherThreads, p);
 }
 
 }  // namespace opreg

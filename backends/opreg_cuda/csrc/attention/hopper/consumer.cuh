@@ -6,7 +6,7 @@
 #pragma once
 
 #include "attention/hopper/queries.cuh"
-#include "attention/hopper/results.cuh"
+#include "attention/persistent/results.cuh"
 
 namespace opreg::hopper {
 
@@ -141,31 +141,31 @@ class Consumer {
 
   // While the scores' wgmma runs.
   __device__ void look_at_mask(const QueuedJob<T>& job, int step) {
-    is_masked_ = __any_sync(kAllLanes, job.mask.hides_any(job.mask.keys.first + step * T::kKeys));
+    is_masked_ = __any_sync(kAllLanes, job.mask.hides_any(job.first_key(step)));
   }
 
   __device__ void mask(const QueuedJob<T>& job, int step, Scores& scores) const {
-    job.mask.apply(p_, job, first_row_of_warp(), job.mask.keys.first + step * T::kKeys, scores);
+    job.mask.apply(p_, job, first_row_of_warp(), job.first_key(step), scores);
   }
 
   __device__ void issue_scores(Scores& scores) const {
     const uint64_t queries = queries_.descriptor();
-    const uint64_t keys = shared_.keys[step_].descriptor();
+    const uint64_t keys = shared_.keys[step_ % T::kStages].descriptor();
     wgmma_fence();
 #pragma unroll
     for (int at = 0; at < T::kKeyChannels; at += 16) {
-      wgmma_ss<Operand>(scores, queries + T::QueryTile::column_offset(at), keys + T::KeyTile::column_offset(at), at > 0);
+      wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(at), keys + T::KeyTile::column_offset(at), at > 0);
     }
     wgmma_commit();
   }
 
   __device__ void issue_values(Accumulator& accumulator, const uint32_t* weights, uint32_t step, bool adds) const {
-    const uint64_t values = shared_.values[step].descriptor();
+    const uint64_t values = shared_.values[step % T::kStages].descriptor();
     shared_.value_pipeline.await_full(step);
     wgmma_fence();
 #pragma unroll
     for (int key = 0; key < T::kKeys; key += 16) {
-      wgmma_rs<Operand>(accumulator, weights + key / 4, values + T::ValueTile::row_offset(key), adds || key > 0);
+      wgmma_rs<Operand, kNMajor>(accumulator, weights + key / 4, values + T::ValueTile::row_offset(key), adds || key > 0);
     }
     wgmma_commit();
   }

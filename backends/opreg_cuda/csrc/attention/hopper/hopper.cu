@@ -1,11 +1,5 @@
 // Builds Hopper's kernel for the traits that hopper.py gives as macros.
-#define TUNE_REGS OPREG_TUNE_REGS
-#define TUNE_NARROW (OPREG_TUNE_NARROW * .01f)
-#define TUNE_GANG OPREG_TUNE_GANG
-#define TUNE_BOX OPREG_TUNE_BOX
-#define TUNE_ATONCE OPREG_TUNE_ATONCE
-#define TUNE_FENCE OPREG_TUNE_FENCE
-#define TUNE_POLY OPREG_TUNE_POLY
+#include "tune.h"
 
 #include "attention/hopper/kernel.cuh"
 

@@ -12,46 +12,24 @@ namespace opreg::hopper {
 template <class T>
 using Loader = std::conditional_t<T::kUsesTma, TmaLoader<T>, CopyLoader<T>>;
 
-// The first warp draws a job when it has requested all of the one before, so none is hoarded.
 template <class T>
-__device__ void produce(const Batch<T>& p, const typename Loader<T>::Maps& maps, Shared<T>& shared, int warp) {
-  Loader<T> loader(p, maps, shared);
-  Scheduler<T> scheduler(p, shared.jobs);
-  if (warp == 0) scheduler.plan(shared.surveys);
-  for (uint32_t n = 0;; ++n) {
-    if (warp == 0) scheduler.publish(n);
-    if (shared.jobs.await_rows(n) == 0) return loader.finish();
-    loader.load(shared.jobs[n]);
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(32 * T::kWarps, 1)
     attend(const __grid_constant__ Batch<T> p, const __grid_constant__ typename Loader<T>::Maps maps,
            const __grid_constant__ CapPolynomial polynomial) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
-  const int warp = uniform(threadIdx.x / 32);
   admit_next_kernel();
-  if (threadIdx.x == kThreads - 1) {
+  if (threadIdx.x == blockDim.x - 1) {
     maps.prefetch();
     shared.init(Loader<T>::kArrivals);
   }
-  await_inputs();
-  if (blockIdx.x == 0) {
-    p.clear_missing_blocks();
-    if (threadIdx.x < 2) p.header->counters[threadIdx.x] = 0;
-  }
-  const Survey survey = Survey::take(p);
-  if (threadIdx.x % 32 == 0) shared.surveys[warp] = survey;
-  __syncthreads();
-  if (blockIdx.x == 0 && threadIdx.x == kThreads - 1) p.header->is_reset.raise();
+  start_block(p, shared.surveys);
 
-  if (warp < 4) {
-    shrink_registers<T::kProducerRegisters>();
-    if (warp < Loader<T>::kWarps) produce(p, maps, shared, warp);
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    produce(p, shared.surveys, shared.jobs, Loader<T>(p, maps, shared));
   } else {
     grow_registers<T::kConsumerRegisters>();
-    Consumer<T>(p, polynomial, shared, warp / 4 - 1).run();
+    Consumer<T>(p, polynomial, shared, warpgroup - 1).run();
   }
 }
 
@@ -63,7 +41,7 @@ void launch(const Arguments& arguments) {
   if (p.is_empty()) return;
   const typename Loader<T>::Maps maps(p);
   const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
-  device.launch<attend<T>, sizeof(Shared<T>)>(blocks, kThreads, p, maps, polynomial);
+  device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, maps, polynomial);
   launch_finisher<T>(device, p);
 }
 

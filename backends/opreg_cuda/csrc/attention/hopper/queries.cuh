@@ -25,19 +25,14 @@ class Queries {
 
   // Waits for them, and sets what q.k is multiplied by in this thread's two rows of the scores.
   __device__ void await(const Job& job, float (&scale)[2]) const {
-    float common = p_.scale;
-    if (T::kQuantised) common = scale_of(p_, job.kv_head);
     cp_async_wait<0>();
-    scale[0] = common;
-    scale[1] = common;
-    if constexpr (!std::is_same_v<Element, typename T::Operand>) {
-      const float own = to_float16();
+    if constexpr (std::is_same_v<Element, typename T::Operand>) {
+      scale[0] = row_scale(p_, job.kv_head);
+      scale[1] = scale[0];
+    } else {
+      const float own = row_scale(p_, job.kv_head, to_float16());
 #pragma unroll
-      for (int r = 0; r < 2; ++r) scale[r] *= __shfl_sync(kAllLanes, own, 2 * (threadIdx.x % 32 / 4 + 8 * r));
-    }
-#pragma unroll
-    for (float& own : scale) {
-      if (T::kQuantised && own == 0) own = FLT_TRUE_MIN;  // so that a masked -inf stays -inf
+      for (int r = 0; r < 2; ++r) scale[r] = __shfl_sync(kAllLanes, own, 2 * (threadIdx.x % 32 / 4 + 8 * r));
     }
     fence_async_proxy();
   }
@@ -55,24 +50,20 @@ class Queries {
     }
   }
 
-  // From bfloat16, in place. A power of two brings the row's largest element to the top of float16's range, so all
-  // within 2^-31 of it stay exact. Returns the power of two that undoes this.
+  // In place. Returns the power of two by which this lane's row was divided.
   __device__ float to_float16() const {
-    using Eight = Vector<bfloat16, 8>;
-    uint32_t largest = 0;  // two magnitudes, as bits
-    for_own_vectors([&](int, uint4* at) {
-      const Eight vector = Eight::load(reinterpret_cast<bfloat16*>(at));
-      for (uint32_t word : vector.words) largest = __vmaxu2(largest, word & 0x7fff7fff);
+    RowExponent exponent;
+    for_own_vectors([&](int, const uint4* at) {
+      const uint4 words = *at;
+      for (uint32_t word : {words.x, words.y, words.z, words.w}) exponent.include(word);
     });
-    largest = __vmaxu2(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    const uint32_t exponent = max(max(largest >> 16, largest & 0xffff) >> 7, 15u) - 14;  // biased
-    const float factor = __uint_as_float((2 * 127 - exponent) << 23);
+    exponent.settle<2>();
     for_own_vectors([&](int, uint4* at) {
-      const Eight vector = Eight::load(reinterpret_cast<bfloat16*>(at));
-      const auto pair = [&](int i) { return pack<float16>(vector[2 * i] * factor, vector[2 * i + 1] * factor); };
-      *at = {pair(0), pair(1), pair(2), pair(3)};
+      const uint4 words = *at;
+      const auto narrowed = [&](uint32_t word) { return exponent.to_float16(word); };
+      *at = {narrowed(words.x), narrowed(words.y), narrowed(words.z), narrowed(words.w)};
     });
-    return __uint_as_float(exponent << 23);
+    return exponent.power();
   }
 
   const Batch<T>& p_;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/tensor_map.cuh"
-#include "attention/hopper/scheduler.cuh"
+#include "attention/hopper/shared.cuh"
 
 namespace opreg::hopper {
 
@@ -44,14 +44,14 @@ class TmaLoader {
   static constexpr int kBoxKeys = T::kPaged || !TUNE_BOX ? kChunkKeys : T::kKeys;
 
   template <bool kValues, class Tile>
-  __device__ void load(const QueuedJob<T>& job, Pipeline<T::kStages>& pipeline, Tiles<T, Tile>& tiles) {
+  __device__ void load(const QueuedJob<T>& job, Pipeline<T::kStages>& pipeline, Tile* tiles) {
     const Sequence s = job.sequence;
     const int head = job.kv_head;
     const int lane = threadIdx.x % 32;
     const bool has_box = lane < T::kKeys / kBoxKeys;
     const int last = job.mask.keys.last;
     const KeyRange seen = p_.mask().keys_of_all(s);
-    int first = job.mask.keys.first + lane * kBoxKeys;
+    int first = job.first_key(0) + lane * kBoxKeys;
     TableEntry entry;
     if (has_box && first <= last) entry.read(p_, s, first);
 #pragma unroll 1
@@ -69,7 +69,7 @@ class TmaLoader {
       const auto request = [&](const CUtensorMap& map, int to_row, int from_row, int from_block) {
 #pragma unroll
         for (int panel = 0; panel < Tile::kPanels; ++panel) {  // kNoBlock gives zeros
-          tma_load(tiles[step_].vectors[panel][to_row], map, 64 * panel, from_row, head, from_block, full);
+          tma_load(tiles[step_ % T::kStages].vectors[panel][to_row], map, 64 * panel, from_row, head, from_block, full);
         }
       };
       // A key that no query sees is masked, but such a value must be 0, since 0 x NaN is NaN. Rows past the end of the

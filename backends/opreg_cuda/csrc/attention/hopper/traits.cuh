@@ -3,16 +3,18 @@
 #pragma once
 
 #include "arch/wgmma.cuh"
-#include "attention/paged_kv.cuh"
+#include "attention/persistent/float16_rows.cuh"
+#include "attention/persistent/key_lookup.cuh"
+#include "attention/persistent/tile_copier.cuh"
 
 namespace opreg::hopper {
+
+using namespace persistent;
 
 constexpr int kConsumers = 2;      // warpgroups
 constexpr int kConsumerRows = 64;  // of one wgmma
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kConsumerWarps = kConsumerThreads / 32;
-constexpr int kThreads = kWarpgroupThreads + kConsumerThreads;
-constexpr int kWarps = kThreads / 32;
 
 // The narrowest wgmma that has at least so many columns.
 constexpr int wgmma_columns(int least) {
@@ -25,25 +27,29 @@ constexpr int wgmma_columns(int least) {
 template <class Base, int kKeys_, int kStages_, int kStagedSteps_, bool kUsesTma_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
+  static constexpr int kWarps = 4 + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
   static constexpr int kStages = kStages_;            // steps whose keys and values fit in shared memory
   static constexpr int kStagedSteps = kStagedSteps_;  // that are on their way as float8 besides
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
+  static constexpr int kQueuedJobs = 16;
 
-  // What wgmma multiplies. float8 widens to float16 in one instruction for two elements, and to bfloat16 in four.
-  using Operand = std::conditional_t<Base::kQuantised, float16, typename Base::Element>;
+  using Operand = OperandOf<Base>;
   static constexpr int kKeyChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
   static constexpr int kValueChannels = wgmma_columns(Base::kValueSize);
 
   using QueryTile = SwizzledTile<kConsumerRows, kKeyChannels>;
   using KeyTile = SwizzledTile<kKeys, kKeyChannels>;
   using ValueTile = SwizzledTile<kKeys, kValueChannels>;
+  using KeyCopier = TileCopier<typename Base::Stored, kKeys, kKeyChannels>;
+  using ValueCopier = TileCopier<typename Base::Stored, kKeys, Base::kValueSize>;
 
   static constexpr int kProducerRegisters = TUNE_REGS;
   static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
+  static_assert(kStages + kStagedSteps + 4 < kQueuedJobs);
   static_assert(!kUsesTma || !(Base::kQuantised || kHasTokenMasks));
 };
 

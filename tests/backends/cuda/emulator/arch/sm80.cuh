@@ -26,6 +26,11 @@ T* computed_now(T* address) {
   return address;
 }
 
+template <class T>
+void store_if(bool stores, T* to, Vector<T, 4> vector) {
+  if (stores) vector.store(to);
+}
+
 inline void prefetch(const void*) {}
 
 // A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.

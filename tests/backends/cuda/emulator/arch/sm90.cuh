@@ -16,6 +16,10 @@ struct Mbarrier {
   void init(int count) { *this = {static_cast<uint8_t>(count), static_cast<uint8_t>(count), 0, 0}; }
   void arrive() { arrive_and_expect(0); }
 
+  void arrive_if(bool arrives) {
+    if (arrives) arrive();
+  }
+
   void arrive_and_expect(int more) {
     if (missing-- == 0) throw std::logic_error("too many arrivals");
     receive(-more);
@@ -34,8 +38,10 @@ struct Mbarrier {
     ++phase;
   }
 
+  bool has_completed(uint32_t wanted) const { return (phase ^ wanted) % 2; }
+
   void await(uint32_t wanted) {
-    emulator::wait_until([&] { return (phase ^ wanted) % 2; });
+    emulator::wait_until([&] { return has_completed(wanted); });
     for (const PendingCopy& copy : std::exchange(copies()[this], {})) *copy.to = copy.data;
   }
 
@@ -44,6 +50,11 @@ struct Mbarrier {
     return pending;
   }
 };
+
+inline void stmatrix(void* row, const uint32_t (&from)[4]) {
+  void* const* rows = emulator::exchange(row) + threadIdx.x % 32 / 4;
+  for (int matrix = 0; matrix < 4; ++matrix) static_cast<uint32_t*>(rows[8 * matrix])[threadIdx.x % 4] = from[matrix];
+}
 
 // What `tensor_map` keeps in a CUtensorMap. Strides are in bytes.
 struct TensorDescription {

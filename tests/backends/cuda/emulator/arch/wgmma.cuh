@@ -37,13 +37,14 @@ float element_at(uint64_t descriptor, int row, int column) {
 }
 
 // Lane 4g + t of a warp holds its rows g and g + 8: of every 8 columns, number 2t and 2t + 1.
-template <int N, class Right>
-void multiply(float (&d)[N], const std::array<float, 32>& rows, int adds, Right right) {
+template <class T, Major kMajor, int N>
+void multiply(float (&d)[N], const std::array<float, 32>& rows, uint64_t b, int adds) {
   for (int i = 0; i < N; i += 1 + 2 * (i % 2)) {
     float upper = adds ? d[i] : 0;
     float lower = adds ? d[i + 2] : 0;
     for (int k = 0; k < 16; ++k) {
-      const float factor = right(k, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const float factor = kMajor == kKMajor ? element_at<T>(b, column, k) : element_at<T>(b, k, column);
       upper += rows[k] * factor;
       lower += rows[16 + k] * factor;
     }
@@ -52,24 +53,22 @@ void multiply(float (&d)[N], const std::array<float, 32>& rows, int adds, Right 
   }
 }
 
-template <class T, int N>
+template <class T, Major kMajor, int N>
 void wgmma_ss(float (&d)[N], uint64_t a, uint64_t b, int adds) {
   uncommitted_products[threadIdx.x].push_back([=, &d] {
     const int row = threadIdx.x % kWarpgroupThreads / 32 * 16 + threadIdx.x % 32 / 4;
     std::array<float, 32> rows;
     for (int i = 0; i < 32; ++i) rows[i] = element_at<T>(a, row + i / 16 * 8, i % 16);
-    multiply(d, rows, adds, [&](int k, int column) { return element_at<T>(b, column, k); });
+    multiply<T, kMajor>(d, rows, b, adds);
   });
 }
 
-template <class T, int N>
+template <class T, Major kMajor, int N>
 void wgmma_rs(float (&d)[N], const uint32_t* a, uint64_t b, int adds) {
   const auto* quad = emulator::exchange(Vector<T, 8>{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
   std::array<float, 32> rows;
   for (int i = 0; i < 32; ++i) rows[i] = quad[i % 8 / 2][i % 16 / 8 * 4 + i / 16 * 2 + i % 2];
-  uncommitted_products[threadIdx.x].push_back([=, &d] {
-    multiply(d, rows, adds, [&](int k, int column) { return element_at<T>(b, k, column); });
-  });
+  uncommitted_products[threadIdx.x].push_back([=, &d] { multiply<T, kMajor>(d, rows, b, adds); });
 }
 
 }  // namespace opreg

@@ -3,7 +3,7 @@
 
 #include "attention/job.cuh"
 
-namespace opreg::hopper {
+namespace opreg::persistent {
 
 // What a thread holds of one row: number r of its two. `sums` start at `first_channel`.
 template <class T, int N>
@@ -32,19 +32,14 @@ struct RowSums {
     const int token = p.token_of(job, real_row);
     const float factor = finish_row(p, job.sequence, token, p.head_of(job, real_row), max, sum, stores_lse);
     Element* to = p.row_of(p.out, job, real_row) + first_channel + t % 2 * 8 + t / 2 * 4;
-    Vector<Element, 4> quads[ceil_div(kChannels, 16)];
 #pragma unroll
     for (int j = 0; 16 * j < kChannels; ++j) {
       const float* own = sums + 8 * j + 2 * r;
       const uint32_t near = pack<Element>(own[0] * factor, own[1] * factor);
       const uint32_t far = pack<Element>(own[4] * factor, own[5] * factor);
       const uint32_t other = __shfl_xor_sync(kAllLanes, t % 2 ? near : far, 1);
-      quads[j] = {t % 2 ? other : near, t % 2 ? far : other};
-    }
-    if (row >= job.rows) return;
-#pragma unroll
-    for (int j = 0; 16 * j < kChannels; ++j) {
-      if (16 * j + 8 < kChannels || t % 2 == 0) quads[j].store(to + 16 * j);
+      const Vector<Element, 4> quad{{t % 2 ? other : near, t % 2 ? far : other}};
+      store_if(row < job.rows && (16 * j + 8 < kChannels || t % 2 == 0), to + 16 * j, quad);
     }
   }
 
@@ -57,4 +52,4 @@ struct RowSums {
   }
 };
 
-}  // namespace opreg::hopper
+}  // namespace opreg::persistent

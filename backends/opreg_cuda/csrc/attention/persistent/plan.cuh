@@ -8,7 +8,7 @@
 
 #include "attention/job.cuh"
 
-namespace opreg::hopper {
+namespace opreg::persistent {
 
 constexpr int kMostDraftTokens = 16;
 constexpr int kPartialsPerBlock = 4;  // in the workspace
@@ -63,6 +63,7 @@ struct Batch : JobParams<T> {
 
 // The work of some sequences.
 struct Survey {
+  int decodes;
   int decode_steps;     // of one tile of each
   int decode_rows;      // the most
   int tiles;            // the rest is of the prefills
@@ -75,6 +76,7 @@ struct Survey {
   __device__ void add(const Batch<T>& p, const Sequence& s) {
     has_invalid_bounds |= !s.has_valid_bounds;
     if (const int own = p.decode_steps(s)) {
+      ++decodes;
       decode_steps += own;
       decode_rows = max(decode_rows, s.queries * p.group);
     } else if (const int count = p.prefill_tiles(s)) {
@@ -86,7 +88,8 @@ struct Survey {
   }
 
   __device__ Survey of_all_lanes() const {
-    return {__reduce_add_sync(kAllLanes, decode_steps),
+    return {__reduce_add_sync(kAllLanes, decodes),
+            __reduce_add_sync(kAllLanes, decode_steps),
             __reduce_max_sync(kAllLanes, decode_rows),
             __reduce_add_sync(kAllLanes, tiles),
             __reduce_max_sync(kAllLanes, longest),
@@ -123,8 +126,14 @@ struct DecodePlan {
     const int left_over = most_workers % (p.key.count * p.decode_tiles);
     const int heads = all.tiles == 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
     const int columns = heads * p.decode_tiles;
-    const int steps = all.decode_steps * (heads == 1 ? p.key.count : 1);
-    const int interval = max(ceil_div(steps, max(most_workers / columns, 1)), is_narrow<T>(all) ? 1 : 2);
+    const int passes = heads == 1 ? p.key.count : 1;
+    const int steps = all.decode_steps * passes;
+    const int partial_cost = is_narrow<T>(all) ? 1 : 2;  // steps
+    int interval = max(ceil_div(steps, max(most_workers / columns, 1)), partial_cost);
+    // Where all tiles are as long, as under a window, a slightly longer interval may split none.
+    const int length = all.decode_steps / all.decodes;
+    const int aligned = ceil_div(interval, length) * length;
+    if (length * all.decodes == all.decode_steps && aligned <= interval + 2 * partial_cost) interval = aligned;
     return {ceil_div(steps, interval) * columns, heads, interval, steps};
   }
 
@@ -193,4 +202,4 @@ struct Plan {
   }
 };
 
-}  // namespace opreg::hopper
+}  // namespace opreg::persistent

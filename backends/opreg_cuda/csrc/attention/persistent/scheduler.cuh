@@ -2,9 +2,10 @@
 // later ones from a counter: first of its own kind of sequence, then of the other.
 #pragma once
 
-#include "attention/hopper/shared.cuh"
+#include "attention/persistent/plan.cuh"
+#include "attention/persistent/queue.cuh"
 
-namespace opreg::hopper {
+namespace opreg::persistent {
 
 constexpr int kSectionBytes = 20 << 20;  // of keys and values that stay in L2 together
 
@@ -149,10 +150,10 @@ class Scheduler {
  public:
   __device__ Scheduler(const Batch<T>& p, JobQueue<T>& queue) : p_(p), queue_(queue) {}
 
-  __device__ void plan(const Survey (&surveys)[kWarps]) {
+  __device__ void plan(const Survey (&surveys)[T::kWarps]) {
     const Batch<T>& p = p_;
     const int lane = threadIdx.x % 32;
-    Survey own = lane < kWarps ? surveys[lane] : Survey{};
+    Survey own = lane < T::kWarps ? surveys[lane] : Survey{};
     is_valid_ = !__any_sync(kAllLanes, own.has_invalid_bounds);
     if (!is_valid_) {
       own = {};
@@ -215,11 +216,4 @@ class Scheduler {
   bool has_drawn_ = false, has_turned_ = false, is_reset_ = false;
 };
 
-// A loader's way to say so. It is rare, so it can wait for the first block to have cleared the flags.
-template <class T>
-__device__ void report_missing_block(const Batch<T>& p, const Sequence& s) {
-  p.header->is_reset.await();
-  p.report_missing_block(s);
-}
-
-}  // namespace opreg::hopper
+}  // namespace opreg::persistent

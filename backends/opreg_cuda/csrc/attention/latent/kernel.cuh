@@ -1,0 +1,45 @@
+// DeepSeek's latent attention (MLA) on Hopper: a row of the cache is a key, and its first channels are the value too.
+//
+// A tile of 64 rows has an accumulator that fills the registers of two warpgroups, and queries that would take a third
+// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps the
+// queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of the values.
+// While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
+#pragma once
+
+#include "attention/finisher.cuh"
+#include "attention/latent/adder.cuh"
+#include "attention/latent/loader.cuh"
+#include "attention/latent/scorer.cuh"
+
+namespace opreg::latent {
+
+template <class T>
+__global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p) {
+  Shared<T>& shared = dynamic_shared<Shared<T>>();
+  admit_next_kernel();
+  if (threadIdx.x == blockDim.x - 1) shared.init();
+  start_block<T>(p, shared.surveys);
+
+  const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
+  if (warpgroup == 0) {
+    produce<T>(p, shared.surveys, shared.jobs, Loader<T>(p, shared));
+  } else if (warpgroup == 1) {
+    grow_registers<T::kScorerRegisters>();
+    Scorer<T>(p, shared).run();
+  } else {
+    grow_registers<T::kAdderRegisters>();
+    Adder<T>(p, shared, warpgroup - 2).run();
+  }
+}
+
+template <class T>
+void launch(const Arguments& arguments) {
+  const Device device(arguments.query);
+  const int blocks = device.count_sms();
+  const LatentBatch<T> p(arguments, blocks);
+  if (p.is_empty()) return;
+  device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p);
+  launch_finisher<T>(device, p);
+}
+
+}  // namespace opreg::latent
