@@ -9,16 +9,16 @@ from opreg_native import masked_attention
 
 SOURCE = "attention/latent/latent.cu"
 ROWS = 64  # of a tile
-VALUE_SIZES = (256, 384, 512)
+VALUE_SIZES = (256, 512)
 MOST_ROTARY_CHANNELS = 64
-TUNE = {"tune_regs": 32, "tune_adder": 144, "tune_signal": 4, "tune_prefetch": 1}
+TUNE = {"tune_early": 2, "tune_signal": 4, "tune_prefetch": 1}
 
 
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
     rotary = extent.head_size - extent.value_size
     if extent.value_size not in VALUE_SIZES or not 0 < rotary <= MOST_ROTARY_CHANNELS:
-        return f"takes values of {', '.join(map(str, VALUE_SIZES))} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
+        return f"takes values of {' or '.join(map(str, VALUE_SIZES))} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
     return hopper.declines_persistent(call, extent) or jobs.declines(call, largest_head=extent.head_size)
 
 

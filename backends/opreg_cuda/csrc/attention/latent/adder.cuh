@@ -9,9 +9,7 @@ namespace opreg::latent {
 template <class T>
 class Adder {
   static constexpr int kChannels = T::kValueSize / kAdders;
-  // ptxas takes no wgmma whose sums exceed the registers that a thread starts with, so a wide one goes in halves.
-  static constexpr int kParts = kChannels > 192 ? 2 : 1;
-  static constexpr int kPartChannels = kChannels / kParts;
+  static constexpr int kParts = kChannels / kFrontChannels;  // each has a wgmma of its own
   using Accumulator = float[kChannels / 2];
 
  public:
@@ -21,7 +19,8 @@ class Adder {
   __device__ void run() {
     for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) {
       await_scored(tile_);  // the queries
-      shared_.pipeline.release(tile_++);
+      shared_.front_pipeline.release(tile_);
+      shared_.back_pipeline.release(tile_++);
       Accumulator accumulator = {};
 #pragma unroll 1
       for (int left = uniform(shared_.jobs[n].steps); left > 0; --left) add_step(accumulator);
@@ -45,22 +44,31 @@ class Adder {
 #pragma unroll
       for (int j = 0; j < kChannels / 2; ++j) accumulator[j] *= rescale[j / 2 % 2];
     }
-    const uint64_t weights = shared_[tile_].descriptor() + T::Tile::column_offset(T::kValueSize);
-    const uint64_t values = shared_[values_tile].descriptor() + first_channel_ / 64 * T::Tile::column_offset(64);
+    const uint64_t weights = shared_.back(tile_).descriptor() + T::Back::column_offset(T::kWeightsAt);
+    const auto part = [&](int i) -> auto& { return *reinterpret_cast<float (*)[kFrontChannels / 2]>(accumulator + i * kFrontChannels / 2); };
     wgmma_fence();
 #pragma unroll
-    for (int key = 0; key < T::kKeys; key += 16) {
+    for (int i = 0; i < kParts; ++i) {
+      const int channel = first_channel_ + i * kFrontChannels;
+      const uint64_t in_back = shared_.back(values_tile).descriptor() + (channel - kFrontChannels) / 64 * T::Back::column_offset(64);
+      const uint64_t values = i == 0 && channel == 0 ? shared_.front(values_tile).descriptor() : in_back;
 #pragma unroll
-      for (int channel = 0; channel < kChannels; channel += kPartChannels) {
-        auto& part = *reinterpret_cast<float (*)[kPartChannels / 2]>(accumulator + channel / 2);
-        const uint64_t own_values = values + T::Tile::row_offset(key) + T::Tile::column_offset(channel);
-        wgmma_ss<typename T::Operand, kNMajor>(part, weights + key / 8, own_values, true);
+      for (int key = 0; key < T::kKeys; key += 16) {
+        wgmma_ss<typename T::Operand, kNMajor>(part(i), weights + key / 8, values + T::Back::row_offset(key), true);
       }
+      wgmma_commit();
     }
-    wgmma_commit();
-    wgmma_wait<0>(accumulator);
-    if (p_.has_own_values) shared_.pipeline.release(tile_++);
-    shared_.pipeline.release(tile_++);
+    wgmma_wait<kParts - 1>(part(0));
+    release(shared_.front_pipeline);
+    wgmma_wait<0>(part(kParts - 1));
+    release(shared_.back_pipeline);
+    tile_ = values_tile + 1;
+  }
+
+  template <int kStages>
+  __device__ void release(Pipeline<kStages>& pipeline) const {
+    pipeline.release(tile_);
+    if (p_.has_own_values) pipeline.release(tile_ + 1);
   }
 
   const LatentBatch<T>& p_;

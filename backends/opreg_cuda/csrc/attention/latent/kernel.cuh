@@ -1,8 +1,8 @@
 // DeepSeek's latent attention (MLA) on Hopper: a row of the cache is a key, and its first channels are the value too.
 //
 // A tile of 64 rows has an accumulator that fills the registers of two warpgroups, and queries that would take a third
-// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps the
-// queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of the values.
+// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps most
+// of the queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of the values.
 // While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
 #pragma once
 

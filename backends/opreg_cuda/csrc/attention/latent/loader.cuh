@@ -14,8 +14,8 @@ class Loader {
   __device__ Loader(const LatentBatch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
 
   __device__ void load(const QueuedJob<T>& job) {
-    KeyLookup<T> keys(p_, job, KeyCopier::own_row());
-    widen_all();
+    KeyLookup<T> keys(p_, job, FrontCopier<Stored>::own_row());
+    widen();
     load_queries(job);
 #pragma unroll 1
     for (int left = uniform(job.steps); left > 0; --left) {
@@ -31,14 +31,17 @@ class Loader {
   }
 
   __device__ void finish() {
-    widen_all();
+    widen();
     cp_async_commit();
     cp_async_wait<0>();
   }
 
  private:
   using Stored = typename T::Stored;
-  using KeyCopier = typename T::KeyCopier;
+  template <class Element>
+  using FrontCopier = typename T::template Copier<Element, kFrontChannels>;
+  template <class Element>
+  using BackCopier = typename T::template Copier<Element, T::kBackChannels>;
 
   // Two lanes have each row.
   __device__ static void prefetch_to_l2(const Stored* row) {
@@ -51,54 +54,62 @@ class Loader {
   }
 
   __device__ void load_queries(const Job& job) {
-    using Copier = TileCopier<typename T::Element, T::kRows, T::kChannels>;
-    const auto* row = Copier::own_row() < job.rows ? p_.row_of(p_.query, job, Copier::own_row()) : nullptr;
-    copy<Copier>(row, T::kHeadSize);
+    const int row = FrontCopier<typename T::Element>::own_row();
+    copy(row < job.rows ? p_.row_of(p_.query, job, row) : nullptr, T::kHeadSize);
+  }
+
+  // Which channels of the back a row of `size` has.
+  __device__ static auto is_in_back(int size) {
+    return [=](int channel) { return channel < T::kWeightsAt || channel < size - kFrontChannels; };
+  }
+
+  template <class Element>
+  __device__ static const Element* back_of(const Element* row) {
+    return row ? row + kFrontChannels : nullptr;
+  }
+
+  template <class Element>
+  __device__ void copy(const Element* row, int size) {
+    shared_.back_pipeline.await_empty(tile_);
+    BackCopier<Element>::copy(back_of(row), is_in_back(size), shared_.back(tile_));
+    shared_.back_pipeline.full[tile_ % T::kStages].arrive_after_copies();
+    shared_.front_pipeline.await_empty(tile_);
+    FrontCopier<Element>::copy(row, [](int) { return true; }, shared_.front(tile_));
+    shared_.front_pipeline.full[tile_++ % kFrontStages].arrive_after_copies();
   }
 
   __device__ void request(const Stored* row, int size) {
     if constexpr (T::kQuantised) {
-      if (staged_ == T::kStagedSteps) widen<T::kStagedSteps - 1>();
-      KeyCopier::stage(row, channels_below(size), shared_.staging.tiles[(tile_ + staged_++) % T::kStagedSteps]);
+      widen();
+      BackCopier<Stored>::stage(back_of(row), is_in_back(size), shared_.staging.back);
+      FrontCopier<Stored>::stage(row, [](int) { return true; }, shared_.staging.front);
       cp_async_commit();
+      has_staged_ = true;
     } else {
-      copy<KeyCopier>(row, size);
+      copy(row, size);
     }
   }
 
-  __device__ static auto channels_below(int size) {
-    return [=](int channel) { return channel < T::kValueSize || channel < size; };
-  }
-
-  template <class Copier, class Element>
-  __device__ void copy(const Element* row, int size) {
-    shared_.pipeline.await_empty(tile_);
-    Copier::copy(row, channels_below(size), shared_[tile_]);
-    shared_.pipeline.full[tile_++ % T::kStages].arrive_after_copies();
-  }
-
-  // The oldest staged tile, after which at least kLater were requested.
-  template <int kLater>
+  // Empties the staging area.
   __device__ void widen() {
-    cp_async_wait<kLater>();
-    shared_.pipeline.await_empty(tile_);
-    KeyCopier::widen(shared_.staging.tiles[tile_ % T::kStagedSteps], shared_[tile_]);
-    if (TUNE_FENCE) fence_async_proxy();
-    shared_.pipeline.full[tile_++ % T::kStages].arrive();
-    --staged_;
-  }
-
-  __device__ void widen_all() {
     if constexpr (T::kQuantised) {
-#pragma unroll 1
-      while (staged_ > 0) widen<0>();
+      if (!has_staged_) return;
+      has_staged_ = false;
+      cp_async_wait<0>();
+      shared_.front_pipeline.await_empty(tile_);
+      FrontCopier<Stored>::widen(shared_.staging.front, shared_.front(tile_));
+      shared_.back_pipeline.await_empty(tile_);
+      BackCopier<Stored>::widen(shared_.staging.back, shared_.back(tile_));
+      fence_async_proxy();
+      shared_.back_pipeline.full[tile_ % T::kStages].arrive();
+      shared_.front_pipeline.full[tile_++ % kFrontStages].arrive();
     }
   }
 
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
   uint32_t tile_ = 0;  // the next to enter the ring, through all of the block's jobs
-  int staged_ = 0;
+  bool has_staged_ = false;
 };
 
 }  // namespace opreg::latent

@@ -12,8 +12,10 @@ class Scorer {
   using Operand = typename T::Operand;
   using Softmax = TileSoftmax<T, T::kKeys>;
   using Scores = typename Softmax::Scores;
-  static constexpr int kFragments = T::kValueSize / 16;  // of the queries, in registers
-  static constexpr int kRotaryFragments = T::kChannels / 16 - kFragments;
+  // Fragments have 16 channels.
+  static constexpr int kFragments = T::kChannels / 16;
+  static constexpr int kHeld = T::kHeldChannels / 16;
+  static constexpr int kInFront = kFrontChannels / 16;
 
  public:
   __device__ Scorer(const LatentBatch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
@@ -30,7 +32,6 @@ class Scorer {
     bool owes = false;  // the tile before is weighed, and not yet handed over
     for (int i = 0, steps = uniform(job.steps); i < steps; ++i) {
       Scores scores;
-      shared_.pipeline.await_full(tile_);
       issue_scores(scores, owes);
       const bool is_masked = __any_sync(kAllLanes, job.mask.hides_any(job.first_key(i)));
       wgmma_wait<0>(scores);
@@ -49,13 +50,18 @@ class Scorer {
       }
       fence_async_proxy();
       // If the next keys are here, their wgmma goes first, so that the adders' runs during the next softmax.
-      owes = TUNE_SIGNAL && i < steps - 1 && !p_.has_own_values && __all_sync(kAllLanes, shared_.pipeline.is_full(tile_ + 1));
+      owes = TUNE_SIGNAL && i < steps - 1 && !p_.has_own_values && __all_sync(kAllLanes, shared_.back_pipeline.is_full(tile_ + 1));
       if (!owes) hand_over(tile_);
       ++tile_;
       if (!p_.has_own_values) continue;
-      shared_.pipeline.await_full(tile_);
+      await_tile();
       hand_over(tile_++);
     }
+  }
+
+  __device__ void await_tile() const {
+    shared_.back_pipeline.await_full(tile_);
+    shared_.front_pipeline.await_full(tile_);
   }
 
   __device__ void hand_over(uint32_t tile) const {
@@ -65,35 +71,33 @@ class Scorer {
 
   // A fragment's words are of the thread's first and second row in turn.
   __device__ void take_queries(const Job& job) {
-    uint32_t rotary[kRotaryFragments][4];
-    const auto for_fragments = [&](auto visit) {
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) visit(f, queries_[f]);
-#pragma unroll
-      for (int f = 0; f < kRotaryFragments; ++f) visit(kFragments + f, rotary[f]);
+    constexpr bool kNarrows = !std::is_same_v<typename T::Element, Operand>;
+    const auto read = [&](int f, uint32_t (&words)[4]) {
+      ldmatrix(words, f < kInFront ? fragment_row(shared_.front(tile_), f) : fragment_row(shared_.back(tile_), f - kInFront));
     };
-    shared_.pipeline.await_full(tile_);
-    for_fragments([&](int f, uint32_t (&words)[4]) { ldmatrix(words, fragment_row(shared_[tile_], f)); });
+    await_tile();
+    RowExponent exponents[2];
+    if constexpr (kNarrows) {
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      if constexpr (std::is_same_v<typename T::Element, Operand>) {
-        scale_[r] = row_scale(p_, job.kv_head);
-      } else {
-        RowExponent exponent;
-        for_fragments([&](int, uint32_t (&words)[4]) {
-          exponent.include(words[r]);
-          exponent.include(words[r + 2]);
-        });
-        exponent.settle<4>();
-        for_fragments([&](int, uint32_t (&words)[4]) {
-          words[r] = exponent.to_float16(words[r]);
-          words[r + 2] = exponent.to_float16(words[r + 2]);
-        });
-        scale_[r] = row_scale(p_, job.kv_head, exponent.power());
+      for (int f = 0; f < kFragments; ++f) {
+        uint32_t words[4];
+        read(f, words);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) exponents[j % 2].include(words[j]);
       }
+      for (RowExponent& exponent : exponents) exponent.settle<4>();
     }
 #pragma unroll
-    for (int f = 0; f < kRotaryFragments; ++f) stmatrix(fragment_row(shared_.rotary_queries, f), rotary[f]);
+    for (int f = 0; f < kFragments; ++f) {
+      uint32_t passing[4];
+      uint32_t (&words)[4] = f < kHeld ? queries_[f] : passing;
+      read(f, words);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) words[j] = kNarrows ? exponents[j % 2].to_float16(words[j]) : words[j];
+      if (f >= kHeld) stmatrix(fragment_row(shared_.queries, f - kHeld), words);
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) scale_[r] = row_scale(p_, job.kv_head, kNarrows ? exponents[r].power() : 1);
     fence_async_proxy();
   }
 
@@ -105,19 +109,32 @@ class Scorer {
   }
 
   __device__ void issue_scores(Scores& scores, bool owes) const {
-    const uint64_t keys = shared_[tile_].descriptor();
-    const uint64_t rotary = shared_.rotary_queries.descriptor();
+    const uint64_t queries = shared_.queries.descriptor();
+    const uint64_t back = shared_.back(tile_).descriptor();
+    const uint64_t front = shared_.front(tile_).descriptor();
+    const auto pay = [&] { shared_.scored[(tile_ - 1) % T::kStages].arrive_if(owes && threadIdx.x % 32 == 0); };
+    shared_.back_pipeline.await_full(tile_);
     wgmma_fence();
 #pragma unroll
-    for (int f = 0; f < kRotaryFragments; ++f) {
-      wgmma_ss<Operand, kKMajor>(scores, rotary + 2 * f, keys + T::Tile::column_offset(T::kValueSize + 16 * f), f > 0);
-    }
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      wgmma_rs<Operand, kKMajor>(scores, queries_[f], keys + T::Tile::column_offset(16 * f), true);
-      if (f + 1 == kFragments * TUNE_SIGNAL / 4) shared_.scored[(tile_ - 1) % T::kStages].arrive_if(owes && threadIdx.x % 32 == 0);
+    for (int f = kFragments - 1; f >= kInFront; --f) {
+      const uint64_t keys = back + T::Back::column_offset(16 * (f - kInFront));
+      if (f < kHeld) {
+        wgmma_rs<Operand, kKMajor>(scores, queries_[f], keys, true);
+      } else {
+        wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(16 * (f - kHeld)), keys, f < kFragments - 1);
+      }
+      if (TUNE_SIGNAL == 2 && f == kFragments / 2) pay();
     }
     wgmma_commit();
+    if (TUNE_SIGNAL == 3) pay();
+    shared_.front_pipeline.await_full(tile_);
+    wgmma_fence();
+#pragma unroll
+    for (int f = 0; f < kInFront; ++f) {
+      wgmma_rs<Operand, kKMajor>(scores, queries_[f], front + T::Front::column_offset(16 * f), true);
+    }
+    wgmma_commit();
+    if (TUNE_SIGNAL == 4) pay();
   }
 
   __device__ void store_weights(const Scores& scores) const {
@@ -126,14 +143,14 @@ class Scorer {
       uint32_t words[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) words[j] = pack<Operand>(scores[8 * f + 2 * j], scores[8 * f + 2 * j + 1]);
-      stmatrix(fragment_row(shared_[tile_], 4 * T::kRotaryPanel + f), words);
+      stmatrix(fragment_row(shared_.back(tile_), T::kWeightsAt / 16 + f), words);
     }
   }
 
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
   uint32_t tile_ = 0;  // through all of the block's jobs
-  uint32_t queries_[kFragments][4];
+  uint32_t queries_[kHeld][4];
   float scale_[2];
 };
 

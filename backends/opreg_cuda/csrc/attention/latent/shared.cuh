@@ -1,7 +1,8 @@
 // The latent kernel's tiles and shared memory.
 //
-// One ring of tiles carries a job's queries, and then its keys step by step. Once a tile of keys is scored, the weights
-// overwrite its last panel, which held the rotary channels. Values that are no view of the keys take a tile of their own.
+// Tiles carry a job's queries, and then its keys step by step. Once a tile of keys is scored, the weights overwrite its
+// rotary channels. Values that are no view of the keys take a tile of their own. Three whole tiles do not fit, so each
+// has two parts: its front, the first 128 channels, has a ring of only two, and is loaded last and released first.
 #pragma once
 
 #include "arch/pipeline.cuh"
@@ -15,6 +16,8 @@ namespace opreg::latent {
 using namespace persistent;
 
 constexpr int kAdders = 2;
+constexpr int kFrontChannels = 128;
+constexpr int kFrontStages = 2;
 
 template <class Base, bool kHasTokenMasks_>
 struct Traits : Base {
@@ -23,21 +26,26 @@ struct Traits : Base {
   static constexpr int kKeyAlignment = 1;
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kWarps = 4 * (2 + kAdders);
-  static constexpr int kStagedSteps = Base::kQuantised ? 2 : 0;  // together as large as a stage
-  static constexpr int kStages = 3 - kStagedSteps / 2;
+  static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging
   static constexpr int kQueuedJobs = 8;  // each takes at least two tiles of the ring
 
   using Operand = OperandOf<Base>;
   static constexpr int kChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
-  static constexpr int kRotaryPanel = Base::kValueSize / 64;
-  using Tile = SwizzledTile<kKeys, kChannels>;
-  using KeyCopier = TileCopier<typename Base::Stored, kKeys, kChannels>;
+  static constexpr int kBackChannels = kChannels - kFrontChannels;
+  static constexpr int kWeightsAt = Base::kValueSize - kFrontChannels;  // in the back
+  static constexpr int kHeldChannels = Base::kValueSize - 128;          // of the queries, in the scorer's registers
+  using Front = SwizzledTile<kKeys, kFrontChannels>;
+  using Back = SwizzledTile<kKeys, kBackChannels>;
+  using QueryTile = SwizzledTile<kRows, kChannels - kHeldChannels>;
+  template <class Element, int kPartChannels>
+  using Copier = TileCopier<Element, kKeys, kPartChannels>;
 
-  static constexpr int kProducerRegisters = TUNE_REGS;
-  static constexpr int kAdderRegisters = Base::kValueSize > 384 ? TUNE_ADDER : 136;
-  static constexpr int kScorerRegisters = 512 - kProducerRegisters - kAdders * kAdderRegisters;
+  // ptxas keeps 26 registers apart from a wgmma's operands.
+  static constexpr int kAdderRegisters = Base::kValueSize > 256 ? 160 : 136;
+  static constexpr int kScorerRegisters = 168;
+  static constexpr int kProducerRegisters = 512 - kScorerRegisters - kAdders * kAdderRegisters;
 
-  static_assert(Base::kValueSize % (64 * kAdders) == 0 && Tile::kPanels == kRotaryPanel + 1);
+  static_assert(Base::kValueSize % (128 * kAdders) == 0 && Back::kPanels == kWeightsAt / 64 + 1);
 };
 
 template <class T>
@@ -53,21 +61,24 @@ struct LatentBatch : Batch<T> {
   }
 };
 
-// float8 tiles as they arrive.
+// A float8 tile as it arrives.
 template <class T, bool kQuantised = T::kQuantised>
 struct Staging {};
 
 template <class T>
 struct Staging<T, true> {
-  typename T::KeyCopier::Staged tiles[T::kStagedSteps];
+  typename T::template Copier<typename T::Stored, kFrontChannels>::Staged front;
+  typename T::template Copier<typename T::Stored, T::kBackChannels>::Staged back;
 };
 
 template <class T>
 struct Shared {
-  typename T::Tile ring[T::kStages];
-  SwizzledTile<T::kRows, 64> rotary_queries;  // the scorer's registers hold only the other channels
+  typename T::Front fronts[kFrontStages];
+  typename T::Back backs[T::kStages];
+  typename T::QueryTile queries;  // the channels that the scorer's registers do not hold
   Staging<T> staging;
-  Pipeline<T::kStages> pipeline;
+  Pipeline<kFrontStages> front_pipeline;
+  Pipeline<T::kStages> back_pipeline;
   Mbarrier scored[T::kStages];  // the scorer is done with the tile, and the adders release it
   JobQueue<T> jobs;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
@@ -78,12 +89,14 @@ struct Shared {
 
   // By one thread.
   __device__ void init() {
-    pipeline.init(kWarpgroupThreads, 4 * kAdders);
+    front_pipeline.init(kWarpgroupThreads, 4 * kAdders);
+    back_pipeline.init(kWarpgroupThreads, 4 * kAdders);
     for (Mbarrier& barrier : scored) barrier.init(4);
     jobs.init();
   }
 
-  __device__ typename T::Tile& operator[](uint32_t tile) { return ring[tile % T::kStages]; }
+  __device__ typename T::Front& front(uint32_t tile) { return fronts[tile % kFrontStages]; }
+  __device__ typename T::Back& back(uint32_t tile) { return backs[tile % T::kStages]; }
 };
 
 // The first of a consumer thread's two rows.
