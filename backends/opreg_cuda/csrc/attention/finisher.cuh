@@ -62,6 +62,7 @@ __global__ void __launch_bounds__(kFinisherThreads, kFinishersPerSm) finish(cons
   __shared__ Job jobs[kMostPartialsEach];  // without rows where the partial result is not in use
   admit_next_kernel();
   await_inputs();
+  TRACE(threadIdx.x == 0, 10)
   const bool has_missing_block = p.header->has_missing_block;
   if (blockIdx.x == 0 && threadIdx.x == 0) p.header->is_reset.lower();
   if (const int own = blockIdx.x + threadIdx.x * gridDim.x; threadIdx.x < kMostPartialsEach) {
@@ -74,10 +75,12 @@ __global__ void __launch_bounds__(kFinisherThreads, kFinishersPerSm) finish(cons
     jobs[threadIdx.x] = job;
   }
   __syncthreads();
+  TRACE(threadIdx.x == 0, 11)
 #pragma unroll 1
   for (const Job& job : jobs) {
     if (job.rows && !(has_missing_block && p.lacks_a_block[job.sequence.index])) combine(p, job);
   }
+  TRACE(threadIdx.x == 0, 12)
   for (int i = blockIdx.x; has_missing_block && i < p.sequences; i += gridDim.x) {
     if (p.lacks_a_block[i]) spoil(p, read_sequence(p, i));
   }

@@ -5,6 +5,7 @@
 #include "arch/signal.cuh"
 #include "attention/combine.cuh"
 #include "token_masks.h"
+#include "tune.h"
 
 namespace opreg {
 
@@ -42,6 +43,8 @@ struct WorkspaceHeader {
 template <class T>
 struct JobParams : Params<T> {
   TokenMasks masks;
+  float tune[4] = {(float)tune_env("T_NARROW", .75), (float)tune_env("T_GANG", 10), (float)tune_env("T_MIN", 0), (float)tune_env("T_SPLIT", 1)};  // TUNE
+  unsigned long long* trace = (unsigned long long*)(uint64_t)tune_env("T_TRACE", 0);  // TUNE
   int capacity;  // for partial results. With none, no keys are split
   WorkspaceHeader* header;
   PartialResult<T>* partials;

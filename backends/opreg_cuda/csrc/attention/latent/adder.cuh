@@ -24,11 +24,13 @@ class Adder {
       Accumulator accumulator = {};
 #pragma unroll 1
       for (int left = uniform(shared_.jobs[n].steps); left > 0; --left) add_step(accumulator);
+      {const auto& p = p_; TRACE(threadIdx.x == 256, 8)}
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float2 row = shared_.max_and_sum[n % 2][own_row() + 8 * r];
         RowSums<T, kChannels / 2>{accumulator, r, first_channel_, row.x, row.y}.store(p_, shared_.jobs[n], own_row() + 8 * r);
       }
+      {const auto& p = p_; TRACE(threadIdx.x == 256, 9)}
     }
   }
 

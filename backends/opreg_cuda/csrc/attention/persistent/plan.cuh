@@ -14,7 +14,7 @@ constexpr int kMostDraftTokens = 16;
 constexpr int kPartialsPerBlock = 4;  // in the workspace
 
 // Costs, in steps of a full tile.
-constexpr float kNarrowStep = TUNE_NARROW;  // of a tile with at most half of its rows
+constexpr float kNarrowStep = .75;  // of a tile with at most half of its rows
 constexpr float kPerJob = .5;
 constexpr float kPerSplitJob = .7;     // besides, for writing its partial result
 constexpr float kPerFinisher = 1;      // when it has anything to combine
@@ -124,12 +124,12 @@ struct DecodePlan {
     if (all.decode_steps == 0) return {};
     const int most_workers = gridDim.x / blocks * blocks;  // prefill's blocks take what is left when they are done
     const int left_over = most_workers % (p.key.count * p.decode_tiles);
-    const int heads = all.tiles == 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
+    const int heads = all.tiles == 0 && TUNE_GANG > 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
     const int columns = heads * p.decode_tiles;
     const int passes = heads == 1 ? p.key.count : 1;
     const int steps = all.decode_steps * passes;
     const int partial_cost = is_narrow<T>(all) ? 1 : 2;  // steps
-    int interval = max(ceil_div(steps, max(most_workers / columns, 1)), partial_cost);
+    int interval = max(ceil_div(steps, max(most_workers / columns, 1)), partial_cost + (int)p.tune[2]);
     // Where all tiles are as long, as under a window, a slightly longer interval may split none.
     const int length = all.decode_steps / all.decodes;
     const int aligned = ceil_div(interval, length) * length;
@@ -192,13 +192,13 @@ struct Plan {
   template <class T>
   __device__ static Plan of(const Batch<T>& p, const Survey& all) {
     const int blocks = gridDim.x;
-    const float step = DecodePlan::is_narrow<T>(all) ? kNarrowStep : 1;
+    const float step = DecodePlan::is_narrow<T>(all) ? TUNE_NARROW : 1.f;
     const float decoding = step * all.decode_steps * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
     const int prefill_blocks = all.tiles == 0 ? 0 : all.decode_steps == 0 ? blocks : max(min(share, blocks - 1), 1);
     const DecodePlan decodes = DecodePlan::of(p, all, blocks - prefill_blocks);
-    return {prefill_blocks, decodes, PrefillPlan::of(all, prefill_blocks, p.capacity - 2 * decodes.workers)};
+    return {prefill_blocks, decodes, PrefillPlan::of(all, prefill_blocks, (int)((p.capacity - 2 * decodes.workers) * p.tune[3]))};
   }
 };
 
