@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from benchmarks import peers
-from benchmarks.measure import TOLERANCE
+from benchmarks import attention_peers, peers
+from benchmarks.rows import TOLERANCE
 from opreg import PagedBatch, RotaryEmbedding, registry
 from opreg.core import machine
 from opreg.core.call import as_tuple, map_tensors
@@ -104,7 +104,7 @@ def entrants_for(op: str) -> Iterator[tuple[str, Entrant]]:
     found: dict[str, Entrant] = {"opreg": partial(ours, None)}
     if DEVICE.type == "cuda":
         found["triton"] = partial(ours, "triton")
-        found |= {"FA3": peers.fa3} if op == "paged_attention" else {"vLLM": peers.vllm}
+        found |= {"FA3": attention_peers.fa3} if op == "paged_attention" else {"vLLM": peers.vllm}
     for name, entrant in found.items():
         try:
             check(op, entrant)

@@ -54,7 +54,7 @@ def _gate(activation: str, size: int, tokens: int) -> Row:
     return _row(f"{activation} gate {size} T={tokens}", "act_and_mul", make, 3 * tokens * size, "out")
 
 
-def _latent_write(op: str, tokens: int) -> Row:
+def latent_write(op: str, tokens: int) -> Row:
     rotates = op == "rope_mla_write"
 
     def make() -> Arguments:
@@ -77,8 +77,8 @@ _KERNELS: list[Callable[[int], Row]] = [
     partial(_add_norm, 4096),
     partial(_gate, "silu", 14336),
     partial(_gate, "gelu_tanh", 14336),
-    partial(_latent_write, "mla_cache_write"),
-    partial(_latent_write, "rope_mla_write"),
+    partial(latent_write, "mla_cache_write"),
+    partial(latent_write, "rope_mla_write"),
 ]
 _AFTER_A_PRODUCT: list[Callable[[int], Row]] = [
     *_KERNELS[:2],

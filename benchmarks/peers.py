@@ -1,4 +1,4 @@
-"""The peers' kernels, each called as its own server calls it.
+"""The peers' RoPE and cache writes, each called as its own server calls it.
 
 A peer takes an operator's name and arguments. It returns the call to time, with all planning and conversion
 done beforehand, or None if it has no such kernel. It raises ImportError if it is not installed.
@@ -34,7 +34,7 @@ def in_turn(*steps: Thunk) -> Thunk:
 
 
 def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
-    if "attention" in op or ("write" in op and (a.layout != "NHD" or a.k_scale is not None)):
+    if "write" in op and (a.layout != "NHD" or a.k_scale is not None):
         return None
     if op == "mrope":
         sizes = list(a.sections), a.head_size, a.cos_sin_cache.shape[1]
@@ -64,8 +64,6 @@ def sglang(op: str, a: SimpleNamespace) -> Thunk | None:
 
 
 def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
-    if "attention" in op:
-        return None
     ops = vllm_ops()
     steps: list[Thunk] = []
     if "rope" in op:
@@ -92,57 +90,14 @@ def vllm(op: str, a: SimpleNamespace) -> Thunk | None:
     return in_turn(*steps)
 
 
-def fa3(op: str, a: SimpleNamespace) -> Thunk | None:
-    """FlashAttention-3 as vLLM ships it."""
-    if op != "paged_attention" or a.key_cache.dtype != a.query.dtype:
-        return None
-    if not hasattr(torch.ops._vllm_fa3_C, "fwd"):
-        import_module("vllm.vllm_flash_attn")
-    forward = torch.ops._vllm_fa3_C.fwd.default
-    arguments = dict.fromkeys(argument.name for argument in forward._schema.arguments) | {
-        "q": a.query,
-        "k": a.key_cache,
-        "v": a.value_cache,
-        "cu_seqlens_q": _query_bounds(a),
-        "seqused_k": a.batch.kv_lens,
-        "max_seqlen_q": a.batch.max_q_len,
-        "max_seqlen_k": a.batch.max_kv_len,
-        "page_table": a.batch.block_table,
-        "softmax_scale": a.query.shape[-1] ** -0.5,
-        "is_causal": True,
-        "window_size_left": a.window - 1 if a.window else -1,
-        "window_size_right": 0 if a.window else -1,
-        "softcap": a.soft_cap or 0.0,
-        "is_rotary_interleaved": True,
-        "num_splits": 0,
-        "sm_margin": 0,
-        "cp_world_size": 1,
-        "cp_rank": 0,
-    }
-    return lambda: forward(*arguments.values())[0]
-
-
-def flashinfer(kernel: str, op: str, a: SimpleNamespace) -> Thunk | None:
-    """`kernel` is "fa2", "fa3" or "decode"; the first also stands for the kernels besides attention."""
+def flashinfer(op: str, a: SimpleNamespace) -> Thunk | None:
     library = import_module("flashinfer")
-    if op == "attention":
-        if kernel == "decode":
-            decode = partial(library.single_decode_with_kv_cache, a.query, a.key, a.value, logits_soft_cap=a.soft_cap)
-            return decode if a.query.dim() == 2 else None
-        query = a.query.view(-1, *a.query.shape[-2:])
-        prefill = partial(
-            library.single_prefill_with_kv_cache, query, a.key, a.value, logits_soft_cap=a.soft_cap, backend=kernel
-        )
-        return lambda: prefill().view(a.query.shape)
-    if op == "paged_attention":
-        is_plain = a.window is None and a.key_cache.dtype == a.query.dtype
-        return _planned(library, kernel, a) if kernel == "fa2" or (kernel == "fa3" and is_plain) else None
-    if kernel == "fa2" and op == "rope":
+    if op == "rope":
         rotate = library.apply_rope_with_cos_sin_cache_inplace
         return partial(
             rotate, a.positions, a.query.flatten(1), a.key.flatten(1), a.head_size, a.cos_sin_cache, a.is_neox
         )
-    if kernel == "fa2" and op == "kv_cache_write" and a.k_scale is None:
+    if op == "kv_cache_write" and a.k_scale is None:
         block_size = a.key_cache.shape[1 if a.layout == "NHD" else 2]
         bounds = torch.arange(len(a.key) + 1, dtype=torch.int32, device="cuda")
         blocks, rows = (a.slot_mapping // block_size).int(), (a.slot_mapping % block_size).int()
@@ -153,47 +108,9 @@ def flashinfer(kernel: str, op: str, a: SimpleNamespace) -> Thunk | None:
     return None
 
 
-def _planned(library: Any, kernel: str, a: SimpleNamespace) -> Thunk:
-    (_, block_size, kv_heads, head_size), lengths, table = (a.key_cache.shape, a.batch.kv_lens, a.batch.block_table)
-    is_used = torch.arange(table.shape[1], device="cuda") * block_size < lengths[:, None]
-    wrapper = library.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "NHD", backend=kernel)
-    wrapper.plan(
-        _query_bounds(a),
-        torch.nn.functional.pad(is_used.sum(dim=1).cumsum(0), (1, 0)).int(),
-        table[is_used],
-        (lengths - 1) % block_size + 1,
-        a.query.shape[1],
-        kv_heads,
-        head_size,
-        block_size,
-        causal=True,
-        window_left=a.window - 1 if a.window else -1,
-        logits_soft_cap=a.soft_cap,
-        q_data_type=a.query.dtype,
-        kv_data_type=a.key_cache.dtype,
-    )
-    return partial(wrapper.run, a.query, (a.key_cache, a.value_cache), out=torch.empty_like(a.query))
-
-
-def _query_bounds(a: SimpleNamespace) -> Tensor:
-    bounds: Tensor | None = a.batch.cu_seqlens_q
-    return torch.arange(len(a.query) + 1, dtype=torch.int32, device="cuda") if bounds is None else bounds
-
-
 @cache
 def _narrowed(table: Tensor, dtype: torch.dtype) -> Tensor:
     return table.to(dtype)
 
 
-@cache
-def _workspace() -> Tensor:
-    return torch.empty(2**28, dtype=torch.uint8, device="cuda")
-
-
-# A peer with several kernels is credited with its fastest.
-PEERS: dict[str, list[Peer]] = {
-    "SGLang": [sglang],
-    "FlashInfer": [partial(flashinfer, kernel) for kernel in ("fa2", "fa3", "decode")],
-    "vLLM": [vllm],
-    "FA3": [fa3],
-}
+PEERS: dict[str, list[Peer]] = {"SGLang": [sglang], "FlashInfer": [flashinfer], "vLLM": [vllm]}

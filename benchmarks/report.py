@@ -7,24 +7,51 @@ from typing import Any
 Results = list[dict[str, Any]]
 
 
+def baseline_of(backend: str) -> str:
+    return f"{backend} baseline"
+
+
 def ratio(result: dict[str, Any], backend: str) -> float | None:
-    """The backend's time over the fastest peer's."""
+    """The backend's time over the fastest peer's or, in a row with a baseline, over its own on that."""
     times = result["times"]
-    fastest = min((times[peer] for peer in result["peers"] if peer in times), default=None)
+    fastest = min((times[rival] for rival in (*result["peers"], baseline_of(backend)) if rival in times), default=None)
     return times[backend] / fastest if fastest and backend in times else None
+
+
+def progress(result: dict[str, Any]) -> str:
+    times = ", ".join(f"{name} {_figure(taken)}" for name, taken in result["times"].items())
+    return f"{result['row']}: {times} (on {result['served_by']}; took {result['seconds']:.1f} s)"
+
+
+def summary(results: Results, backend: str) -> str:
+    """The geometric mean and the worst ratio: of all rows, then of each kind."""
+    kinds = {"all": results}
+    for result in results:
+        if result["kind"]:
+            kinds.setdefault(result["kind"], []).append(result)
+    lines = []
+    for kind, rows in kinds.items():
+        ratios = {result["row"]: value for result in rows if (value := ratio(result, backend))}
+        line = f"{backend}, {kind}: {len(ratios)} of {len(rows)} rows have a ratio"
+        if ratios:
+            worst = max(ratios, key=ratios.__getitem__)
+            line += f"; geometric mean {geometric_mean(ratios.values()):.2f}, worst {ratios[worst]:.2f} ({worst})"
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def table(results: Results, backends: list[str]) -> str:
     columns = list(dict.fromkeys(name for result in results for name in result["times"]))
-    lines = [["Row", "MB", *columns, *(f"{backend} / fastest peer" for backend in backends)]]
+    lines = [["Row", "MB", *columns, *(f"{backend} ratio" for backend in backends)]]
     lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
     for result in results:
         times = [_figure(result["times"].get(name)) for name in columns]
         ratios = [f"{value:.2f}" if (value := ratio(result, backend)) else "" for backend in backends]
         lines.append([result["row"], _figure(result["bytes"] / 1e6), *times, *ratios])
     known = [[value for result in results if (value := ratio(result, backend))] for backend in backends]
-    means = [f"**{geometric_mean(values):.2f}**" if values else "" for values in known]
-    lines.append(["Geometric mean", *[""] * (len(columns) + 1), *means])
+    for title, statistic in (("Geometric mean", geometric_mean), ("Worst", max)):
+        figures = [f"**{statistic(values):.2f}**" if values else "" for values in known]
+        lines.append([title, *[""] * (len(columns) + 1), *figures])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 

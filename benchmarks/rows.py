@@ -1,9 +1,8 @@
-"""The calls that are timed on a GPU."""
+"""What a timed row is, and the rows for RoPE and the cache writes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,13 +10,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import PEERS, Peer
-from opreg import PagedBatch, RotaryEmbedding
+from opreg import RotaryEmbedding, Tolerance
 from opreg.core.spec import Arguments
 from opreg.runtime.comparison import bits
 from opreg_reference.kv_cache import as_nhd
 
 BLOCK_SIZE, CACHE_BLOCKS = 16, 65536
 E4M3 = torch.float8_e4m3fn
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the CPU serves the tests
+TOLERANCE = Tolerance(rtol=2**-6)  # the peers' tables are rounded to 16 bits
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,14 @@ class Row:
     outputs: Callable[[SimpleNamespace, Callable[[], Any]], list[Tensor]]  # makes the call, on these arguments
     peers: Mapping[str, Sequence[Peer]] = field(default_factory=lambda: PEERS)
     follows_a_product: bool = False  # as in a model; otherwise a kernel overlaps the launch of its next call
-
-
-def _attended(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
-    return [call().clone()]
+    flops: int = 0
+    kind: str = ""  # the rows of one kind get a summary of their own
+    most_sets: int = 64  # of inputs, for a row that holds much more memory than it reads
+    peer_tolerance: Tolerance = TOLERANCE
+    # For a call that changes no input: the reference's `outputs`, computed more cheaply than by the whole call.
+    expected: Callable[[SimpleNamespace], list[Tensor]] | None = None
+    # Arguments to replace. Each backend is then compared with itself on that call, instead of with peers.
+    baseline: Mapping[str, Any] | None = None
 
 
 def _rotated(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
@@ -62,9 +67,13 @@ class Model:
     max_position: int = 131072
     soft_cap: float | None = None
     dtype: torch.dtype = torch.bfloat16
+    value_size: int | None = None  # if it is not `head_size`
+    window: int | None = None
+    has_sinks: bool = False
+    scale: float | None = None
 
     def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, dtype=self.dtype, device="cuda")
+        return torch.randn(shape, dtype=self.dtype, device=DEVICE)
 
 
 LLAMA = Model()
@@ -75,13 +84,13 @@ GEMMA_27B, GEMMA_9B = Model(32, 16, soft_cap=50.0), Model(16, 8, 256, soft_cap=5
 
 @cache
 def table(rotary_dim: int, max_position: int) -> Tensor:
-    return RotaryEmbedding(rotary_dim, rotary_dim, max_position, 500000).cuda().cos_sin_cache
+    return RotaryEmbedding(rotary_dim, rotary_dim, max_position, 500000).to(DEVICE).cos_sin_cache
 
 
 @cache
 def _caches(heads: int, head_size: int, dtype: torch.dtype, layout: str) -> tuple[Tensor, ...]:
     middle = (BLOCK_SIZE, heads) if layout == "NHD" else (heads, BLOCK_SIZE)
-    return torch.zeros(2, CACHE_BLOCKS, *middle, head_size, dtype=dtype, device="cuda").unbind()
+    return torch.zeros(2, CACHE_BLOCKS, *middle, head_size, dtype=dtype, device=DEVICE).unbind()
 
 
 def preamble(
@@ -101,16 +110,16 @@ def preamble(
         query, key, value = model.normal(tokens, sum(heads), size).split(heads, dim=1)
         arguments: Arguments = {"key": key}
         if rotates:
-            positions = torch.randint(model.max_position, (3, tokens) if model.sections else (tokens,), device="cuda")
+            positions = torch.randint(model.max_position, (3, tokens) if model.sections else (tokens,), device=DEVICE)
             arguments |= {"positions": positions, "query": query, "head_size": size, "is_neox": model.is_neox}
             arguments["cos_sin_cache"] = table(rotary_dim, model.max_position)
             arguments |= {"sections": model.sections} if model.sections else {}
         if not writes:
             return arguments | {"inplace": True}
         key_cache, value_cache = _caches(model.kv_heads, size, stored or model.dtype, layout)
-        slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE - 1, device="cuda")[:tokens] + 1  # SGLang skips slot 0
+        slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE - 1, device=DEVICE)[:tokens] + 1  # SGLang skips slot 0
         arguments |= {"value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
-        arguments |= {name: torch.full((1,), 0.3, device="cuda") for name in ("k_scale", "v_scale") if stored}
+        arguments |= {name: torch.full((1,), 0.3, device=DEVICE) for name in ("k_scale", "v_scale") if stored}
         return arguments | {"layout": layout} | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}
 
     turned_heads = model.query_heads + (0 if writes else model.kv_heads)
@@ -119,59 +128,8 @@ def preamble(
     return Row(f"{name} T={tokens}", op, make, tokens * (turning + writing), _stored if writes else _rotated)
 
 
-def _paged(
-    name: str,
-    model: Model,
-    keys: Sequence[int],
-    queries: Sequence[int] = (),
-    stored: torch.dtype | None = None,
-    **options: Any,
-) -> Row:
-    blocks = [-(-length // BLOCK_SIZE) for length in keys]
-    tokens = sum(queries) or len(keys)
-
-    def make() -> Arguments:
-        indices = partial(torch.tensor, dtype=torch.int32, device="cuda")
-        shuffled = torch.randperm(sum(blocks), dtype=torch.int32, device="cuda").split(blocks)
-        block_table = torch.nn.utils.rnn.pad_sequence(list(shuffled), batch_first=True)
-        bounds = indices(list(accumulate(queries, initial=0))) if queries else None
-        caches = model.normal(2, sum(blocks), BLOCK_SIZE, model.kv_heads, model.head_size).to(stored or model.dtype)
-        return {
-            "query": model.normal(tokens, model.query_heads, model.head_size),
-            "key_cache": caches[0],
-            "value_cache": caches[1],
-            "batch": PagedBatch(
-                block_table, indices(keys), bounds, max_q_len=max(queries, default=1), max_kv_len=max(keys)
-            ),
-            "soft_cap": model.soft_cap,
-        } | options
-
-    read = sum(keys) if queries else sum(min(length, options.get("window", length)) for length in keys)
-    lanes = 2 * read * model.kv_heads * (stored or model.dtype).itemsize + 4 * tokens * model.query_heads
-    return Row(f"paged {name}", "paged_attention", make, lanes * model.head_size, _attended)
-
-
-def _single(heads: int, head_size: int, queries: int, keys: int) -> Row:
-    def make() -> Arguments:
-        normal = Model(dtype=torch.float16).normal
-        key, value = normal(2, keys, heads, head_size)
-        query = normal(queries, heads, head_size).squeeze(0)
-        return {"query": query, "key": key, "value": value, "soft_cap": 30.0}
-
-    name = f"single H={heads} D={head_size} {queries}x{keys}"
-    return Row(name, "attention", make, 4 * (queries + keys) * heads * head_size, _attended)
-
-
 _TOKENS = (1, 64, 1024, 16384)
 _ROPE, _WRITE, _BOTH = (partial(preamble, op) for op in ("rope", "kv_cache_write", "rope_kv_write"))
-_PAGED_SHAPES = {
-    "decode 1x32768": ([32768], []),
-    "decode 8x1024": ([1024] * 8, []),
-    "decode 64x4096": ([4096] * 64, []),
-    "decode skewed": ([32768, *(256 + 61 * i for i in range(63))], []),
-    "prefill 4x4096": ([4096] * 4, [4096] * 4),
-    "mixed": ([8192] + [2048] * 48, [2048] + [1] * 48),
-}
 
 SUITES = {
     "preamble": [
@@ -190,28 +148,5 @@ SUITES = {
         _ROPE("rope float16", replace(LLAMA, dtype=torch.float16), 1024),
         _WRITE("kv_write HND", LLAMA, 1024, layout="HND"),
         *(_BOTH("norm+rope+kv_write", LLAMA, tokens, norms=True) for tokens in (7, 300, 5000)),
-    ],
-    "attention": [
-        *(
-            _paged(f"{name} {shape}", model, *lengths)
-            for name, model in (("gemma27b", GEMMA_27B), ("gemma9b", GEMMA_9B), ("llama8b", LLAMA))
-            for shape, lengths in _PAGED_SHAPES.items()
-        ),
-        *(
-            _single(heads, size, queries, keys)
-            for size in (128, 256)
-            for heads, queries, keys in ((4, 1, 33001), (32, 1, 33001), (32, 1, 729), (32, 987, 31111))
-        ),
-    ],
-    "attention-more": [
-        _paged("llama8b decode 13x1777", LLAMA, [1777] * 13),
-        _paged("llama8b prefill 3x3001", LLAMA, [3001] * 3, [3001] * 3),
-        _paged("group of 7 decode 32x2048", Model(28, 4), [2048] * 32),
-        _paged("group of 7 prefill 4x4096", Model(28, 4), [4096] * 4, [4096] * 4),
-        _paged("window 4096 decode 16x16384", LLAMA, [16384] * 16, window=4096),
-        _paged("window 4096 prefill 1x16384", LLAMA, [16384], [16384], window=4096),
-        _paged("float8 decode 64x4096", LLAMA, [4096] * 64, stored=E4M3),
-        _paged("llama8b decode 1x33000", LLAMA, [33000]),
-        _paged("llama8b decode 1x330000", LLAMA, [330000]),
     ],
 }

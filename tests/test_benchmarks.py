@@ -1,0 +1,150 @@
+"""The GPU benchmarks' rows are valid calls, and their check tells right from wrong. They run here in miniature."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from benchmarks import attention_peers, drawn, measure, report, rows, sample, steps
+from benchmarks.__main__ import all_suites
+from benchmarks.steps import Dense, Lengths, Step
+from opreg import registry
+from opreg.core.call import map_tensors
+from opreg.runtime.state import state
+
+SUITES = all_suites(seed=0)
+ATTENTION = [row for suite in SUITES.values() for row in suite if isinstance(row.make, (Step, Dense))]
+PLAIN = Step(rows.Model(2, 1, 16), (Lengths(1, 40), Lengths(90, 100), Lengths(3, 9))).row("plain", peers={})
+
+
+def miniature(row):
+    """The same options on few heads and short sequences, which still pass the window of 128 and a sample's run."""
+    call = row.make
+    model = replace(call.model, query_heads=2, kv_heads=1)
+    if isinstance(call, Dense):
+        return replace(row, make=replace(call, model=model, sequences=min(call.sequences, 2), tokens=70))
+    lengths = tuple(Lengths(min(queries, 70), min(keys, 150)) for queries, keys in call.lengths[:3])
+    return replace(row, make=replace(call, model=model, lengths=lengths))
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """Takes the place of the timing. Its n-th reading is n, and the list holds the calls that it has timed."""
+    timed = []
+
+    def read(row, calls):
+        timed.append(calls[0])
+        return float(len(timed))
+
+    monkeypatch.setattr(measure, "_time", read)
+    monkeypatch.setattr(measure, "REST", 0)
+    monkeypatch.setattr(measure, "sets_needed", lambda moved_bytes: 1)
+    return timed
+
+
+@pytest.mark.parametrize("suite", [name for name in SUITES if "preamble" not in name and name != "after-a-product"])
+def test_a_suites_rows_are_valid_at_full_size(suite, monkeypatch):
+    monkeypatch.setattr(
+        rows.Model, "normal", lambda model, *shape: torch.empty(shape, dtype=model.dtype, device="meta")
+    )
+    for row in SUITES[suite]:
+        spec = state.catalog.spec(row.op)
+        arguments = spec.bind(**row.make())
+        for changes in ({}, row.baseline or {}):
+            on_meta = map_tensors(lambda x: x.to("meta"), arguments | changes)
+            assert spec.describe(on_meta).dtype.is_floating_point, row.name
+
+
+def test_rows_of_a_suite_have_different_names():
+    assert all(len({row.name for row in suite}) == len(suite) for suite in SUITES.values())
+
+
+@pytest.mark.parametrize("row", ATTENTION, ids=lambda row: row.name)
+def test_a_right_result_passes_a_rows_check(row):
+    result = measure.measure(replace(miniature(row), peers={}), ["torch"], {})
+    assert not result["faults"]
+    assert list(result["times"]) == ["torch", *["torch baseline"] * bool(row.baseline)]
+
+
+@pytest.mark.parametrize("name", ["merge T=64", "mla_cache_write T=1", "single H=32 D=128 1x729"])
+def test_a_right_result_passes_the_check_of_the_other_operators(name):
+    row = next(row for suite in SUITES.values() for row in suite if row.name.endswith(name))
+    result = measure.measure(replace(row, peers={}), ["torch"], {})
+    assert "torch" in result["times"] and not result["faults"]
+
+
+def altered(**changes):
+    return lambda op, a: partial(registry.get(op, backend="torch"), **vars(a) | changes)
+
+
+def with_a_hole(op, a):
+    unsampled = set(range(len(a.query))).difference(*(range(len(a.query))[run.rows] for run in sample.runs(a)))
+    return lambda: altered()(op, a)().index_fill(0, torch.tensor(min(unsampled), device=a.query.device), torch.nan)
+
+
+@pytest.mark.parametrize("peer", [altered(causal=False), altered(window=30), altered(scale=0.3), with_a_hole])
+def test_a_wrong_peer_gets_no_time(peer):
+    row = Step(PLAIN.make.model, steps.prompts(1, 400)).row("long", peers={"wrong": [peer], "right": [altered()]})
+    result = measure.measure(row, [], {})
+    assert list(result["times"]) == ["right"]
+    assert result["faults"]["wrong"].startswith("ParityError")
+
+
+def test_a_peer_that_goes_wrong_while_it_is_timed_gets_no_time(clock):
+    def stale(op, a):
+        return lambda: altered()(op, a)() + len(clock)
+
+    result = measure.measure(replace(PLAIN, peers={"stale": [stale]}), [], {})
+    assert not result["times"] and "stale" in result["faults"]
+
+
+def test_a_heavy_row_is_timed_in_both_orders_and_a_peer_counts_with_its_fastest_kernel():
+    row = replace(PLAIN, peers={"peer": [altered(), altered()]})
+    assert measure.measure(row, ["torch"], {})["times"] == {"torch": 1, "peer": 2}
+    heavy = replace(row, flops=10**12)  # read at 4, 5, 6, and then at 9, 8, 7
+    assert measure.measure(heavy, ["torch"], {})["times"] == {"torch": 6.5, "peer": 6.5}
+
+
+def test_a_missing_peer_is_reported_and_is_no_fault(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    missing = {}
+    result = measure.measure(miniature(SUITES["mla"][0]), ["torch"], missing)
+    assert set(missing) == {"FA3", "FlashMLA"} and not result["faults"]
+
+
+def test_fa3_gets_a_float8_query_of_the_same_values_and_its_plan(monkeypatch):
+    def forward(q, scheduler_metadata, *others):
+        return [(q, scheduler_metadata)]
+
+    names = "q", "scheduler_metadata", "cu_seqlens_k"
+    forward._schema = SimpleNamespace(arguments=[SimpleNamespace(name=name) for name in names])
+    library = SimpleNamespace(fwd=SimpleNamespace(default=forward), get_scheduler_metadata=lambda *sizes: sizes[:8])
+    monkeypatch.setattr(attention_peers, "_library", lambda *names: library)
+    (a,) = measure.Problem.of(replace(PLAIN.make, float8=True).row("float8"), 1).sets
+    (query, no_plan), (_, plan) = (kernel("paged_attention", a)() for kernel in attention_peers.FA3["FA3"])
+    assert query.dtype == torch.float8_e4m3fn and torch.equal(query.float(), a.query.float())
+    assert no_plan is None and plan == (3, 90, 100, 2, 1, 16, 16, torch.float8_e4m3fn)
+
+
+def test_key_ranges_say_the_same_mask_as_their_baseline():
+    for row in (row for row in SUITES["masks"] if row.kind == "key_range"):
+        problem = measure.Problem.of(miniature(row), 1)
+        assert torch.equal(problem.expected[0], problem.baseline().expected[0]), row.name
+
+
+def test_the_seed_alone_chooses_the_drawn_rows():
+    assert len(drawn.steps(1)) == 60
+    assert drawn.steps(1) == drawn.steps(1) != drawn.steps(2)
+
+
+def test_the_summary_has_the_geometric_mean_and_the_worst_ratio():
+    results = [
+        {"row": "a", "kind": "", "peers": ["x", "y"], "times": {"opreg": 1.0, "x": 8.0, "y": 9.0}},
+        {"row": "b", "kind": "", "peers": [], "times": {"opreg": 4.0, "opreg baseline": 2.0}},
+        {"row": "c", "kind": "", "peers": ["x"], "times": {"opreg": 4.0}},
+    ]
+    expected = "opreg, all: 2 of 3 rows have a ratio; geometric mean 0.50, worst 2.00 (b)"
+    assert report.summary(results, "opreg") == expected
