@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.kit import first_bad_bound
+from opreg.kit import FLOATS, first_bad_bound
+from opreg_reference.attention import dequantised_query, result_dtype
 from opreg_reference.kv_cache import as_nhd, gather
 from opreg_torch.claims import implement
 from opreg_torch.kv_cache import Scale, per_head
@@ -102,7 +103,12 @@ def attention_backward(
     return grad_query.to(query.dtype), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks
 
 
-@implement("paged_attention", features=["strided", "float8_cache", "value_size"], declines=declines)
+@implement(
+    "paged_attention",
+    dtypes=[*FLOATS, torch.float8_e4m3fn],
+    features=["strided", "float8_cache", "value_size"],
+    declines=declines,
+)
 def paged_attention(
     query: Tensor,
     key_cache: Tensor,
@@ -118,13 +124,16 @@ def paged_attention(
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
+    out: Tensor | None = None,
     key_range: Tensor | None = None,
     tree_mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
+    q_scale: Scale = None,
 ) -> Result:
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, sinks, alibi_slopes)
-    out, lse = _empty_result(query, value_cache.shape[-1])
+    dtype = result_dtype(query.dtype, None if out is None else out.dtype)
+    result, lse = _empty_result(query, value_cache.shape[-1], dtype)
     key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
     num_blocks, block_size = key_cache.shape[:2]
 
@@ -147,17 +156,19 @@ def paged_attention(
         mask = Mask(rows.stop - rows.start, length, causal, window, _part(key_range, rows), _part(tree_mask, rows))
         fits = 0 <= length <= len(table) * block_size and (tree_mask is None or mask.queries <= tree_mask.shape[1])
         if fits and not has_bad_block(table, mask):
-            attend(query[rows], mask, partial(fetch, table), scoring, out[rows], lse[rows])
+            own = query[rows] if q_scale is None else dequantised_query(query[rows].float(), q_scale)
+            attend(own, mask, partial(fetch, table), scoring, result[rows], lse[rows])
         else:
-            out[rows] = lse[rows] = torch.nan
+            result[rows] = lse[rows] = torch.nan
 
     if not query.is_meta:
         bounds = torch.arange(len(query) + 1, device="cpu") if batch.cu_seqlens_q is None else batch.cu_seqlens_q
         if (sequences := _slices(bounds, len(query))) is None:
-            out[:] = lse[:] = torch.nan
+            result[:] = lse[:] = torch.nan
         else:
             for sequence in zip(sequences, batch.block_table.long(), batch.kv_lens.tolist(), strict=True):
                 fill(*sequence)
+    out = result if out is None else out.copy_(result)
     return (out, lse) if return_lse else out
 
 
@@ -168,10 +179,10 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
     return out.to(out_a.dtype).contiguous(), lse.contiguous()
 
 
-def _empty_result(query: Tensor, value_size: int) -> tuple[Tensor, Tensor]:
+def _empty_result(query: Tensor, value_size: int, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     """The result for rows that see no key."""
     rows = query.shape[:-1]
-    return query.new_zeros(*rows, value_size), query.new_full(rows, -torch.inf, dtype=torch.float32)
+    return query.new_zeros(*rows, value_size, dtype=dtype), query.new_full(rows, -torch.inf, dtype=torch.float32)
 
 
 def _sequences(

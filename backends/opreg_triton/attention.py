@@ -62,6 +62,7 @@ def attention(
         token_heads(value, len(key_shape) - 2, 0),
         UNSCALED,
         UNSCALED,
+        UNSCALED,
         *indices(cu_seqlens_q),
         *indices(cu_seqlens_k),
         *indices(None),  # no kv_lens
@@ -88,7 +89,7 @@ def attention(
     "paged_attention",
     backend="triton",
     devices=target.DEVICES,
-    dtypes=kit.FLOATS,
+    dtypes=[*kit.FLOATS, torch.float8_e4m3fn],
     features=["strided", "float8_cache", "value_size"],
     graph_safe=True,
     same_bits=True,
@@ -117,11 +118,12 @@ def paged_attention(
     tree_mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
+    q_scale: float | Tensor | None = None,
 ) -> Result:
     """The plan holds `soft_cap`, `causal`, `window`, `scale` and `batch_invariant`."""
     tokens, heads, _ = query.shape
     if out is None:
-        out = query.new_empty(tokens, heads, plan.value_size)
+        out = query.new_empty(tokens, heads, plan.value_size, dtype=plan.result)
     lse = query.new_empty((tokens, heads), dtype=torch.float32) if return_lse else None
     table = batch.block_table
     sequences, width = table.shape
@@ -130,6 +132,7 @@ def paged_attention(
     keys = (
         cache_heads(key_cache, layout),
         cache_heads(value_cache, layout),
+        cache_scale(q_scale),
         cache_scale(k_scale),
         cache_scale(v_scale),
         *indices(batch.cu_seqlens_q),

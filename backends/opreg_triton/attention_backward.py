@@ -42,7 +42,7 @@ class BackwardPlan:
 
         scale, soft_cap, window = scoring_of(call, self._shape)
         self.scoring = (scale, soft_cap, window if call.causal else None)
-        is_extreme = needs_float64(scale, None, soft_cap)
+        is_extreme = needs_float64(scale, soft_cap)
         self.score_dtype = torch.float64 if is_extreme else torch.float32
 
         tile = backward_tiling.choose(self._shape, self._target, is_extreme)

@@ -1,5 +1,6 @@
 """The kernels for one kind of attention call, and their grid and workspace for each call's lengths."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ def declines(call: Call) -> str | None:
     shape = shape_of(call, extent)
     if not tiling.choose(1, shape, target.of(call.device)):
         return f"heads of {shape.head_size} and {shape.value_size} elements do not fit in shared memory"
-    return extent.excess() or target.declines(call)
+    return extent.excess() or target.declines(call, extent.result)
 
 
 class Plan:
@@ -61,13 +62,14 @@ class Plan:
         self._one_token_rows = power_of_two(self._group)
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
+        self.result = extent.result
 
         scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
         self._adapts = not call.batch_invariant
-        is_extreme = needs_float64(scale, call.arguments.get("k_scale"), soft_cap)
+        is_extreme = needs_float64(scale, soft_cap, call.arguments.get("q_scale"), call.arguments.get("k_scale"))
         # Float64 scores take twice the registers, so a prefill keeps the small tile too.
         self._decode_rows, self._decode = self._attention(self._group, scale < 0, is_extreme)
         self._prefill_rows, self._prefill = self._attention(1 if is_extreme else MOST_KEYS, scale < 0, is_extreme)
@@ -164,7 +166,7 @@ class Plan:
 def shape_of(call: Call, extent: Extent) -> tiling.Shape:
     is_paged = extent.block_size is not None
     return tiling.Shape(
-        int(extent.head_size), int(extent.value_size), call.dtype.itemsize, extent.stored.itemsize, is_paged
+        int(extent.head_size), int(extent.value_size), extent.result.itemsize, extent.stored.itemsize, is_paged
     )
 
 
@@ -175,9 +177,9 @@ def scoring_of(call: Call, shape: tiling.Shape) -> tuple[float, float | None, in
     return scale, soft_cap, min(int(call.window or MOST_KEYS), MOST_KEYS)
 
 
-def needs_float64(scale: float, k_scale: object, soft_cap: float | None) -> bool:
-    """A `k_scale` in a tensor cannot be read here, and is taken to be ordinary."""
-    factor = abs(scale) * (k_scale if isinstance(k_scale, (int, float)) else 1)
+def needs_float64(scale: float, soft_cap: float | None, *float8_scales: object) -> bool:
+    """A `q_scale` or `k_scale` in a tensor cannot be read here, and is taken to be ordinary."""
+    factor = abs(scale) * math.prod(each for each in float8_scales if isinstance(each, (int, float)))
     if factor and not ORDINARY_SCALES[0] <= factor <= ORDINARY_SCALES[1]:
         return True
     return soft_cap is not None and not ORDINARY_CAPS[0] <= soft_cap <= ORDINARY_CAPS[1]

@@ -59,7 +59,7 @@ class RowTerms(NamedTuple):
     deltas: Tensor
 
 
-# A float8 cache's scale: an element for each head, one number, or () for 1.
+# The scale of a float8 cache or query: an element for each head, one number, or () for 1.
 Scale = Vector | Number | tuple[()]
 UNSCALED = ()
 

@@ -83,6 +83,7 @@ class OpSpec:
     primary: the argument whose device and dtype choose the backend
     cases: the parity cases; the first is the plainest call and serves as the example
     dtypes: those that the primary argument may have
+    opt_in_dtypes: those of `dtypes` that only an implementation which lists them gets
     anywhere: the arguments that may lie on another device than the primary
     validate: raises InvalidInputError for a call whose metadata is wrong
     check_indices: takes the arguments by name, and raises InvalidInputError for an index out of range
@@ -97,6 +98,8 @@ class OpSpec:
     workload: the arguments with which a model calls it, for tuning and warm-up; None if it never would
     compact: an equivalent call without the parts of a huge written argument that it does not touch
     allocate: takes the arguments by name, and returns empty results; by default torch.compile runs `reference`
+    out_sets_dtype: given the arguments or their metadata, whether the result would have another dtype without `out`.
+        This needs `allocate`
     apart: has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
         overlap and, under torch.compile, those that are views of one tensor
     caches_agree: given the arguments, whether caches that overlap get the same values wherever they do
@@ -115,6 +118,7 @@ class OpSpec:
     primary: str
     cases: Sequence[Case]
     dtypes: Sequence[torch.dtype] = FLOATS
+    opt_in_dtypes: Sequence[torch.dtype] = ()
     anywhere: Sequence[str] = ()
     validate: Callable[[Call], None] | None = None
     check_indices: Callable[..., None] | None = None
@@ -128,6 +132,7 @@ class OpSpec:
     workload: Callable[[Inputs, Workload], Arguments | None] | None = None
     compact: Callable[[Arguments], Arguments] | None = None
     allocate: Callable[..., Any] | None = None
+    out_sets_dtype: Callable[[Mapping[str, Any]], bool] | None = None
     apart: Callable[[Run, Arguments], None] | None = None
     caches_agree: Callable[[Arguments], bool] | None = None
     may_alias: Sequence[str] = ()
@@ -195,6 +200,8 @@ def check_declaration(spec: OpSpec) -> None:
             raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")
     if not spec.dtypes or not all(isinstance(dtype, torch.dtype) for dtype in spec.dtypes):
         raise ConfigError(f"{spec.name}: dtypes must list one or more of torch's dtypes, such as torch.float32")
+    if spec.out_sets_dtype and not (spec.allocate and OUT in parameters):
+        raise ConfigError(f"{spec.name}: out_sets_dtype needs `allocate`, and an argument named {OUT}")
     if not spec.cases:
         raise ConfigError(f"{spec.name}: an operator needs at least one case")
 
@@ -203,6 +210,11 @@ def caches_of(spec: OpSpec) -> Sequence[str]:
     """A spec that has `apart` or `compact` has caches. If it names none, all of `writes` but the primary are."""
     implied = [name for name in spec.writes if name != spec.primary and (spec.apart or spec.compact)]
     return spec.caches or implied
+
+
+def is_typed_by_out(spec: OpSpec, arguments: Mapping[str, Any]) -> bool:
+    """Whether a result that is computed without `out`, and then copied there, would be rounded wrongly."""
+    return spec.out_sets_dtype is not None and arguments[OUT] is not None and spec.out_sets_dtype(arguments)
 
 
 def check_types(spec: OpSpec, arguments: Arguments) -> None:

@@ -121,7 +121,13 @@ class CatalogEditor:
         if earlier and (earlier is spec or not self.catalog.is_built_in(earlier)):
             raise ConfigError(f"the operator {spec.name!r} is declared already")
         reference = Implementation(
-            spec, REFERENCE, spec.reference, features=spec.all_features, same_bits=True, symbolic=True
+            spec,
+            REFERENCE,
+            spec.reference,
+            dtypes=spec.dtypes,
+            features=spec.all_features,
+            same_bits=True,
+            symbolic=True,
         )
         if earlier:
             self.discover()  # first, so that the installed backends implement the built-in operator

@@ -13,7 +13,7 @@ from opreg.core.call import Call
 from opreg.core.dtypes import EVERY_DTYPE, dtype_name
 from opreg.core.errors import ConfigError, unknown
 from opreg.core.machine import is_device
-from opreg.core.spec import OUT, OpSpec
+from opreg.core.spec import OUT, OpSpec, is_typed_by_out
 
 REFERENCE = "reference"
 DEFAULT_RANK = 50
@@ -76,8 +76,11 @@ class Implementation:
         """Why it serves no call on `device` in `dtype`."""
         if self.devices is not None and device.type not in self.devices:
             return f"runs on {', '.join(self.devices)}, not on {device.type}"
-        if dtype not in self.dtypes:
-            return f"takes {', '.join(map(dtype_name, self.dtypes))}, not {dtype_name(dtype)}"
+        dtypes = self.dtypes
+        if dtypes is EVERY_DTYPE and dtype in self.spec.opt_in_dtypes:
+            dtypes = [each for each in self.spec.dtypes if each not in self.spec.opt_in_dtypes]
+        if dtype not in dtypes:
+            return f"takes {', '.join(map(dtype_name, dtypes))}, not {dtype_name(dtype)}"
         return None
 
     def declines_call(self, call: Call) -> str | None:
@@ -85,6 +88,8 @@ class Implementation:
         for name, parameter in self.spec.signature.parameters.items():
             if name not in self.parameters and name != OUT and call.arguments[name] != parameter.default:
                 return f"has no option {name}, and the call sets it to {call.arguments[name]!r}"
+        if OUT not in self.parameters and is_typed_by_out(self.spec, call.arguments):
+            return f"has no option {OUT}, whose dtype the result must have in this call"
         for feature, is_used in self.spec.all_features.items():
             if feature not in self.features and tracing.ask(is_used, call, self.spec.symbolic):
                 return f"does not claim the feature {feature!r}, which the call needs"

@@ -74,6 +74,7 @@ class PagedOptions(AttentionOptions, total=False):
     k_scale: float | Tensor | None
     v_scale: float | Tensor | None
     tree_mask: Tensor | None
+    q_scale: float | Tensor | None
 
 
 # fmt: off

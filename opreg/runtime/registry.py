@@ -151,7 +151,7 @@ class Registry:
         """Register the decorated function. It never gets an option that its signature lacks.
 
         variant: a name, if the backend has several kernels for the operator. The first registered is asked first
-        devices, dtypes: by default, all
+        devices, dtypes: by default, all but the spec's `opt_in_dtypes`
         features: the unusual input that it reads rightly: "strided", "float8_cache", "value_size"
         graph_safe: it may be captured in a CUDA graph and replayed on changed contents
         same_bits: it gives the reference's very bits wherever the operator defines them

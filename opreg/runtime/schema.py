@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from opreg.core.call import Bundle
-from opreg.core.spec import Arguments, OpSpec
+from opreg.core.call import Bundle, as_tuple
+from opreg.core.spec import OUT, Arguments, OpSpec
 from opreg.runtime.staging import switched_off
 
 _TYPES = {Tensor: "Tensor", bool: "bool", int: "SymInt", float: "float", str: "str", torch.dtype: "ScalarType"}
@@ -40,17 +40,20 @@ class Slot(NamedTuple):
         return f"{name}_number" if self.is_split and not self.is_tensor else name
 
 
+_OUT_DTYPE = Slot(OUT, "dtype", "ScalarType", is_split=False)
+
+
 class Schema:
-    """`out` and `inplace` have no slots: results are always new."""
+    """`out` and `inplace` have no slots: results are always new. Where `out` sets their dtype, that has the last."""
 
     def __init__(self, spec: OpSpec) -> None:
         self.bundles = {name: hint for name, hint in spec.annotations.items() if _is_bundle(hint)}
-        self._fixed = switched_off(spec)
+        self._fixed, self._allocate = switched_off(spec), spec.allocate
         returned = typing.get_type_hints(spec.reference).get("return")
         if typing.get_origin(returned) is tuple and len(typing.get_args(returned)) > len(spec.results):
             raise Inexpressible("its spec must name each of its `results`")
         annotations = {name: hint for name, hint in spec.annotations.items() if name not in self._fixed}
-        self.slots = list(_slots(annotations))
+        self.slots = [*_slots(annotations), *([_OUT_DTYPE] if spec.out_sets_dtype else [])]
         # The last slots have defaults, so that a program exported before an option was added still runs.
         defaults = (spec.defaults[slot.argument] for slot in reversed(self.slots))
         found = list(takewhile(lambda value: value is None or value is False, defaults))[::-1]
@@ -69,7 +72,7 @@ class Schema:
         values = []
         for slot in self.slots:
             value = arguments[slot.argument]
-            value = getattr(value, slot.member) if slot.member else value
+            value = getattr(value, slot.member) if slot.member and value is not None else value
             values.append(None if slot.is_split and isinstance(value, Tensor) != slot.is_tensor else value)
         return values
 
@@ -77,7 +80,7 @@ class Schema:
         """The bundles' tokens may follow the slots' values, or torch may leave out the last that are defaults."""
         if missing := max(len(self.slots) - len(values), 0):
             values = [*values, *self._defaults[-missing:]]
-        arguments: Arguments = {name: {} for name in self.bundles}
+        arguments: Arguments = {slot.argument: {} for slot in self.slots if slot.member}
         for slot, value in zip(self.slots, values, strict=False):
             home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)
             if home.get(name) is None:
@@ -86,7 +89,12 @@ class Schema:
         for bundle, token in zip(bundles.values(), values[len(self.slots) :], strict=False):
             if token is not None:
                 vars(bundle)["plans"] = vars(token).setdefault("plans", {})
-        return arguments | bundles | self._fixed
+        dtype = arguments[OUT].get("dtype") if self.slots[-1] is _OUT_DTYPE else None
+        arguments |= bundles | self._fixed
+        if dtype is not None and self._allocate:
+            usual = as_tuple(self._allocate(**arguments))[0]
+            arguments[OUT] = torch.empty_like(usual, dtype=dtype)
+        return arguments
 
 
 def _is_bundle(hint: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opreg.core.call import Call, TensorInfo, as_tuple, map_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec
+from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, is_typed_by_out
 
 
 def through_temporaries(
@@ -34,7 +34,9 @@ def through_temporaries(
 
 
 def without_destinations(spec: OpSpec, arguments: Arguments) -> Arguments:
-    """The call that returns new tensors. An `out` that must be given is replaced by a copy."""
+    """The call that returns new tensors. An `out` that must be given, or that sets the dtype, is replaced."""
+    if is_typed_by_out(spec, arguments):
+        return arguments | switched_off(spec) | {OUT: arguments[OUT].new_empty(arguments[OUT].shape)}
     required = [OUT] if OUT in arguments and OUT not in spec.writes and OUT not in switched_off(spec) else []
     return with_copies(arguments, required) | switched_off(spec)
 

@@ -192,11 +192,13 @@ def paged_attention(
     tree_mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
+    q_scale: float | Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each sequence's new tokens to its keys and values in a paged cache: decode, prefill or any mix.
 
     Args:
-        query: `[T, Hq, D]`: one token for each sequence, or those that `batch.cu_seqlens_q` gives it.
+        query: `[T, Hq, D]`: one token for each sequence, or those that `batch.cu_seqlens_q` gives it. It may be
+            `float8_e4m3fn` if the caches are.
         key_cache: `[blocks, block_size, Hk, D]`, which already holds the new tokens. It may be float8.
         value_cache: `[blocks, block_size, Hk, Dv]`. It may be a view of `key_cache`, as in DeepSeek's MLA.
         batch: An `opreg.PagedBatch`: the block table, the lengths, and where each sequence's queries lie.
@@ -205,7 +207,7 @@ def paged_attention(
         causal: A sequence's last query stands at its last key, and no query sees a key after its own.
         window: A query sees only the last `window` keys up to its own. This needs `causal`.
         scale: Multiplies `query . key`. The default is `D ** -0.5`.
-        sinks: `[Hq]`, in float32 or the query's dtype: one more logit for each head, with no value.
+        sinks: `[Hq]`, in float32 or the output's dtype: one more logit for each head, with no value.
         k_scale: The scale with which a float8 cache's keys were written.
         v_scale: That of its values.
         return_lse: Also return the natural log of the softmax's denominator: float32 `[T, Hq]`.
@@ -216,9 +218,12 @@ def paged_attention(
         alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score after the cap, for a query at position `p`.
         batch_invariant: A sequence's result has the same bits whatever else is in the batch, wherever its blocks
             lie, and whatever the hints say. It may be slower.
+        q_scale: Only for a float8 query, which stands for `query * q_scale`. A positive number, or a float32 tensor
+            `[1]` or `[Hk]`: the query heads of one KV head share a scale. The default is 1.
 
     Returns:
         The output `[T, Hq, Dv]`, or with `return_lse` the pair `(output, lse)`. A row that sees no key gives 0.
+        It has the query's dtype. For a float8 query it is bfloat16, or float16 if `out` is.
 
     Example:
         >>> import torch, opreg
@@ -230,7 +235,9 @@ def paged_attention(
     key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
     num_blocks, block_size = key_cache.shape[:2]
     bounds = list(range(len(query) + 1)) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
-    result = _Result(query, value_cache.shape[-1])
+    result = _Result(query, value_cache.shape[-1], result_dtype(query.dtype, None if out is None else out.dtype))
+    if query.itemsize == 1:
+        query = dequantised_query(query.double(), q_scale)
     if not _rises_from_zero(bounds, len(query)):
         result.spoil(slice(None))
         return result.deliver(query, return_lse, out)
@@ -283,6 +290,19 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
     return merged.to(out_a.dtype).contiguous(), lse.float().contiguous()
 
 
+def result_dtype(query: torch.dtype, out: torch.dtype | None) -> torch.dtype:
+    """That of attention's output, given those of the query and of `out`."""
+    if query.itemsize > 1:
+        return query
+    return torch.float16 if out == torch.float16 else torch.bfloat16
+
+
+def dequantised_query(query: Tensor, q_scale: float | Tensor | None) -> Tensor:
+    """A widened query [T, Hq, D] times its scale, of which there may be one for each KV head."""
+    scales = per_head(q_scale, query.device)
+    return query * scales.repeat_interleave(query.shape[1] // len(scales), dim=0)
+
+
 def _attend(
     query: Tensor,
     key: Tensor,
@@ -320,8 +340,8 @@ def _attend(
 class _Result:
     """The output and log-sum-exp for a query [T, Hq, D], filled in part by part."""
 
-    def __init__(self, query: Tensor, value_size: int) -> None:
-        self.out = query.new_empty(*query.shape[:2], value_size)
+    def __init__(self, query: Tensor, value_size: int, dtype: torch.dtype | None = None) -> None:
+        self.out = query.new_empty(*query.shape[:2], value_size, dtype=dtype)
         self.lse = query.new_empty(query.shape[:2], dtype=torch.float32)
 
     def put(self, where: slice | tuple[slice, int], out: Tensor | float, lse: Tensor | float) -> None:

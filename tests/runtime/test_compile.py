@@ -23,6 +23,8 @@ CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
     ("attention", "packed with hints"),
     ("paged_attention", "prefill and decode"),
     ("paged_attention", "every mask"),
+    ("paged_attention", "query scale"),
+    ("paged_attention", "query scale, float16 out"),
     ("attention", "batch-invariant"),
     ("rms_norm", "out is x"),
     ("add_rms_norm", "in place"),
@@ -40,7 +42,7 @@ def arguments_of(op, case, device):
     arguments = case_arguments(op, case, device, torch.float16)
     for _, tensor in named_tensors(arguments):
         if tensor.is_floating_point():
-            tensor.nan_to_num_()
+            tensor.copy_(tensor.float().nan_to_num())
     return arguments
 
 
@@ -51,7 +53,10 @@ def test_the_registered_operator_passes_opcheck(op, case, device):
     for slot, value in zip(library_op.schema.slots, values, strict=True):
         if SPECS[op].gradient and slot.name in SPECS[op].gradient.of and value is not None:
             value.requires_grad_()
-    assert set(torch.library.opcheck(library_op.op, (None, *values)).values()) == {"SUCCESS"}
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if arguments[SPECS[op].primary].itemsize > 1:  # this one compares the inputs with `allclose`, which lacks float8
+        checks.append("test_schema")
+    assert set(torch.library.opcheck(library_op.op, (None, *values), test_utils=checks).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("op", "case"), CALLS)

@@ -78,6 +78,7 @@ def attention(
     workspace: tl.tuple,
     key: tl.tuple,
     value: tl.tuple,
+    q_scale: tl.tuple,
     k_scale: tl.tuple,
     v_scale: tl.tuple,
     q_bounds: tl.tensor,
@@ -140,6 +141,8 @@ def attention(
     exists = row < q_len * GROUP
     place = Place(task.sequence if q_bounds is None else 0, q_start + token)
     q = load_channels(query, place, head, exists, TRAITS)
+    if q.first.dtype.is_fp8():  # both products are taken in the result's dtype, which holds every float8 exactly
+        q = Channels(widened(q.first, out.data.dtype.element_ty), widened(q.more, out.data.dtype.element_ty))
 
     # Find its keys.
     mask = Mask(q_len, sequence.k_len, window)
@@ -169,7 +172,8 @@ def attention(
     if TRAITS.is_negated:
         q = Channels(-q.first, -q.more)
     SCORE: tl.constexpr = tl.float64 if TRAITS.has_float64_scores else tl.float32
-    scale = tl.cast(scale, SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
+    descale = scale_of(q_scale, kv_head, kv_head >= 0).to(SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
+    scale = tl.cast(scale, SCORE) * descale
     if soft_cap is None:
         scoring = Scoring(uncapped_factor(scale), None)
     else:

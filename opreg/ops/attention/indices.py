@@ -11,7 +11,7 @@ from opreg.core.errors import InvalidInputError
 from opreg.core.validation import FEW, need_range
 from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache.shapes import CacheShape
-from opreg.ops.kv_cache.spec import check_scales
+from opreg.ops.kv_cache.spec import check_scale, check_scales
 from opreg_reference.mask import Mask, part
 
 
@@ -23,6 +23,7 @@ def check_dense(query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seql
 
 def check_paged(query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, **options: Any) -> None:
     check_scales(options["k_scale"], options["v_scale"])
+    check_scale("q_scale", options["q_scale"])
     cache, table = CacheShape.of(key_cache, layout), batch.block_table
     sequences, width = table.shape
     if batch.cu_seqlens_q is not None:

@@ -7,8 +7,15 @@ from torch import Tensor
 
 from opreg.core.call import Call
 from opreg.ops.kv_cache.shapes import CacheShape
+from opreg_reference.attention import result_dtype
 
 MOST_KEYS = 2**30  # for kernels that count positions and rows in 32 bits
+
+
+def result_of(call: Call) -> torch.dtype:
+    """The output's dtype, which differs from the call's if the query is float8."""
+    out = call.arguments.get("out")
+    return result_dtype(call.dtype, out.dtype if out else None)
 
 
 class Extent:
@@ -37,6 +44,7 @@ class Extent:
         self.head_size: int = head_size
         self.value_size: int = value.shape[-1]
         self.stored: torch.dtype = value.dtype
+        self.result: torch.dtype = result_of(call)
 
     @classmethod
     def of(cls, call: Call) -> "Extent":

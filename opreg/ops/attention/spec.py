@@ -11,14 +11,17 @@ from torch import Tensor
 import opreg_reference
 from opreg.core.batch import PagedBatch
 from opreg.core.call import Call, TensorInfo
-from opreg.core.dtypes import INDICES
+from opreg.core.dtypes import FLOATS, INDICES
 from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
 from opreg.core.validation import FLOAT32, need, need_dtype, need_shape
 from opreg.ops.attention import indices
 from opreg.ops.attention.cases import backward, dense, merge, paged
+from opreg.ops.attention.shapes import result_of
 from opreg.ops.kv_cache import spec as kv_cache
+from opreg_reference.attention import result_dtype
 
 DIFFERENTIABLE = ("query", "key", "value", "sinks")
+FLOAT8_QUERY = torch.float8_e4m3fn
 HEAD_DIMS = {"query": -2, "sinks": 0, "alibi_slopes": 0, "out": -2, "lse": -1}
 
 
@@ -32,7 +35,7 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
     need(window is None or window > 0, "window", window, "positive, or None for no window")
     need(window is None or call.causal, "window", window, "None unless causal=True")
     if call.sinks:
-        need_dtype("sinks", call.sinks, torch.float32, call.dtype)
+        need_dtype("sinks", call.sinks, torch.float32, result_of(call))
         need_shape("sinks", call.sinks, heads)
     if call.key_range:
         validate_indices("key_range", call.key_range, *query.shape[:-2], 2)
@@ -41,7 +44,7 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
         need_shape("alibi_slopes", call.alibi_slopes, heads)
     for name in ("out", "output", "grad_output"):
         if rows := call.arguments.get(name):
-            need_dtype(name, rows, call.dtype)
+            need_dtype(name, rows, result_of(call))
             need_shape(name, rows, *query.shape[:-1], value_size)
 
 
@@ -57,7 +60,7 @@ def validate_hints(**hints: int | None) -> None:
 
 def _epsilon(call: Call) -> float:
     """float32 kernels sum many terms, and cannot keep float32's own."""
-    return max(torch.finfo(call.dtype).eps, 5e-5)
+    return max(torch.finfo(result_of(call)).eps, 5e-5)
 
 
 def tolerance(call: Call, output: str) -> Tolerance:
@@ -65,8 +68,11 @@ def tolerance(call: Call, output: str) -> Tolerance:
     return Tolerance(rtol=1e-5, atol=_epsilon(call)) if output == "lse" else Tolerance(rtol=2 * _epsilon(call))
 
 
-def allocate(query: Tensor, value: Tensor, return_lse: bool) -> Tensor | tuple[Tensor, Tensor]:
-    out = query.new_empty(*query.shape[:-1], value.shape[-1])
+def allocate(
+    query: Tensor, value: Tensor, return_lse: bool, out: Tensor | None = None
+) -> Tensor | tuple[Tensor, Tensor]:
+    dtype = result_dtype(query.dtype, None if out is None else out.dtype)
+    out = query.new_empty(*query.shape[:-1], value.shape[-1], dtype=dtype)
     return (out, query.new_empty(query.shape[:-1], dtype=torch.float32)) if return_lse else out
 
 
@@ -149,10 +155,22 @@ ATTENTION_BACKWARD = replace(
 )
 
 
+def _validate_float8_query(call: Call) -> None:
+    if call.dtype != FLOAT8_QUERY:
+        need(call.q_scale is None, "q_scale", call.q_scale, "None: only a float8 query has a scale")
+        return
+    needed = "float8_e4m3fn, as the query is; for this cache, pass a query that is not float8"
+    need(call.key_cache.dtype == FLOAT8_QUERY, "key_cache", call.key_cache, needed)
+    if call.out:
+        need_dtype("out", call.out, torch.bfloat16, torch.float16)
+
+
 def _validate_paged(call: Call) -> None:
     batch = call.batch
     need_shape("query", call.query, "T", "Hq", "D")
+    _validate_float8_query(call)
     cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
+    kv_cache.validate_scale(call, "q_scale", call.query, cache.heads)
     validate_options(call, cache.heads, call.value_cache.shape[-1])
     if call.tree_mask:
         need_dtype("tree_mask", call.tree_mask, torch.bool)
@@ -173,6 +191,8 @@ PAGED_ATTENTION = OpSpec(
     opreg_reference.paged_attention,
     primary="query",
     cases=paged.PAGED_ATTENTION,
+    dtypes=(*FLOATS, FLOAT8_QUERY),
+    opt_in_dtypes=[FLOAT8_QUERY],
     validate=_validate_paged,
     check_indices=indices.check_paged,
     results=("out", "lse"),
@@ -180,8 +200,11 @@ PAGED_ATTENTION = OpSpec(
     required=("causal",),
     features={"value_size": kv_cache.caches_differ_in_size},
     workload=paged.workload,
-    allocate=lambda query, value_cache, return_lse, **_: allocate(query, value_cache, return_lse),
-    head_dims=lambda arguments: HEAD_DIMS | kv_cache.cache_head_dims(arguments),
+    allocate=lambda query, value_cache, return_lse, out, **_: allocate(query, value_cache, return_lse, out),
+    out_sets_dtype=lambda arguments: (
+        (arguments["query"].dtype, arguments["out"].dtype) == (FLOAT8_QUERY, torch.float16)
+    ),
+    head_dims=lambda arguments: HEAD_DIMS | {"q_scale": 0} | kv_cache.cache_head_dims(arguments),
     bundles={"batch": PagedBatch},
     symbolic=True,
 )

@@ -42,6 +42,15 @@ def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, dtype, options, n
         assert kernel.real.metadata.shared <= gpu.facts.shared_bytes
 
 
+@pytest.mark.parametrize("name", ["l40s", "h100"])
+@pytest.mark.parametrize("case", ["query scale", "query scale, float16 out", "head size 256", "latent attention"])
+def test_attention_from_a_float8_query_compiles_and_fits_in_shared_memory(case, name, mock_gpu):
+    gpu = mock_gpu(name, compiles=True)
+    gpu.call("paged_attention", case_arguments("paged_attention", case, dtype=torch.float8_e4m3fn))
+    assert gpu.compiled
+    assert max(kernel.real.metadata.shared for kernel in gpu.compiled) <= gpu.facts.shared_bytes
+
+
 def test_the_two_passes_for_wide_heads_fit_in_shared_memory(mock_gpu):
     gpu = mock_gpu("h100", compiles=True)
     gpu.call("attention_backward", case_arguments("attention_backward", "head size 256", dtype=torch.bfloat16))

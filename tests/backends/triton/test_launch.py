@@ -72,7 +72,8 @@ def test_every_parity_case_launches_what_triton_would(op, name, audited_gpu):
     gpu = audited_gpu(name)
     implementation = implementations(op)["triton"]
     spec = implementation.spec
-    cases = [(case, dtype) for case in spec.cases if not case.large for dtype in kit.FLOATS if dtype in case.dtypes]
+    dtypes = [*kit.FLOATS, *spec.opt_in_dtypes]
+    cases = [(case, dtype) for case in spec.cases if not case.large for dtype in dtypes if dtype in case.dtypes]
     for case, dtype in cases:
         arguments = spec.bind(**case.make(Inputs("cpu", dtype)))
         if not implementation.declines_call(spec.describe(arguments)):

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from opreg.core.batch import PagedBatch
+from opreg.core.dtypes import FLOATS
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
 from opreg.ops.attention.cases import dense
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales
-from opreg.ops.makers import fused, misaligned, spread
+from opreg.ops.makers import Maker, fused, misaligned, spread
+from opreg_reference.attention import result_dtype
 
 NO_BLOCK = 2**30
 LARGEST_DECODE = 256  # tokens; a model's longer step is taken for one prompt
@@ -42,7 +44,8 @@ def call(
     table, is_seen = _place(inputs, first_seen, kv_lens, block_size)
 
     def cache(size: int) -> Tensor:
-        rows = inputs.normal(*is_seen.shape, heads[1], size).masked_fill_(~is_seen[..., None, None], torch.nan)
+        rows = inputs.normal(*is_seen.shape, heads[1], size, dtype=result_dtype(inputs.dtype, None))  # not float8
+        rows.masked_fill_(~is_seen[..., None, None], torch.nan)
         return inputs.tensor(rows.transpose(1, 2) if options.get("layout") == "HND" else rows, cache_dtype)
 
     bounds = None if q_lens is None else inputs.indices([0, *accumulate(q_lens)], index)
@@ -100,12 +103,30 @@ def _latent(inputs: Inputs) -> Arguments:
 def _views(inputs: Inputs) -> Arguments:
     arguments = call(inputs, return_lse=True)
     keys, values = inputs.tensor(torch.stack([arguments["key_cache"], arguments["value_cache"]], 1)).unbind(1)
-    query, out = fused(inputs, 3, 128, 4, 2, 2)[0], inputs.empty(3, 6, 128)[:, 1:5]
+    query, out = (
+        fused(inputs, 3, 128, 4, 2, 2)[0],
+        inputs.empty(3, 6, 128, dtype=result_dtype(inputs.dtype, None))[:, 1:5],
+    )
     return arguments | {"query": query, "key_cache": keys, "value_cache": values, "out": out}
 
 
 def _tensor_scales(inputs: Inputs) -> Arguments:
     return call(inputs, cache_dtype=E5M2, layout="HND") | head_scales(inputs, 2)
+
+
+def _float8_query(make: Maker, out: torch.dtype | None = None, by_head: bool = False, **scales: float) -> Maker:
+    """The call with its query and caches in e4m3. `by_head` gives it scales in tensors."""
+
+    def narrowed(inputs: Inputs) -> Arguments:
+        arguments = make(inputs) | scales
+        arguments |= {name: inputs.tensor(arguments[name], E4M3) for name in ("query", "key_cache", "value_cache")}
+        if by_head:
+            kv_heads = arguments["key_cache"].shape[2]
+            arguments |= head_scales(inputs, kv_heads)
+            arguments["q_scale"] = inputs.tensor([2.3 / (1 + head) for head in range(kv_heads)], torch.float32)
+        return arguments | {"out": inputs.empty(*arguments["query"].shape, dtype=out) if out else None}
+
+    return narrowed
 
 
 def _masked(inputs: Inputs, tree: int = 0, ranges: bool = False, alibi: bool = False, **keywords: Any) -> Arguments:
@@ -146,6 +167,7 @@ _mixed = partial(call, kv_lens=(70, 33, 45, 19), q_lens=(1, 33, 20, 1))
 _drafts = partial(_masked, kv_lens=(150, 7, 3, 70), q_lens=(7, 7, 5, 1))
 _long = partial(call, kv_lens=(2500, 777, 1, 4000, 130), q_lens=(1100, 1, 1, 3, 130), return_lse=True)
 _large = partial(Case, dtypes=dense.SIXTEEN_BITS, large=True)
+_float8 = partial(Case, dtypes=[E4M3])
 _bad = partial(Case, bad_indices=True)
 
 PAGED_ATTENTION = (
@@ -185,7 +207,12 @@ PAGED_ATTENTION = (
     Case("latent attention", _latent),
     Case("e4m3", partial(call, cache_dtype=E4M3, k_scale=0.5, v_scale=2.0, return_lse=True)),
     Case("e4m3 prefill, cap", partial(_mixed, cache_dtype=E4M3, k_scale=0.7, soft_cap=2.0)),
-    Case("e5m2, tensor scales", _tensor_scales),
+    Case("e5m2, tensor scales", _tensor_scales, dtypes=FLOATS),
+    _float8("query scale", _float8_query(partial(call, return_lse=True), q_scale=0.4, k_scale=1.5, v_scale=2.0)),
+    _float8("query scale, cap and sinks", _float8_query(partial(_mixed, soft_cap=2.0, sinks=True), q_scale=3.0)),
+    _float8("query scale for each head", _float8_query(partial(_mixed, heads=(6, 2)), by_head=True), replay=True),
+    _float8("query scale, float16 out", _float8_query(partial(_mixed, return_lse=True), torch.float16, by_head=True)),
+    _float8("query scale, gaps between elements", spread(_float8_query(call, torch.float16, by_head=True))),
     Case("views and out", _views),
     Case("misaligned", misaligned(call)),
     Case("gaps between lanes", spread(_mixed)),
@@ -206,6 +233,8 @@ PAGED_ATTENTION = (
     _large("long mix, head size 256", partial(_long, sizes=(256, 256), soft_cap=50.0, block_size=64)),
     _large("long mix, window", partial(_long, sizes=(64, 64), window=500, sinks=True, layout="HND")),
     _large("long e4m3 decode", partial(call, kv_lens=(9000, 300), cache_dtype=E4M3, v_scale=0.5)),
+    _float8("long decode, query scale", _float8_query(partial(call, kv_lens=(9000, 300)), by_head=True), large=True),
+    _float8("long mix, query scale", _float8_query(_long, torch.float16, q_scale=0.5), large=True),
     Case("past 32-bit offsets", _past_32_bit_offsets, dtypes=[torch.float16], large=True),
 )
 
