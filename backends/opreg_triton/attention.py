@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg import Call, PagedBatch, kit, registry
 from opreg_triton import attention_plan, launch, target
-from opreg_triton.attention_plan import Lengths, Plan
+from opreg_triton.attention_plan import Lengths, PagedPlans, Plan
 from opreg_triton.launch import Kernel
 from opreg_triton.tiling import ceil_div, power_of_two
 from opreg_triton.traits import MergeTwoTraits
@@ -95,10 +95,10 @@ def attention(
     same_bits=True,
     symbolic=True,
     declines=attention_plan.declines,
-    prepare=Plan,
+    prepare=PagedPlans,
 )
 def paged_attention(
-    plan: Plan,
+    plans: PagedPlans,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -121,6 +121,7 @@ def paged_attention(
     q_scale: float | Tensor | None = None,
 ) -> Result:
     """The plan holds `soft_cap`, `causal`, `window`, `scale` and `batch_invariant`."""
+    plan = plans.of(key_cache, value_cache)
     tokens, heads, _ = query.shape
     if out is None:
         out = query.new_empty(tokens, heads, plan.value_size, dtype=plan.result)

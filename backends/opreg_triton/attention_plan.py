@@ -1,7 +1,7 @@
 """The kernels for one kind of attention call, and their grid and workspace for each call's lengths."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -52,9 +52,9 @@ def declines(call: Call) -> str | None:
 class Plan:
     """Serves calls of any token count, length and stride. No length is read from a tensor on the host."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_latent: bool = False) -> None:
         extent = Extent.of(call)
-        self._shape = shape_of(call, extent)
+        self._shape = replace(shape_of(call, extent), is_latent=is_latent)
         self._target = target.of(call.device)
         self._kv_heads = int(extent.kv_heads)
         self._group = int(extent.group)
@@ -139,7 +139,7 @@ class Plan:
         """A tile's rows and the kernel, for sequences of `rows` rows."""
         tile = tiling.choose(rows, self._shape, self._target)
         assert tile, "`declines` has ruled this out"
-        channels, more_channels = tiling.key_channels(self._shape.head_size)
+        channels, more_channels = tiling.channels_of(self._shape)
         traits = AttentionTraits(
             self._target.sm,
             self._kv_heads,
@@ -154,6 +154,7 @@ class Plan:
             tile.keys,
             is_negated,
             has_float64_scores=is_extreme,
+            is_latent=self._shape.is_latent,
         )
         options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:  # an option that AMD lacks
@@ -161,6 +162,21 @@ class Plan:
         # Fused, a huge score minus the row max would leave the product's rounding error, not 0.
         options["enable_fp_fusion"] = not is_extreme
         return tile.rows, launch.kernel(self._target, "attention", traits, **options)
+
+
+class PagedPlans:
+    """A call's metadata has no addresses, so only the call itself shows whether its values lie in its keys."""
+
+    def __init__(self, call: Call) -> None:
+        self._apart = self._latent = Plan(call)
+        shape = shape_of(call, Extent.of(call))
+        latent = replace(shape, is_latent=True)
+        if shape.value_size <= shape.head_size and tiling.loaded_channels(latent) < tiling.loaded_channels(shape):
+            self._latent = Plan(call, is_latent=True)
+
+    def of(self, key_cache: Tensor, value_cache: Tensor) -> Plan:
+        is_latent = key_cache.data_ptr() == value_cache.data_ptr() and key_cache.stride() == value_cache.stride()
+        return self._latent if is_latent else self._apart
 
 
 def shape_of(call: Call, extent: Extent) -> tiling.Shape:

@@ -17,6 +17,7 @@ class Shape:
     itemsize: int
     stored_itemsize: int  # of the keys and values
     is_paged: bool
+    is_latent: bool = False  # the values are the keys' first elements, as in MLA, and one load serves as both
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,23 @@ def value_channels(value_size: int) -> int:
     return max(16, power_of_two(value_size))
 
 
+def channels_of(shape: Shape) -> tuple[int, int]:
+    """Like `key_channels`. In a latent cache the first are those of the value."""
+    if not shape.is_latent:
+        return key_channels(shape.head_size)
+    first = value_channels(shape.value_size)
+    return first, max(16, power_of_two(shape.head_size - first)) if shape.head_size > first else 0
+
+
+def loaded_channels(shape: Shape) -> int:
+    """Of one key and its value."""
+    return sum(channels_of(shape)) + (0 if shape.is_latent else value_channels(shape.value_size))
+
+
 @cache
 def choose(rows: int, shape: Shape, target: Target) -> Tiling | None:
     """For sequences of `rows` rows: the fastest tiling on an H100, shrunk until it fits. None if none does."""
-    k_channels = sum(key_channels(shape.head_size))
+    k_channels = sum(channels_of(shape))
     v_channels = value_channels(shape.value_size)
     most_rows = 32 if shape.itemsize == 4 else min(128, 2**15 // v_channels)  # bounds the accumulator's registers
     tile = max(DECODE_ROWS, min(power_of_two(rows), most_rows))
@@ -63,7 +77,7 @@ def choose(rows: int, shape: Shape, target: Target) -> Tiling | None:
         keys = 128
 
     def needed_bytes() -> int:  # small tiles pass their weights through shared memory
-        elements = tile * (k_channels + keys * (tile < 128)) + buffers * keys * (k_channels + v_channels)
+        elements = tile * (k_channels + keys * (tile < 128)) + buffers * keys * loaded_channels(shape)
         return shape.itemsize * elements + 2048
 
     while needed_bytes() > shared_bytes:

@@ -48,6 +48,7 @@ class AttentionTraits(NamedTuple):
     tile_keys: int
     is_negated: bool  # whether the scale is negative
     has_float64_scores: bool
+    is_latent: bool  # a key's first `channels` hold its value, as in MLA, so they are loaded once for both products
 
 
 class BackwardTraits(NamedTuple):

@@ -269,11 +269,11 @@ def _step(
         is_bad = (place.outer < 0) | (place.outer >= source.cache_blocks)
         exists &= ~is_bad
 
-    k = load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
-    products = tl.dot(q.first, tl.trans(widened(k, DTYPE)), input_precision="ieee")
+    k = widened(load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size), DTYPE)
+    products = tl.dot(q.first, tl.trans(k), input_precision="ieee")
     if TRAITS.more_channels > 0:
-        k = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
-        products = tl.dot(q.more, tl.trans(widened(k, DTYPE)), products, input_precision="ieee")
+        more = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
+        products = tl.dot(q.more, tl.trans(widened(more, DTYPE)), products, input_precision="ieee")
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:
@@ -287,5 +287,8 @@ def _step(
         scores = tl.where(is_seen, scores, -INFINITY)
 
     weights = weigh(state, scores, factor)
-    v = load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size)
-    return accumulate(state, weights, widened(v, DTYPE))
+    if TRAITS.is_latent:  # any channels past the value's are summed too, but never stored
+        v = k
+    else:
+        v = widened(load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size), DTYPE)
+    return accumulate(state, weights, v)
