@@ -115,6 +115,10 @@ WIDE_SUITES = {
         _of("llama3-8b", "block=1 decode", DECODE, block_size=1),
         _of("llama3-8b", "block=1 prefill", PREFILL, block_size=1),
     ],
+    "float8-query": [
+        _of("llama3-8b", name, lengths, float8=True, float8_query=True)
+        for name, lengths in (("decode", DECODE), ("verify", even(64, 4096, 8)), ("prefill", PREFILL), ("mixed", MIXED))
+    ],
     "models": [
         *(_of(model, "decode", DECODE) for model in ("gpt-oss window", "gpt-oss full", "qwen2.5-7b", "qwen3-235b")),
         *(_of(model, "decode", even(32, 2048)) for model in ("phi3-mini", "llama2-7b")),

@@ -43,6 +43,7 @@ class Step:
     _: KW_ONLY
     block_size: int = BLOCK_SIZE
     float8: bool = False  # the cache
+    float8_query: bool = False  # on such a cache
     latent: bool = False  # MLA: the values are the keys' first elements
     causal: bool = True
     gain: float = 1.0  # multiplies the query, so it is the scores' standard deviation
@@ -61,8 +62,11 @@ class Step:
             "batch": _batch(self.lengths, self.block_size),
             "causal": self.causal,
         }
+        one = torch.ones(1, device=DEVICE)
         if self.float8:
-            arguments |= dict.fromkeys(("k_scale", "v_scale"), torch.ones(1, device=DEVICE))
+            arguments |= {"k_scale": one, "v_scale": one}
+        if self.float8_query:
+            arguments |= {"query": query.to(stored), "q_scale": one}
         return arguments | _options(model) | (self.options(self) if self.options else {})
 
     @property

@@ -1,5 +1,6 @@
 """The GPU benchmarks' rows are valid calls, and their check tells right from wrong. They run here in miniature."""
 
+import json
 import sys
 from dataclasses import replace
 from functools import partial
@@ -8,14 +9,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks import attention_peers, drawn, measure, report, rows, sample, steps
-from benchmarks.__main__ import all_suites
+from benchmarks import __main__ as command
+from benchmarks import attention, attention_peers, drawn, measure, report, rows, sample, steps
 from benchmarks.steps import Dense, Lengths, Step
 from opreg import registry
 from opreg.core.call import map_tensors
 from opreg.runtime.state import state
 
-SUITES = all_suites(seed=0)
+SUITES = command.all_suites(seed=0)
 ATTENTION = [row for suite in SUITES.values() for row in suite if isinstance(row.make, (Step, Dense))]
 PLAIN = Step(rows.Model(2, 1, 16), (Lengths(1, 40), Lengths(90, 100), Lengths(3, 9))).row("plain", peers={})
 
@@ -45,7 +46,7 @@ def clock(monkeypatch):
     return timed
 
 
-@pytest.mark.parametrize("suite", [name for name in SUITES if "preamble" not in name and name != "after-a-product"])
+@pytest.mark.parametrize("suite", ["mla", "masks", "drawn", *attention.WIDE_SUITES, *attention.COMMON_SUITES])
 def test_a_suites_rows_are_valid_at_full_size(suite, monkeypatch):
     monkeypatch.setattr(
         rows.Model, "normal", lambda model, *shape: torch.empty(shape, dtype=model.dtype, device="meta")
@@ -138,6 +139,25 @@ def test_key_ranges_say_the_same_mask_as_their_baseline():
 def test_the_seed_alone_chooses_the_drawn_rows():
     assert len(drawn.steps(1)) == 60
     assert drawn.steps(1) == drawn.steps(1) != drawn.steps(2)
+
+
+def test_the_command_prints_a_suites_ratios_and_stores_its_results(monkeypatch, tmp_path, capsys):
+    row = replace(PLAIN, peers={"peer": [altered()], "unwanted": [with_a_hole]})
+    monkeypatch.setattr(command, "all_suites", lambda seed: {"tiny": [row]})
+    gpu = SimpleNamespace(is_available=lambda: True, get_device_name=lambda: "a card")
+    monkeypatch.setattr(command, "torch", SimpleNamespace(cuda=gpu))
+    with pytest.raises(SystemExit) as end:
+        command.main(["tiny"], backend=["torch"], without=["unwanted"], output=tmp_path)
+    assert not end.value.code
+    assert "geometric mean 0.50, worst 0.50 (plain)" in capsys.readouterr().out
+    assert json.loads((tmp_path / "tiny.json").read_text())["results"][0]["times"] == {"torch": 1, "peer": 2}
+
+
+def test_building_runs_each_backend_once_and_no_peer(monkeypatch):
+    called = []
+    monkeypatch.setattr(measure, "ours", lambda backend, op, a: partial(called.append, backend))
+    measure.build(replace(PLAIN, peers={"peer": [lambda op, a: called.append("peer")]}), ["torch", "cpp"])
+    assert called == ["torch", "cpp"]
 
 
 def test_the_summary_has_the_geometric_mean_and_the_worst_ratio():
