@@ -118,7 +118,7 @@ def _float8_query(make: Maker, out: torch.dtype | None = None, by_head: bool = F
     """The call with its query and caches in e4m3. `by_head` gives it scales in tensors."""
 
     def narrowed(inputs: Inputs) -> Arguments:
-        arguments = make(inputs) | scales
+        arguments: Arguments = make(inputs) | scales
         arguments |= {name: inputs.tensor(arguments[name], E4M3) for name in ("query", "key_cache", "value_cache")}
         if by_head:
             kv_heads = arguments["key_cache"].shape[2]
