@@ -1,6 +1,7 @@
 """The kernels for one kind of attention call, and their grid and workspace for each call's lengths."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,15 +46,15 @@ def declines(call: Call) -> str | None:
     shape = shape_of(call, extent)
     if not tiling.choose(1, shape, target.of(call.device)):
         return f"heads of {shape.head_size} and {shape.value_size} elements do not fit in shared memory"
-    return extent.excess() or target.declines(call)
+    return extent.excess() or target.declines(call, extent.result)
 
 
 class Plan:
     """Serves calls of any token count, length and stride. No length is read from a tensor on the host."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_latent: bool = False) -> None:
         extent = Extent.of(call)
-        self._shape = shape_of(call, extent)
+        self._shape = replace(shape_of(call, extent), is_latent=is_latent)
         self._target = target.of(call.device)
         self._kv_heads = int(extent.kv_heads)
         self._group = int(extent.group)
@@ -61,13 +62,14 @@ class Plan:
         self._one_token_rows = power_of_two(self._group)
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
+        self.result = extent.result
 
         scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
         self._adapts = not call.batch_invariant
-        is_extreme = needs_float64(scale, call.arguments.get("k_scale"), soft_cap)
+        is_extreme = needs_float64(scale, soft_cap, call.arguments.get("q_scale"), call.arguments.get("k_scale"))
         # Float64 scores take twice the registers, so a prefill keeps the small tile too.
         self._decode_rows, self._decode = self._attention(self._group, scale < 0, is_extreme)
         self._prefill_rows, self._prefill = self._attention(1 if is_extreme else MOST_KEYS, scale < 0, is_extreme)
@@ -137,7 +139,7 @@ class Plan:
         """A tile's rows and the kernel, for sequences of `rows` rows."""
         tile = tiling.choose(rows, self._shape, self._target)
         assert tile, "`declines` has ruled this out"
-        channels, more_channels = tiling.key_channels(self._shape.head_size)
+        channels, more_channels = tiling.channels_of(self._shape)
         traits = AttentionTraits(
             self._target.sm,
             self._kv_heads,
@@ -152,6 +154,7 @@ class Plan:
             tile.keys,
             is_negated,
             has_float64_scores=is_extreme,
+            is_latent=self._shape.is_latent,
         )
         options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:  # an option that AMD lacks
@@ -161,10 +164,25 @@ class Plan:
         return tile.rows, launch.kernel(self._target, "attention", traits, **options)
 
 
+class PagedPlans:
+    """A call's metadata has no addresses, so only the call itself shows whether its values lie in its keys."""
+
+    def __init__(self, call: Call) -> None:
+        self._apart = self._latent = Plan(call)
+        shape = shape_of(call, Extent.of(call))
+        latent = replace(shape, is_latent=True)
+        if shape.value_size <= shape.head_size and tiling.loaded_channels(latent) < tiling.loaded_channels(shape):
+            self._latent = Plan(call, is_latent=True)
+
+    def of(self, key_cache: Tensor, value_cache: Tensor) -> Plan:
+        is_latent = key_cache.data_ptr() == value_cache.data_ptr() and key_cache.stride() == value_cache.stride()
+        return self._latent if is_latent else self._apart
+
+
 def shape_of(call: Call, extent: Extent) -> tiling.Shape:
     is_paged = extent.block_size is not None
     return tiling.Shape(
-        int(extent.head_size), int(extent.value_size), call.dtype.itemsize, extent.stored.itemsize, is_paged
+        int(extent.head_size), int(extent.value_size), extent.result.itemsize, extent.stored.itemsize, is_paged
     )
 
 
@@ -175,9 +193,9 @@ def scoring_of(call: Call, shape: tiling.Shape) -> tuple[float, float | None, in
     return scale, soft_cap, min(int(call.window or MOST_KEYS), MOST_KEYS)
 
 
-def needs_float64(scale: float, k_scale: object, soft_cap: float | None) -> bool:
-    """A `k_scale` in a tensor cannot be read here, and is taken to be ordinary."""
-    factor = abs(scale) * (k_scale if isinstance(k_scale, (int, float)) else 1)
+def needs_float64(scale: float, soft_cap: float | None, *float8_scales: object) -> bool:
+    """A `q_scale` or `k_scale` in a tensor cannot be read here, and is taken to be ordinary."""
+    factor = abs(scale) * math.prod(each for each in float8_scales if isinstance(each, (int, float)))
     if factor and not ORDINARY_SCALES[0] <= factor <= ORDINARY_SCALES[1]:
         return True
     return soft_cap is not None and not ORDINARY_CAPS[0] <= soft_cap <= ORDINARY_CAPS[1]

@@ -78,6 +78,7 @@ def attention(
     workspace: tl.tuple,
     key: tl.tuple,
     value: tl.tuple,
+    q_scale: tl.tuple,
     k_scale: tl.tuple,
     v_scale: tl.tuple,
     q_bounds: tl.tensor,
@@ -140,6 +141,8 @@ def attention(
     exists = row < q_len * GROUP
     place = Place(task.sequence if q_bounds is None else 0, q_start + token)
     q = load_channels(query, place, head, exists, TRAITS)
+    if q.first.dtype.is_fp8():  # both products are taken in the result's dtype, which holds every float8 exactly
+        q = Channels(widened(q.first, out.data.dtype.element_ty), widened(q.more, out.data.dtype.element_ty))
 
     # Find its keys.
     mask = Mask(q_len, sequence.k_len, window)
@@ -169,7 +172,8 @@ def attention(
     if TRAITS.is_negated:
         q = Channels(-q.first, -q.more)
     SCORE: tl.constexpr = tl.float64 if TRAITS.has_float64_scores else tl.float32
-    scale = tl.cast(scale, SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
+    descale = scale_of(q_scale, kv_head, kv_head >= 0).to(SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
+    scale = tl.cast(scale, SCORE) * descale
     if soft_cap is None:
         scoring = Scoring(uncapped_factor(scale), None)
     else:
@@ -265,11 +269,11 @@ def _step(
         is_bad = (place.outer < 0) | (place.outer >= source.cache_blocks)
         exists &= ~is_bad
 
-    k = load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size)
-    products = tl.dot(q.first, tl.trans(widened(k, DTYPE)), input_precision="ieee")
+    k = widened(load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size), DTYPE)
+    products = tl.dot(q.first, tl.trans(k), input_precision="ieee")
     if TRAITS.more_channels > 0:
-        k = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
-        products = tl.dot(q.more, tl.trans(widened(k, DTYPE)), products, input_precision="ieee")
+        more = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
+        products = tl.dot(q.more, tl.trans(widened(more, DTYPE)), products, input_precision="ieee")
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:
@@ -283,5 +287,8 @@ def _step(
         scores = tl.where(is_seen, scores, -INFINITY)
 
     weights = weigh(state, scores, factor)
-    v = load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size)
-    return accumulate(state, weights, widened(v, DTYPE))
+    if TRAITS.is_latent:  # any channels past the value's are summed too, but never stored
+        v = k
+    else:
+        v = widened(load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size), DTYPE)
+    return accumulate(state, weights, v)
