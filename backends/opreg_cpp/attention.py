@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import get_num_threads
 
 from opreg import Call, registry
@@ -9,6 +10,8 @@ from opreg.kit import Extent
 from opreg_cpp import compiler, limits
 from opreg_native import attention as native
 from opreg_native.masked_attention import WithMasks, attention, paged_attention
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def declines(call: Call) -> str | None:
@@ -20,11 +23,12 @@ def prepare(call: Call) -> WithMasks:
     return lambda *masks: lambda *arguments: kernel(*arguments, get_num_threads(), None, *masks)
 
 
-for function in (attention, paged_attention):
+for function, dtypes in ((attention, FLOATS), (paged_attention, [*FLOATS, native.FLOAT8_QUERY])):
     registry.implement(
         function.__name__,
         backend="cpp",
         devices=["cpu"],
+        dtypes=dtypes,
         features=["strided", "float8_cache", "value_size"],
         symbolic=True,
         declines=declines,

@@ -6,6 +6,8 @@ from opreg_cuda import claims
 from opreg_cuda.variants import decode, general, hopper, latent
 from opreg_native import attention, masked_attention
 
+HALVES = [torch.float16, torch.bfloat16]
+DTYPES = {"attention": HALVES, "paged_attention": [*HALVES, attention.FLOAT8_QUERY]}
 FEATURES = ["strided", "float8_cache"]
 VARIANTS = {
     "decode": (decode, attention, FEATURES),
@@ -15,11 +17,11 @@ VARIANTS = {
 }
 
 for name, (variant, functions, features) in VARIANTS.items():
-    for op in ("attention", "paged_attention"):
+    for op, dtypes in DTYPES.items():
         claims.implement(
             op,
             variant=name,
-            dtypes=[torch.float16, torch.bfloat16],
+            dtypes=dtypes,
             features=features,
             declines=variant.declines,
             prepare=variant.prepare,

@@ -1,5 +1,6 @@
 """`attention` and `paged_attention` as calls of a native kernel."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -11,6 +12,7 @@ from opreg.kit import MOST_KEYS, Extent, aligned, is_aligned
 Result = Tensor | tuple[Tensor, Tensor]
 Scale = float | Tensor | None
 
+FLOAT8_QUERY = torch.float8_e4m3fn
 LARGEST_SCALE = 2.0**100  # leaves q.k a range of 1e8 before a score overflows float32
 
 
@@ -32,6 +34,7 @@ class AttentionKernel(Protocol):
         causal: bool,
         window: int,  # at most MOST_KEYS, which hides no key
         sinks: Tensor | None,
+        q_scale: Scale,
         k_scale: Scale,
         v_scale: Scale,
         # A backend's `prepare` adds those of the rest that it needs.
@@ -45,10 +48,15 @@ class AttentionKernel(Protocol):
     ) -> None: ...
 
 
+def score_scale(call: Call) -> float:
+    """The scale, or 1 for the default, times those of `q_scale` and `k_scale` that are numbers."""
+    factors = (call.arguments.get(name) for name in ("q_scale", "k_scale"))
+    return math.prod([float(call.scale or 1), *(factor for factor in factors if isinstance(factor, int | float))])
+
+
 def declines_scale(call: Call) -> str | None:
-    k_scale = call.arguments.get("k_scale")
-    if abs(call.scale or 1) * (k_scale if isinstance(k_scale, int | float) else 1) > LARGEST_SCALE:
-        return "keeps scores in float32, which a scale (times k_scale) beyond 2**100 would overflow"
+    if abs(score_scale(call)) > LARGEST_SCALE:
+        return "keeps scores in float32, which a scale (times q_scale and k_scale) beyond 2**100 would overflow"
     return None
 
 
@@ -56,7 +64,7 @@ def defines(call: Call) -> dict[str, object]:
     """The macros of a build. Counts of tokens, heads and keys are not among them."""
     extent = Extent.of(call)
     return {
-        "dtype": call.dtype,
+        "dtype": extent.result,
         "cache_dtype": extent.stored,
         "head_size": int(extent.head_size),
         "value_size": int(extent.value_size),
@@ -102,6 +110,7 @@ def attention(
         sinks,
         None,
         None,
+        None,
     )
     return _deliver(result, lse, out)
 
@@ -123,7 +132,10 @@ def paged_attention(
     v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    q_scale: Scale = None,
 ) -> Result:
+    if query.dtype is FLOAT8_QUERY:  # widening is exact
+        query = query.to(torch.bfloat16 if out is None else out.dtype, memory_format=torch.contiguous_format)
     result, lse = _allocate(query, value_cache, return_lse, out)
     kernel(
         aligned(query),
@@ -141,6 +153,7 @@ def paged_attention(
         causal,
         MOST_KEYS if window is None else min(window, MOST_KEYS),
         sinks,
+        q_scale,
         k_scale,
         v_scale,
     )

@@ -71,6 +71,7 @@ def paged_attention(
     tree_mask: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
+    q_scale: Scale = None,
 ) -> Result:
     return native.paged_attention(
         with_masks(key_range, tree_mask, alibi_slopes, batch_invariant),
@@ -84,6 +85,7 @@ def paged_attention(
         window=window,
         scale=scale,
         sinks=sinks,
+        q_scale=q_scale,
         k_scale=k_scale,
         v_scale=v_scale,
         return_lse=return_lse,

@@ -12,7 +12,7 @@ from opreg.core.call import map_tensors
 from support import case_arguments
 
 E4M3 = torch.float8_e4m3fn
-BACKENDS = ["reference", "torch"]
+BACKENDS = ["reference", "torch", "cpp"]
 
 
 def arguments_of(case="query scale for each head", device="cpu"):
@@ -79,10 +79,13 @@ def test_a_traced_call_refuses_a_float32_out():
         opreg.paged_attention(**map_tensors(mode.from_tensor, real))
 
 
-def test_a_backend_that_lists_no_dtypes_declines_it():
-    why = opreg.paged_attention.explain(**arguments_of("decode"))
-    assert why.backend == "torch"
-    assert why.rejected["cpp"] == "takes float32, float16, bfloat16, not float8_e4m3fn"
+def test_a_backend_that_lists_no_dtypes_declines_it(scratch_registry):
+    @registry.implement("paged_attention", backend="mine", features=["float8_cache"])
+    def mine(query, key_cache, value_cache, batch, *, causal=True):
+        return torch.ones_like(query)
+
+    why = registry.get("paged_attention", backend="mine").explain(**arguments_of("decode"))
+    assert why.rejected["mine"] == "takes float32, float16, bfloat16, not float8_e4m3fn"
 
 
 def test_a_backend_that_lists_float8_declines_the_options_that_it_lacks(scratch_registry):

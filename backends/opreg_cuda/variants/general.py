@@ -56,7 +56,7 @@ def _fit(call: Call, extent: Extent) -> tuple[Tiling, int]:
     on_an_sm = gpu_of(call.device).shared_bytes + RESERVED_SHARED_BYTES
     for (rows, blocks), keys, slots in product(shapes, (64, 32), (4, 3, 2)):
         tiling = Tiling(rows, keys, slots, blocks)
-        needed = tiling.shared_bytes(channels, extent.stored != call.dtype)
+        needed = tiling.shared_bytes(channels, extent.stored != extent.result)
         if blocks * (needed + RESERVED_SHARED_BYTES) <= on_an_sm:
             return tiling, needed
     raise RuntimeError(f"no tiling fits in {on_an_sm} bytes of shared memory")

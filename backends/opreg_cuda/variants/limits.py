@@ -19,7 +19,7 @@ def declines(call: Call, extent: Extent) -> str | None:
 def may_have_large_scores(call: Call, fuses_scale: bool = True) -> bool:
     if call.soft_cap:
         return bool(call.soft_cap > LARGE_CAP)
-    return fuses_scale and bool((call.scale or 0) > LARGE_SCALE)
+    return fuses_scale and native.score_scale(call) > LARGE_SCALE
 
 
 def stored(extent: Extent) -> tuple[str, str]:

@@ -53,7 +53,7 @@ struct Attention {
   bool causal;
   float scale, cap;  // a score in base 2 is `q.k * scale` or, with a cap, `cap * tanh(q.k * scale)`
   Weights<Element> sinks;
-  Scale k_scale, v_scale;
+  Scale q_scale, k_scale, v_scale;
 
   explicit Attention(const Arguments& arguments) {
     const bool is_packed = static_cast<bool>(arguments.cu_seqlens_q);
@@ -74,12 +74,18 @@ struct Attention {
     causal = arguments.causal;
     set_scale_and_cap(arguments.scale.value_or(1 / std::sqrt(T::kHeadSize)), arguments.soft_cap.value_or(0));
     sinks = Weights<Element>::of(arguments.sinks);
+    q_scale = Scale::of(arguments.q_scale);
     k_scale = Scale::of(arguments.k_scale);
     v_scale = Scale::of(arguments.v_scale);
   }
 
   // Not a member: with one, nvcc 13.0 makes the dense prefill 170 instructions longer, and spills more.
   OPREG_INLINE Mask mask() const { return {window, causal}; }
+
+  // What q.k is multiplied by. Only with a float8 cache are there scales.
+  OPREG_INLINE float scale_of(int kv_head) const {
+    return T::kQuantised ? scale * (q_scale[kv_head] * k_scale[kv_head]) : scale;
+  }
 
   bool is_empty() const { return query.outers == 0 || query.inners == 0; }
 

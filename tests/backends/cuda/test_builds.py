@@ -15,34 +15,33 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 from opreg import Inputs
 from opreg.core import machine
 from opreg.kit import kernel
-from opreg.ops.attention.cases import paged
+from opreg.ops.attention.cases import dense, paged
 from opreg.runtime.state import state
-from opreg_cuda import attention, general, nvcc, preamble
+from opreg_cuda import nvcc, preamble
+from opreg_cuda.variants import decode, general, hopper, latent
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
 from support import case_arguments, implementations
 
-DECODE, MIXED = "attention/decode/decode.cu", "attention/mixed/mixed.cu"
-# A prefill's accumulator then takes 128 of 232 registers. nvcc 13.0 emits 38 loads and stores for a few scalars.
-SPILLS_AT_256 = 40
-
-
-def build(source, architecture, dtype, head_size, **traits):
-    plain = {"dtype": dtype, "cache_dtype": dtype, "head_size": head_size, "value_size": head_size}
-    return source, architecture, plain | {"paged": True, "capped": False, "precise": False, "rows": 8} | traits
-
-
+RANGES = torch.zeros(200, 2, dtype=torch.int32)
+MLA = {"sizes": (576, 512), "heads": (16, 1)}
+# The variant, the GPU, the dtype, the queries, and the options of a call. With `keys`, it is not paged.
 ATTENTION_BUILDS = {
-    "decode": build(DECODE, "90a", bfloat16, 128),
-    "decode of 16 dense rows": build(DECODE, "80", float16, 64, paged=False, capped=True, rows=16),
-    "decode from e4m3": build(DECODE, "90a", bfloat16, 256, cache_dtype=float8_e4m3fn, capped=True, precise=True),
-    "decode from e5m2, narrower values": build(DECODE, "80", float16, 128, cache_dtype=float8_e5m2, value_size=64),
-    "prefill": build(MIXED, "90a", bfloat16, 128),
-    "dense prefill": build(MIXED, "90a", float16, 256, paged=False),
-    "prefill with a cap, wider values": build(MIXED, "90a", float16, 64, capped=True, value_size=128),
-    "prefill with a large cap": build(MIXED, "90a", bfloat16, 64, capped=True, precise=True),
+    "decode": (decode, "h100", bfloat16, 1, {}),
+    "decode of 16 dense rows": (decode, "a100", float16, 1, {"keys": 9, "sizes": (64, 64), "heads": (16, 1), "soft_cap": 30}),
+    "decode from e4m3": (decode, "h100", bfloat16, 1, {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 99}),
+    "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2}),
+    "hopper": (hopper, "h100", bfloat16, 200, {}),
+    "hopper, dense": (hopper, "h100", float16, 200, {"keys": 300, "sizes": (256, 256)}),
+    "hopper, masked": (hopper, "h100", float16, 200, {"sizes": (72, 136), "soft_cap": 30, "key_range": RANGES}),
+    "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
+    "latent": (latent, "h100", bfloat16, 2, MLA),
+    "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),
+    "general from e4m3": (general, "rtx5090", bfloat16, 200, {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 30}),
 }
+# An accumulator of 256 channels takes 128 of a thread's registers. nvcc 13.0 then spills a few scalars.
+SPILLS_AT_256 = 20
 PREAMBLE_BUILDS = [
     ("rope", "rotary_dim 6", RopeKernel, "80"),
     ("mrope", "interleaved GPT-J", RopeKernel, "90a"),
@@ -64,30 +63,25 @@ OTHER_BUILDS = [
 ]
 
 
-def traits_of(source, architecture, defines):
-    return {(source, *trait) for trait in (defines | {"architecture": architecture}).items()}
+def attention_build(variant, gpu, dtype, queries, options):
+    """The arguments of `nvcc.load`."""
+    inputs = Inputs("cpu", dtype)
+    spec = state.catalog.spec("attention" if "keys" in options else "paged_attention")
+    arguments = dense.call(inputs, queries, **options) if "keys" in options else paged.call(inputs, [300], [queries], **options)
+    call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
+    with machine.imagining(machine.KNOWN_GPUS[gpu]):
+        assert variant.declines(call) is None
+        return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), variant.defines(call)
 
 
-def builds_for_the_parity_cases():
-    for op in ("attention", "paged_attention"):
-        spec = state.catalog.spec(op)
-        for case in (case for case in spec.cases if not case.large):
-            for dtype in {float16, bfloat16} & set(case.dtypes):
-                call = spec.describe(spec.bind(**case.make(Inputs("cpu", dtype))))
-                call = dataclasses.replace(call, device=torch.device("cuda"))
-                for gpu in ("a100", "h100"):
-                    with machine.imagining(machine.KNOWN_GPUS[gpu]):
-                        is_declined = attention.declines_decode(call) and attention.declines_prefill(call)
-                        source, defines = attention.build_of(call)
-                        if not is_declined and defines["head_size"] == defines["value_size"]:
-                            yield source, nvcc.architecture(call.device), defines
-
-
-def test_the_builds_cover_each_trait_that_a_parity_case_needs_of_each_kernel():
-    needed = set().union(*(traits_of(*each) for each in builds_for_the_parity_cases()))
-    covered = set().union(*(traits_of(*each) for each in ATTENTION_BUILDS.values()))
-    assert {source for source, _, _ in needed} == {DECODE, MIXED}
-    assert needed <= covered
+@pytest.mark.parametrize("variant", [decode, hopper])
+def test_the_builds_cover_both_sides_of_each_switch(variant):
+    builds = [attention_build(*build)[-1] for build in ATTENTION_BUILDS.values() if build[0] is variant]
+    switches = {name: {build[name] for build in builds} for name, value in builds[0].items() if type(value) is bool}
+    assert {"paged", "capped", "precise"} <= set(switches)
+    assert all(values == {True, False} for values in switches.values()), switches
+    assert {build["dtype"] for build in builds} == {float16, bfloat16}
+    assert {build["cache_dtype"].itemsize for build in builds} == {1, 2}
 
 
 @pytest.fixture
@@ -124,36 +118,22 @@ def spills(opcodes):
     return opcodes.count("STL") + opcodes.count("LDL")
 
 
-def between(opcodes, mma):
-    """From the first such instruction to the last."""
-    return opcodes[opcodes.index(mma) : len(opcodes) - opcodes[::-1].index(mma)]
+def hot_loops(opcodes):
+    """For each warpgroup's role, from its first MMA to its last. A producer has few registers, and does spill."""
+    roles = (text.split() for text in " ".join(opcodes).replace("HGMMA", "HMMA").split("USETMAXREG"))
+    return [role[role.index("HMMA") : len(role) - role[::-1].index("HMMA")] for role in roles if "HMMA" in role]
 
 
 @pytest.mark.parametrize("name", ATTENTION_BUILDS)
 def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, instructions):
-    source, architecture, defines = ATTENTION_BUILDS[name]
-    (opcodes,) = instructions(AttentionKernel, source, architecture, defines).values()
-    assert spills(between(opcodes, "HMMA")) == 0
-    # The mixed kernel's scheduler has 40 registers and does spill, but it runs once for each job.
-    allowed = SPILLS_AT_256 if source == MIXED and defines["value_size"] == 256 else 0
-    assert spills(between(opcodes, "HGMMA") if source == MIXED else opcodes) <= allowed
-
-
-@pytest.mark.parametrize(
-    ("gpu", "options"),
-    [
-        ("a100", {"batch_invariant": True, "key_range": torch.zeros(200, 2, dtype=torch.int32)}),
-        ("rtx5090", {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 30.0}),
-    ],
-)
-def test_general_attention_compiles_and_its_main_kernel_spills_no_register(gpu, options, instructions):
-    spec = state.catalog.spec("paged_attention")
-    call = spec.describe(spec.bind(**paged.call(Inputs("cpu", bfloat16), [300], [200], **options)))
-    call = dataclasses.replace(call, device=torch.device("cuda"))
-    with machine.imagining(machine.KNOWN_GPUS[gpu]):
-        architecture, defines = nvcc.architecture(call.device), general.defines(call)
-    kernels = instructions(AttentionKernel, general.SOURCE, architecture, defines)
-    assert [spills(opcodes) for opcodes in kernels.values() if "HMMA" in opcodes] == [0]
+    build = attention_build(*ATTENTION_BUILDS[name])
+    kernels = instructions(*build).values()
+    loops = [loop for opcodes in kernels for loop in hot_loops(opcodes)]
+    is_tight = build[-1]["value_size"] >= 256 and any("HGMMA" in opcodes for opcodes in kernels)
+    assert loops
+    assert sum(map(spills, loops)) <= (SPILLS_AT_256 if is_tight else 0)
+    # Short of registers, ptxas waits for each wgmma before it issues the next, and only mentions it.
+    assert all(opcodes.count("WARPGROUP") <= max(opcodes.count("HGMMA"), 12) for opcodes in kernels)
 
 
 @pytest.mark.parametrize(("op", "case", "signature", "architecture"), PREAMBLE_BUILDS)

@@ -45,7 +45,7 @@ class Worker {
       typename T::Element gathered[T::kHeadSize];
       Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
       const float slope = problem.slopes.data ? problem.slopes[head] * kLog2E : 0;
-      scorings_[i] = {problem.scale * problem.k_scale[kv_head], slope, job.sequence.position_of(token)};
+      scorings_[i] = {problem.scale_of(kv_head), slope, job.sequence.position_of(token)};
     }
     std::memset(queries_ + count, 0, (padded_rows(job) - count) * sizeof *queries_);
   }

@@ -6,12 +6,6 @@
 
 namespace opreg {
 
-// What q.k is multiplied by.
-template <class T>
-__device__ float scale_of(const Params<T>& p, int kv_head) {
-  return T::kQuantised ? p.scale * p.k_scale[kv_head] : p.scale;
-}
-
 // The score of a visible key, given q.k times `scale_of`.
 template <class T>
 __device__ float score_of(const Params<T>& p, float scaled) {

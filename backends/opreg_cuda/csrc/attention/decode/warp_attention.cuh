@@ -22,7 +22,7 @@ struct WarpAttention {
   KeyRange visible[kEights];
   float scale;
 
-  __device__ WarpAttention(const Params<T>& p, const Grid& grid, const Tile& tile) : scale(scale_of(p, tile.kv_head)) {
+  __device__ WarpAttention(const Params<T>& p, const Grid& grid, const Tile& tile) : scale(p.scale_of(tile.kv_head)) {
 #pragma unroll
     for (int e = 0; e < kEights; ++e) {
       row_max[e] = kLowest;

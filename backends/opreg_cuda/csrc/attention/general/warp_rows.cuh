@@ -18,7 +18,7 @@ class WarpRows {
       const Element* query = first_row() + row < job.rows ? head_at(p.query, row) : nullptr;
       copy_head<T::kHeadSize, T::kKeyChannels>(rows_[row], query);
     });
-    const float scale = scale_of(p, job.kv_head);
+    const float scale = p.scale_of(job.kv_head);
     scale_ = scale == 0 ? FLT_TRUE_MIN : scale;  // so that a masked -inf stays -inf
   }
 

@@ -41,7 +41,7 @@ class RowExponent {
 template <class T>
 __device__ float row_scale(const Params<T>& p, int kv_head, float power = 1) {
   if (!T::kQuantised) return p.scale;
-  const float scale = scale_of(p, kv_head) * power;
+  const float scale = p.scale_of(kv_head) * power;
   return scale == 0 ? FLT_TRUE_MIN : scale;
 }
 
