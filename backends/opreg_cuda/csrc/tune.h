@@ -12,7 +12,7 @@
 #define TUNE_PREFETCH OPREG_TUNE_PREFETCH
 inline double tune_env(const char* n, double d) { const char* v = getenv(n); return v ? atof(v) : d; }
 #if OPREG_TUNE_TRACE
-#define TRACE(cond, i) if (cond) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p.trace[blockIdx.x * 16 + i] = t; }
+#define TRACE(cond, i) if (cond) { const auto& p = p_; unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); p.trace[blockIdx.x * 16 + i] = t; }
 #else
 #define TRACE(cond, i)
 #endif

@@ -12,8 +12,9 @@ SOURCE = "attention/hopper/hopper.cu"
 ROWS = 128  # of a tile
 PARTIALS_PER_SM = 4
 MOST_STAGES = 4
+MOST_STAGED_UNITS = 8
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
-TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 2, "tune_fence": 1, "tune_poly": 1, "tune_early": 1}
+TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 4, "tune_fence": 1, "tune_poly": 1, "tune_early": 1, "tune_prefetch": 1}
 
 
 def declines(call: Call) -> str | None:
@@ -36,7 +37,7 @@ def defines(call: Call) -> dict[str, Any]:
     has_keys = call.tensors[limits.stored(extent)[0]].numel() > 0
     uses_tma = bool(has_whole_chunks and has_keys and not is_float8 and not macros["token_masks"])
     tiling = _fit(macros["head_size"], macros["value_size"], is_float8, gpu_of(call.device).shared_bytes)
-    return macros | tiling | {"uses_tma": uses_tma} | TUNE
+    return macros | tiling | {"uses_tma": uses_tma} | TUNE | {"tune_regs": 56 if macros["value_size"] <= 128 else 40}
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
@@ -53,9 +54,10 @@ def _fit(head_size: int, value_size: int, is_float8: bool, shared_bytes: int) ->
     most_keys = 128 if value_size <= 128 else 96 if value_size <= 192 else 80
     for keys in (128, 96, 64) if is_float8 else (128, 96, 80, 64):
         step_bytes = keys * (key_bytes + value_bytes)
-        staged = min((free_bytes - 2 * step_bytes) // (step_bytes // 2), MOST_STAGES)
-        if keys <= most_keys and is_float8 and staged >= 1:
-            return {"keys": keys, "stages": 2, "staged_steps": staged}
-        if keys <= most_keys and not is_float8 and staged >= 0:
-            return {"keys": keys, "stages": min(free_bytes // step_bytes, MOST_STAGES), "staged_steps": 0}
+        spare_bytes = free_bytes - 2 * step_bytes
+        staged = min(spare_bytes // (3 * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
+        if keys <= most_keys and is_float8 and staged > 0:
+            return {"keys": keys, "stages": 2, "staged_units": staged}
+        if keys <= most_keys and not is_float8 and spare_bytes >= 0:
+            return {"keys": keys, "stages": min(free_bytes // step_bytes, MOST_STAGES), "staged_units": 0}
     raise RuntimeError(f"no tiling fits in {shared_bytes} bytes of shared memory")

@@ -14,7 +14,7 @@ from opreg_native import attention as native
 from opreg_native import masked_attention
 
 HEADER_BYTES = 256
-RECORD_BYTES = 64  # for each sequence and each partial result; the kernel checks the sum
+RECORD_BYTES = 80  # for each sequence and each partial result; the kernel checks the sum
 
 
 def declines(call: Call, largest_head: int = 256) -> str | None:

@@ -11,7 +11,7 @@ SOURCE = "attention/latent/latent.cu"
 ROWS = 64  # of a tile
 VALUE_SIZES = (256, 512)
 MOST_ROTARY_CHANNELS = 64
-TUNE = {"tune_early": 2, "tune_signal": 4, "tune_prefetch": 1}
+TUNE = {"tune_signal": 4, "tune_atonce": 1}
 
 
 def declines(call: Call) -> str | None:

@@ -15,10 +15,6 @@ struct Signal {
     while (load_acquire(&word) != kReady) continue;
   }
   __device__ void lower() { word = 0; }
-
-  // From one kernel to the next, which needs no fence.
-  __device__ void raise_for_next_kernel() { word = kReady; }
-  __device__ bool is_raised() const { return word == kReady; }
 };
 
 }  // namespace opreg

@@ -25,6 +25,12 @@ __device__ inline int fresh_thread_index() {
   return index;
 }
 
+// Keeps the compiler from working on a loaded word before this point, and so from waiting for it early.
+__device__ inline int32_t used_now(int32_t word) {
+  asm volatile("" : "+r"(word));
+  return word;
+}
+
 // The block's dynamic shared memory.
 template <class Shared>
 __device__ Shared& dynamic_shared() {
@@ -101,6 +107,15 @@ __device__ void barrier_sync(int id) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "n"(kThreads) : "memory");
 }
 
+// The same, and returns whether all of them voted true.
+template <int kThreads>
+__device__ bool barrier_all(int id, bool vote) {
+  int result;
+  asm volatile("{ .reg .pred vote; setp.ne.b32 vote, %3, 0; bar.red.and.pred vote, %1, %2, vote; selp.b32 %0, 1, 0, vote; }"
+               : "=r"(result) : "r"(id), "n"(kThreads), "r"(int{vote}) : "memory");
+  return result;
+}
+
 // Counts this warp at the named barrier `id`, and does not wait.
 template <int kThreads>
 __device__ void barrier_arrive(int id) {
@@ -114,6 +129,16 @@ __device__ inline void store_release(uint64_t* to, uint64_t word) {
 __device__ inline uint64_t load_acquire(const uint64_t* from) {
   uint64_t word;
   asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+
+__device__ inline void add_release(int* to, int amount) {
+  asm volatile("red.release.gpu.add.s32 [%0], %1;" ::"l"(to), "r"(amount) : "memory");
+}
+
+__device__ inline int load_acquire(const int* from) {
+  int word;
+  asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
   return word;
 }
 

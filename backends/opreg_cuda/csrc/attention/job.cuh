@@ -2,7 +2,6 @@
 // T::kRows of a sequence's rows that share a KV head (GQA), on one split of their keys.
 #pragma once
 
-#include "arch/signal.cuh"
 #include "attention/combine.cuh"
 #include "token_masks.h"
 #include "tune.h"
@@ -28,52 +27,43 @@ struct Job {
 
 template <class T>
 struct PartialResult {
-  Signal is_in_use;
-  Job job;
+  Job job;  // for a block that combines it without having computed it
   SplitResult<T, T::kRows> result;
 };
 
-struct WorkspaceHeader {
-  Signal is_reset;  // for a kernel whose first block clears the workspace while the others run
-  int counters[2];  // the scheduler's
-  bool has_missing_block;
-};
-
-// The workspace holds the header, the partial results, a record for each sequence and the padding, and the flags.
+// The workspace holds the partial results, and then the scheduler's `records`.
 template <class T>
 struct JobParams : Params<T> {
   TokenMasks masks;
   float tune[4] = {(float)tune_env("T_NARROW", .75), (float)tune_env("T_GANG", 10), (float)tune_env("T_MIN", 0), (float)tune_env("T_SPLIT", 1)};  // TUNE
   unsigned long long* trace = (unsigned long long*)(uint64_t)tune_env("T_TRACE", 0);  // TUNE
   int capacity;  // for partial results. With none, no keys are split
-  WorkspaceHeader* header;
   PartialResult<T>* partials;
   void* records;
-  bool* lacks_a_block;  // for each sequence: a query sees a block that the cache lacks
 
-  JobParams(const Arguments& arguments, int most_partials, size_t record_bytes)
-      : Params<T>(arguments), masks(arguments), capacity(arguments.batch_invariant ? 0 : most_partials) {
-    const int64_t records_at = kWorkspaceHeader + capacity * sizeof(PartialResult<T>);
-    const int64_t flags_at = records_at + (this->sequences + 1) * record_bytes;
-    if (arguments.workspace.size(0) < flags_at + this->sequences) throw std::logic_error("the workspace is too small");
-    header = reinterpret_cast<WorkspaceHeader*>(this->workspace);
-    partials = reinterpret_cast<PartialResult<T>*>(this->workspace + kWorkspaceHeader);
-    records = this->workspace + records_at;
-    lacks_a_block = reinterpret_cast<bool*>(this->workspace + flags_at);
+  JobParams(const Arguments& arguments, int most_partials)
+      : Params<T>(arguments),
+        masks(arguments),
+        capacity(arguments.batch_invariant ? 0 : most_partials),
+        partials(reinterpret_cast<PartialResult<T>*>(this->workspace)),
+        records(partials + capacity) {}
+
+  void check_room(const Arguments& arguments, size_t record_bytes) const {
+    const size_t needed = capacity * sizeof(PartialResult<T>) + record_bytes;
+    if (arguments.workspace.size(0) < needed) throw std::logic_error("the workspace is too small");
   }
 
   // If any sequence's bounds are invalid, all rows are padding, and NaN.
-  __device__ Sequence checked_sequence(int i, bool has_valid_bounds) const {
-    if (!has_valid_bounds) return {i, 0, i == this->sequences ? this->queries : 0, 0, 0, false, true};
-    Sequence s = read_sequence(*this, i);
-    if (T::kHasTokenMasks && i < this->sequences && s.queries > masks.tree_width) {
+  __device__ Sequence checked(Sequence s, bool all_have_valid_bounds) const {
+    if (!all_have_valid_bounds) return {s.index, 0, s.index == this->sequences ? this->queries : 0, 0, 0, false, true};
+    if (T::kHasTokenMasks && s.index < this->sequences && s.queries > masks.tree_width) {
       s.keys = 0;
       s.is_invalid = true;
     }
     return s;
   }
 
-  __device__ int count_tiles(const Sequence& s) const { return ceil_div(s.queries * this->group, T::kRows); }
+  __device__ int count_tiles(const Sequence& s) const { return ceil_div<unsigned>(s.queries * this->group, T::kRows); }
 
   // On all of the tile's keys.
   __device__ Job job_of(const Sequence& s, int kv_head, int tile) const {
@@ -89,24 +79,6 @@ struct JobParams : Params<T> {
   template <class Element>
   __device__ Element* row_of(const Heads<Element>& heads, const Job& job, int row) const {
     return opreg::head_of(*this, heads, job.sequence, token_of(job, row), head_of(job, row));
-  }
-
-  // By one thread, for the finisher.
-  __device__ void announce_partial(const Job& job) const {
-    PartialResult<T>& partial = partials[job.partial_of(job.split)];
-    partial.is_in_use.raise_for_next_kernel();
-    partial.job = job;
-  }
-
-  // By a whole block.
-  __device__ void clear_missing_blocks() const {
-    if (threadIdx.x == 0) header->has_missing_block = false;
-    for (int i = threadIdx.x; T::kPaged && i < this->sequences; i += blockDim.x) lacks_a_block[i] = false;
-  }
-
-  __device__ void report_missing_block(const Sequence& s) const {
-    lacks_a_block[s.index] = true;
-    header->has_missing_block = true;
   }
 };
 

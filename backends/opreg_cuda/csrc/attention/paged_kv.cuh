@@ -22,28 +22,43 @@ __device__ int row_in_block(const Params<T>& p, const Sequence& s, int key) {
   return T::kPaged ? p.by_block_size.remainder(key) : s.k_start + key;
 }
 
-// `block_of` in two halves, so that the table can be read a step ahead. It is kept as words, since widening an int32
-// would wait for the load.
+// `block_of` in two halves, so that the table can be read a step ahead.
 class TableEntry {
  public:
   template <class T>
   __device__ void read(const Params<T>& p, const Sequence& s, int key) {
     if (!T::kPaged) return;
-    const int64_t offset = p.table.offset(s.index, p.by_block_size.quotient(key));
-    const auto* words = static_cast<const int32_t*>(p.table.data) + (offset << p.table.is_wide);
-    low_ = words[0];
-    if (p.table.is_wide) high_ = words[1];
+    const uint64_t row = uint64_t{static_cast<uint32_t>(s.index)} * p.table.outer_stride;
+    entry_.read(p.table, row + uint64_t{p.by_block_size.quotient(key)} * p.table.inner_stride);
   }
 
   template <class T>
   __device__ int block(const Params<T>& p, const Sequence& s) const {
     if (!T::kPaged) return block_of(p, s, 0);
-    return high_ == 0 && low_ >= 0 && low_ < p.key.outers ? low_ : kNoBlock;
+    const int block = entry_.value();
+    return block >= 0 && block < p.key.outers ? block : kNoBlock;
   }
 
  private:
-  int32_t low_ = 0, high_ = 0;
+  PendingIndex entry_;
 };
+
+// Whether this lane's share of the blocks of `keys` includes one that the cache lacks.
+template <class T>
+__device__ bool finds_missing_block(const Params<T>& p, const Sequence& s, KeyRange keys) {
+  constexpr int kAtOnce = 4;
+  const int size = p.by_block_size.value;
+  const int last = keys.is_empty() ? -1 : p.by_block_size.quotient(keys.last);
+  bool is_missing = false;
+  for (int first = p.by_block_size.quotient(keys.first) + threadIdx.x % 32; first <= last; first += 32 * kAtOnce) {
+    TableEntry entries[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) entries[i].read(p, s, min(first + 32 * i, last) * size);
+#pragma unroll
+    for (const TableEntry& entry : entries) is_missing |= entry.block(p, s) == kNoBlock;
+  }
+  return is_missing;
+}
 
 // The blocks of every kStep-th chunk, in turn. The warp looks up 32 at a time.
 template <int kStep>

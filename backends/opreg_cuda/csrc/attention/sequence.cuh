@@ -1,6 +1,7 @@
 // The sequences of a batch, read from its bounds and lengths on the device, where nobody has checked them.
 #pragma once
 
+#include "arch/sm80.cuh"
 #include "arch/warp.cuh"
 #include "attention/params.cuh"
 
@@ -13,6 +14,23 @@ __device__ int64_t read_index(const Indices& indices, int64_t offset) {
   return indices.is_wide ? __ldcg(static_cast<const int64_t*>(indices.data) + offset)
                          : __ldcg(static_cast<const int32_t*>(indices.data) + offset);
 }
+
+// An index on its way from memory. It is kept as words, since widening an int32 would wait for the load.
+class PendingIndex {
+ public:
+  template <bool kHint = false>
+  __device__ void read(const Indices& indices, int64_t offset) {
+    const auto* words = static_cast<const int32_t*>(indices.data) + (offset << indices.is_wide);
+    low_ = kHint ? __ldcg(words) : words[0];
+    if (indices.is_wide) high_ = kHint ? __ldcg(words + 1) : words[1];
+  }
+
+  // Negative if it is negative, or does not fit.
+  __device__ int value() const { return used_now(high_) == 0 ? used_now(low_) : -1; }
+
+ private:
+  int32_t low_ = 0, high_ = 0;
+};
 
 struct Sequence {
   int index;
@@ -43,22 +61,29 @@ template <bool kHint = false, class T>
 __device__ Sequence read_sequence(const Params<T>& p, int i) {
   const bool is_real = i < p.sequences;
   Sequence s{i, 0, is_real ? p.queries : 0, 0, is_real ? p.keys : 0, true, false};
-  const auto read_bounds = [&](const Indices& bounds, int rows, int& first, int& count) {
-    const int64_t start = read_index<kHint>(bounds, i * bounds.inner_stride);
-    const int64_t stop = is_real ? read_index<kHint>(bounds, (i + 1) * bounds.inner_stride) : rows;
-    const bool rises = start >= 0 && start <= stop && stop <= rows && (i > 0 || start == 0);
-    first = start;
-    count = rises ? stop - start : 0;
+  if (i > p.sequences) return s;
+  PendingIndex length, q_ends[2], k_ends[2];
+  const auto request = [&](const Indices& bounds, PendingIndex (&ends)[2]) {
+    ends[0].read<kHint>(bounds, i * bounds.inner_stride);
+    ends[1].read<kHint>(bounds, (i + is_real) * bounds.inner_stride);
+  };
+  const auto take = [&](const PendingIndex (&ends)[2], int rows, int& first, int& count) {
+    const int stop = is_real ? ends[1].value() : rows;
+    first = ends[0].value();
+    const bool rises = first >= 0 && first <= stop && stop <= rows && (i > 0 || first == 0);
+    count = rises ? stop - first : 0;
     s.has_valid_bounds &= rises;
   };
-  if (i > p.sequences) return s;
-  if (T::kPaged && is_real) {
-    const int64_t length = read_index<kHint>(p.kv_lens, i * p.kv_lens.inner_stride);
-    s.is_invalid = length < 0 || length > p.keys;
-    s.keys = s.is_invalid ? 0 : length;
+  const bool has_k_bounds = !T::kPaged && p.k_bounds.data;
+  if (T::kPaged && is_real) length.read<kHint>(p.kv_lens, i * p.kv_lens.inner_stride);
+  if (p.q_bounds.data) request(p.q_bounds, q_ends);
+  if (has_k_bounds) request(p.k_bounds, k_ends);
+  if (T::kPaged) {
+    s.is_invalid = length.value() < 0 || length.value() > p.keys;
+    s.keys = s.is_invalid ? 0 : length.value();
   }
-  if (p.q_bounds.data) read_bounds(p.q_bounds, p.queries, s.q_start, s.queries);
-  if (!T::kPaged && p.k_bounds.data) read_bounds(p.k_bounds, p.keys, s.k_start, s.keys);
+  if (p.q_bounds.data) take(q_ends, p.queries, s.q_start, s.queries);
+  if (has_k_bounds) take(k_ends, p.keys, s.k_start, s.keys);
   if (!is_real) s.keys = 0;
   return s;
 }

@@ -65,6 +65,7 @@ T __reduce_add_sync(unsigned, T value) {
   return std::accumulate(values, values + 32, T{});
 }
 
+inline void __threadfence() {}
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
 
 inline bool __syncthreads_and(bool vote) {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/launch.cuh"
-#include "attention/finisher.cuh"
+#include "attention/general/finisher.cuh"
 #include "attention/general/planner.cuh"
 #include "attention/general/warp_rows.cuh"
 
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend(const __grid
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
   await_inputs();
-  if (blockIdx.x >= p.header->counters[0]) return;
+  if (blockIdx.x >= p.totals->jobs) return;
   const Job job = p.find_job(blockIdx.x);
   WarpRows<T> rows(p, job, shared.queries);
   const JobMask<T> mask(p, job, job.split, job.split + 1, job.splits);
@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend(const __grid
 
   if (!has_rows) return;
   if (job.splits == 1) return rows.store_result();
-  if (threadIdx.x == 0) p.announce_partial(job);
-  rows.store_partial(p.partials[job.partial_of(job.split)].result);
+  PartialResult<T>& partial = p.partials[job.partial_of(job.split)];
+  if (threadIdx.x == 0) partial.job = job;
+  rows.store_partial(partial.result);
 }
 
 template <class T>
@@ -42,7 +43,7 @@ void launch(const Arguments& arguments) {
   if (p.is_empty()) return;
   device.launch<plan<T>>(1, kPlannerThreads, p);
   device.launch<attend<T>, sizeof(Shared<T>)>(p.most_jobs(), kThreads, p);
-  launch_finisher<T>(device, p);
+  device.launch<finish<T>, sizeof(typename SplitCombiner<T>::Scratch)>(std::max(p.capacity, 1), kCombiningThreads, p);
 }
 
 }  // namespace opreg::general

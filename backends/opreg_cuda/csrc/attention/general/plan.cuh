@@ -7,22 +7,38 @@
 
 namespace opreg::general {
 
+struct Totals {
+  int jobs;
+  int partials;            // jobs of sequences that are split
+  bool has_missing_block;  // in any sequence
+};
+
 // One for each sequence, and one for the padding after them.
 struct Entry {
   Sequence sequence;
   int splits;
   int first_job, first_partial;
+  bool has_missing_block;  // a query sees a block that the cache lacks
 };
 
 template <class T>
 struct Plan : JobParams<T> {
   int slots;  // jobs that the GPU runs at once
+  Totals* totals;
   Entry* entries;
 
   Plan(const Arguments& arguments, int sms)
-      : JobParams<T>(arguments, 2 * sms * T::kBlocksPerSm, sizeof(Entry)),
+      : JobParams<T>(arguments, 2 * sms * T::kBlocksPerSm),
         slots(sms * T::kBlocksPerSm),
-        entries(static_cast<Entry*>(this->records)) {}
+        totals(static_cast<Totals*>(this->records)),
+        entries(reinterpret_cast<Entry*>(totals + 1)) {
+    this->check_room(arguments, sizeof(Totals) + (this->sequences + 1) * sizeof(Entry));
+  }
+
+  __device__ void report_missing_block(const Sequence& s) const {
+    entries[s.index].has_missing_block = true;
+    totals->has_missing_block = true;
+  }
 
   // Whatever the lengths are.
   int most_jobs() const {

@@ -94,7 +94,6 @@ struct Planner {
   bool has_valid_bounds = true;
 
   __device__ void run() {
-    p.clear_missing_blocks();
     Load unsplit{};
     for (int i = threadIdx.x; i <= p.sequences; i += kPlannerThreads) {
       const Sequence s = read_sequence(p, i);
@@ -106,7 +105,7 @@ struct Planner {
     write_entries(choose_limit(share));
   }
 
-  __device__ Sequence sequence(int i) const { return p.checked_sequence(i, has_valid_bounds); }
+  __device__ Sequence sequence(int i) const { return p.checked(read_sequence(p, i), has_valid_bounds); }
 
   // `key_range` is left out, so a tile may have fewer steps.
   __device__ Work work_of(const Sequence& s) const {
@@ -140,9 +139,9 @@ struct Planner {
       const int splits = work.count_splits(limit);
       const int jobs = work.columns * splits;
       const int2 before = exclusive_scan({jobs, splits > 1 ? jobs : 0}, total);
-      if (s.index <= p.sequences) p.entries[s.index] = {s, splits, before.x, before.y};
+      if (s.index <= p.sequences) p.entries[s.index] = {s, splits, before.x, before.y, false};
     }
-    if (threadIdx.x == 0) p.header->counters[0] = total.x;
+    if (threadIdx.x == 0) *p.totals = {total.x, total.y, false};
   }
 };
 

@@ -78,9 +78,9 @@ class Consumer {
 
     queries_.request(jobs[n], first_row());
     queries_.await(jobs[n], scale);
-    {const auto& p = p_; TRACE(threadIdx.x == 128 && n == 0, 6)}
+    TRACE(threadIdx.x == 128 && n == 0, 6)
     shared_.key_pipeline.await_full(step_);
-    {const auto& p = p_; TRACE(threadIdx.x == 128 && n == 0, 7)}
+    TRACE(threadIdx.x == 128 && n == 0, 7)
     await_turn();
     issue_scores(scores);
     pass_turn();
@@ -122,9 +122,9 @@ class Consumer {
     issue_values(accumulator, weights, step_, i > 0);
     wgmma_wait<0>(accumulator);
     shared_.value_pipeline.release(step_++);
-    {const auto& p = p_; TRACE(threadIdx.x == 128, 8)}
+    TRACE(threadIdx.x == 128, 8)
     store(jobs[n], softmax, accumulator);
-    {const auto& p = p_; TRACE(threadIdx.x == 128, 9)}
+    TRACE(threadIdx.x == 128, 9)
     return n + 1;
   }
 

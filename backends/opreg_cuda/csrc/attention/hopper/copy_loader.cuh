@@ -1,16 +1,22 @@
 // Keys and values reach shared memory through cp.async. Each key's address is looked up by itself, so a block may have
-// any size, and a key that no row sees is not read. float8 is widened T::kStagedSteps after it was requested.
+// any size, and a key that no row sees is not read.
+//
+// A unit is 32 rows of a tile. Units are counted through each step's keys and then its values, and on through all of
+// the block's jobs. The three loader warps take them in turn. A warp widens float8 when it needs its staging area again.
 #pragma once
 
 #include "attention/hopper/shared.cuh"
+#include "attention/persistent/key_lookup.cuh"
 
 namespace opreg::hopper {
 
 template <class T>
 class CopyLoader {
+  static constexpr unsigned kTileUnits = ceil_div(T::kKeys, kGatheredRows);
+  static constexpr unsigned kStepUnits = 2 * kTileUnits;
+
  public:
-  static constexpr int kWarps = 4;
-  static constexpr int kArrivals = T::kQuantised ? kWarps : 32 * kWarps;
+  static constexpr int kArrivals = (T::kQuantised ? 1 : 32) * kTileUnits;
 
   struct Maps {
     explicit Maps(const Params<T>&) {}
@@ -19,40 +25,39 @@ class CopyLoader {
 
   __device__ CopyLoader(const Batch<T>& p, const Maps&, Shared<T>& shared) : p_(p), shared_(shared) {}
 
-  __device__ void load(const QueuedJob<T>& job) {
-    KeyLookup<T> keys(p_, job, KeyCopier::own_row());
+  __device__ void run(int warp) {
+    uint32_t unit = warp;
+    uint32_t first_step = 0;  // of job n
+    for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) {
+      QueuedJob<T>& job = shared_.jobs[n];
+      const int steps = uniform(job.steps);
+      const auto key_of = [&](uint32_t unit) {
+        return job.first_key(unit / kStepUnits - first_step) + unit % kTileUnits * kGatheredRows + threadIdx.x % 32;
+      };
+      KeyLookup<T> keys;
+      keys.look_ahead(p_, job, key_of(unit));
 #pragma unroll 1
-    for (int left = uniform(job.steps); left > 0; --left, ++step_) {
-      const KeyPlace place = keys.next(p_, job);
-      const auto is_key = [](int channel) { return T::kHeadSize == T::kKeyChannels || channel < T::kHeadSize; };
-      const auto is_value = [](int) { return true; };
-      const auto* key = place.in(p_.key, job);
-      if constexpr (T::kQuantised) {
-        widen_keys();
-        KeyCopier::stage(key, is_key, shared_.staging.keys[step_ % T::kStagedSteps]);
-        cp_async_commit();
-        widen_values();
-        ValueCopier::stage(place.in(p_.value, job), is_value, shared_.staging.values[step_ % T::kStagedSteps]);
-        cp_async_commit();
-      } else {
-        shared_.key_pipeline.await_empty(step_);
-        KeyCopier::copy(key, is_key, shared_.keys[step_ % T::kStages]);
-        shared_.key_pipeline.full[step_ % T::kStages].arrive_after_copies();
-        shared_.value_pipeline.await_empty(step_);
-        ValueCopier::copy(place.in(p_.value, job), is_value, shared_.values[step_ % T::kStages]);
-        shared_.value_pipeline.full[step_ % T::kStages].arrive_after_copies();
+      for (; unit / kStepUnits < first_step + steps; unit += kLoaderWarps) {
+        if (unit % kStepUnits < kLoaderWarps) shared_.jobs.note_progress(n, unit / kStepUnits - first_step, steps);
+        const int key = key_of(unit);
+        if (is_of_values(unit)) {
+          const Stored* row = keys.find(p_, p_.value, job, key);
+          keys.look_ahead(p_, job, key_of(unit + kLoaderWarps));
+          request<typename T::ValueCopier>(unit, row, T::kValueSize, shared_.value_pipeline, shared_.values);
+        } else {
+          const Stored* row = keys.find(p_, p_.key, job, key);
+          keys.look_ahead(p_, job, key_of(unit + kLoaderWarps));
+          request<typename T::KeyCopier>(unit, row, T::kHeadSize, shared_.key_pipeline, shared_.keys);
+        }
+        if constexpr (T::kQuantised) widen_oldest(unit + kLoaderWarps);
       }
+      first_step += steps;
     }
-  }
-
-  __device__ void finish() {
     if constexpr (T::kQuantised) {
 #pragma unroll 1
-      for (int i = 0; i < T::kStagedSteps; ++i, ++step_) {
-        widen_keys();
+      for (int i = 2; i <= T::kStagedUnits; ++i) {
         cp_async_commit();
-        widen_values();
-        cp_async_commit();
+        widen_oldest(unit + (i - 1) * kLoaderWarps);
       }
     }
     cp_async_commit();
@@ -60,28 +65,54 @@ class CopyLoader {
   }
 
  private:
-  using KeyCopier = typename T::KeyCopier;
-  using ValueCopier = typename T::ValueCopier;
+  using Stored = typename T::Stored;
+  static_assert(kStepUnits >= kLoaderWarps && (!T::kQuantised || T::kKeys % kGatheredRows == 0));
 
-  __device__ void widen_keys() { widen<KeyCopier>(shared_.staging.keys, shared_.key_pipeline, shared_.keys); }
-  __device__ void widen_values() { widen<ValueCopier>(shared_.staging.values, shared_.value_pipeline, shared_.values); }
+  __device__ static bool is_of_values(uint32_t unit) { return unit % kStepUnits >= kTileUnits; }
 
-  // Empties the present step's place in the staging area.
+  template <class Tile>
+  __device__ static uint4* place_of(uint32_t unit, Tile* tiles) {
+    return tiles[unit / kStepUnits % T::kStages].vectors[0][unit % kTileUnits * kGatheredRows];
+  }
+
+  __device__ uint4* staging_of(uint32_t unit) const {
+    return shared_.staging.units[unit % (kLoaderWarps * T::kStagedUnits)];
+  }
+
   template <class Copier, class Tile>
-  __device__ void widen(const typename Copier::Staged* staged, Pipeline<T::kStages>& pipeline, Tile* tiles) {
-    if (step_ < T::kStagedSteps) return;
-    const uint32_t step = step_ - T::kStagedSteps;
-    cp_async_wait<2 * T::kStagedSteps - 1>();
-    pipeline.await_empty(step);
-    Copier::widen(staged[step % T::kStagedSteps], tiles[step % T::kStages]);
+  __device__ void request(uint32_t unit, const Stored* row, int size, Pipeline<T::kStages>& pipeline, Tile* tiles) {
+    if constexpr (T::kQuantised) {
+      Copier::stage(row, size, staging_of(unit));
+      cp_async_commit();
+    } else {
+      pipeline.await_empty(unit / kStepUnits);
+      const int rows = T::kKeys % kGatheredRows ? T::kKeys - unit % kTileUnits * kGatheredRows : kGatheredRows;
+      Copier::copy(row, size, place_of(unit, tiles), rows);
+      pipeline.full[unit / kStepUnits % T::kStages].arrive_after_copies();
+    }
+  }
+
+  // Empties the part of the staging area that the unit `next` needs.
+  __device__ void widen_oldest(uint32_t next) {
+    if (next < kLoaderWarps * T::kStagedUnits) return;
+    const uint32_t unit = next - kLoaderWarps * T::kStagedUnits;
+    auto& pipeline = is_of_values(unit) ? shared_.value_pipeline : shared_.key_pipeline;
+    cp_async_wait<T::kStagedUnits - 1>();
+    pipeline.await_empty(unit / kStepUnits);
+    if constexpr (std::is_same_v<typename T::KeyCopier, typename T::ValueCopier>) {
+      T::KeyCopier::widen(staging_of(unit), is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));
+    } else if (is_of_values(unit)) {
+      T::ValueCopier::widen(staging_of(unit), place_of(unit, shared_.values));
+    } else {
+      T::KeyCopier::widen(staging_of(unit), place_of(unit, shared_.keys));
+    }
     if (TUNE_FENCE) fence_async_proxy();
     __syncwarp();
-    if (threadIdx.x % 32 == 0) pipeline.full[step % T::kStages].arrive();
+    pipeline.full[unit / kStepUnits % T::kStages].arrive_if(threadIdx.x % 32 == 0);
   }
 
   const Batch<T>& p_;
   Shared<T>& shared_;
-  uint32_t step_ = 0;  // the next to request, through all of the block's jobs
 };
 
 }  // namespace opreg::hopper

@@ -2,7 +2,7 @@
 // loads their keys and values, and its two consumer warpgroups multiply.
 #pragma once
 
-#include "attention/finisher.cuh"
+#include "arch/launch.cuh"
 #include "attention/hopper/consumer.cuh"
 #include "attention/hopper/copy_loader.cuh"
 #include "attention/hopper/tma_loader.cuh"
@@ -18,18 +18,20 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
            const __grid_constant__ CapPolynomial polynomial) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
-  if (threadIdx.x == blockDim.x - 1) {
+  if (threadIdx.x == 0) {
     maps.prefetch();
     shared.init(Loader<T>::kArrivals);
   }
-  start_block(p, shared.surveys);
 
+  const Block<T> block(p, shared.jobs, shared.census);
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) {
-    produce(p, shared.surveys, shared.jobs, Loader<T>(p, maps, shared));
+    block.produce([&](int warp) { Loader<T>(p, maps, shared).run(warp); });
   } else {
+    block.survey();
     grow_registers<T::kConsumerRegisters>();
     Consumer<T>(p, polynomial, shared, warpgroup - 1).run();
+    Finale<T>(p, shared.jobs, threadIdx.x - kWarpgroupThreads).run(shared.keys);
   }
 }
 
@@ -42,7 +44,6 @@ void launch(const Arguments& arguments) {
   const typename Loader<T>::Maps maps(p);
   const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, maps, polynomial);
-  launch_finisher<T>(device, p);
 }
 
 }  // namespace opreg::hopper

@@ -3,6 +3,8 @@
 
 #include "arch/pipeline.cuh"
 #include "attention/hopper/traits.cuh"
+#include "attention/persistent/block.cuh"
+#include "attention/persistent/finale.cuh"
 
 namespace opreg::hopper {
 
@@ -12,20 +14,22 @@ struct Staging {};
 
 template <class T>
 struct Staging<T, true> {
-  typename T::KeyCopier::Staged keys[T::kStagedSteps];
-  typename T::ValueCopier::Staged values[T::kStagedSteps];
+  static constexpr int kPieces = std::max(sizeof(typename T::KeyCopier::Staged), sizeof(typename T::ValueCopier::Staged)) / 16;
+  uint4 units[kLoaderWarps * T::kStagedUnits][kPieces];
 };
 
 template <class T>
 struct Shared {
   typename T::QueryTile queries[kConsumers];
-  typename T::KeyTile keys[T::kStages];
+  union {
+    Census<T> census;  // before the first job
+    typename T::KeyTile keys[T::kStages];
+  };
   typename T::ValueTile values[T::kStages];
   Staging<T> staging;
   Pipeline<T::kStages> key_pipeline;
   Pipeline<T::kStages> value_pipeline;
   JobQueue<T> jobs;
-  Survey surveys[T::kWarps];
 
   // By one thread.
   __device__ void init(int loader_arrivals) {

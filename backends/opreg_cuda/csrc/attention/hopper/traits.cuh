@@ -3,14 +3,15 @@
 #pragma once
 
 #include "arch/wgmma.cuh"
+#include "attention/paged_kv.cuh"
 #include "attention/persistent/float16_rows.cuh"
-#include "attention/persistent/key_lookup.cuh"
-#include "attention/persistent/tile_copier.cuh"
+#include "attention/persistent/row_copier.cuh"
 
 namespace opreg::hopper {
 
 using namespace persistent;
 
+constexpr int kLoaderWarps = 3;
 constexpr int kConsumers = 2;      // warpgroups
 constexpr int kConsumerRows = 64;  // of one wgmma
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
@@ -24,13 +25,13 @@ constexpr int wgmma_columns(int least) {
   return 256;
 }
 
-template <class Base, int kKeys_, int kStages_, int kStagedSteps_, bool kUsesTma_, bool kHasTokenMasks_>
+template <class Base, int kKeys_, int kStages_, int kStagedUnits_, bool kUsesTma_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kWarps = 4 + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
   static constexpr int kStages = kStages_;            // steps whose keys and values fit in shared memory
-  static constexpr int kStagedSteps = kStagedSteps_;  // that are on their way as float8 besides
+  static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
@@ -43,13 +44,13 @@ struct Traits : Base {
   using QueryTile = SwizzledTile<kConsumerRows, kKeyChannels>;
   using KeyTile = SwizzledTile<kKeys, kKeyChannels>;
   using ValueTile = SwizzledTile<kKeys, kValueChannels>;
-  using KeyCopier = TileCopier<typename Base::Stored, kKeys, kKeyChannels>;
-  using ValueCopier = TileCopier<typename Base::Stored, kKeys, Base::kValueSize>;
+  using KeyCopier = RowCopier<typename Base::Stored, kKeys, kKeyChannels>;
+  using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize>;
 
   static constexpr int kProducerRegisters = TUNE_REGS;
   static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
-  static_assert(kStages + kStagedSteps + 4 < kQueuedJobs);
+  static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);
   static_assert(!kUsesTma || !(Base::kQuantised || kHasTokenMasks));
 };
 

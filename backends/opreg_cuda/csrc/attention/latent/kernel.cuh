@@ -6,7 +6,7 @@
 // While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
 #pragma once
 
-#include "attention/finisher.cuh"
+#include "arch/launch.cuh"
 #include "attention/latent/adder.cuh"
 #include "attention/latent/loader.cuh"
 #include "attention/latent/scorer.cuh"
@@ -17,18 +17,19 @@ template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
-  if (threadIdx.x == blockDim.x - 1) shared.init();
-  start_block<T>(p, shared.surveys);
+  if (threadIdx.x == 0) shared.init();
 
+  const Block<T> block(p, shared.jobs, shared.census);
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) {
-    produce<T>(p, shared.surveys, shared.jobs, Loader<T>(p, shared));
-  } else if (warpgroup == 1) {
+  if (warpgroup == 0) return block.produce([&](int warp) { load(p, shared, warp); });
+  block.survey();
+  if (warpgroup == 1) {
     grow_registers<T::kScorerRegisters>();
     Scorer<T>(p, shared).run();
   } else {
     grow_registers<T::kAdderRegisters>();
     Adder<T>(p, shared, warpgroup - 2).run();
+    Finale<T>(p, shared.jobs, threadIdx.x - 2 * kWarpgroupThreads).run(shared.fronts);
   }
 }
 
@@ -39,7 +40,6 @@ void launch(const Arguments& arguments) {
   const LatentBatch<T> p(arguments, blocks);
   if (p.is_empty()) return;
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p);
-  launch_finisher<T>(device, p);
 }
 
 }  // namespace opreg::latent

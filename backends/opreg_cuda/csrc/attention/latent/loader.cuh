@@ -1,37 +1,38 @@
-// Fills the ring with each job's queries and keys. A tile is so large that few can be on their way, so the next is
-// prefetched into L2 meanwhile.
+// Fills the tiles with each job's queries and keys. A loader warp has some channels of every tile, a Slice: the front,
+// or a part of the back. It copies half of a tile's rows at a time.
 #pragma once
 
 #include "attention/latent/shared.cuh"
+#include "attention/persistent/key_lookup.cuh"
 
 namespace opreg::latent {
 
-template <class T>
+template <class T, class Slice, class Tile, int kStages>
 class Loader {
  public:
-  static constexpr int kWarps = 4;
+  __device__ Loader(const LatentBatch<T>& p, Shared<T>& shared, Pipeline<kStages>& pipeline, Tile* tiles)
+      : p_(p), shared_(shared), pipeline_(pipeline), tiles_(tiles) {}
 
-  __device__ Loader(const LatentBatch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
-
-  __device__ void load(const QueuedJob<T>& job) {
-    KeyLookup<T> keys(p_, job, FrontCopier<Stored>::own_row());
-    widen();
-    load_queries(job);
+  __device__ void run() {
+    for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) {
+      QueuedJob<T>& job = shared_.jobs[n];
+      KeyLookup<T> keys;
+      keys.look_ahead(p_, job, job.first_key(0) + threadIdx.x % 32);
+      widen_all();
+      load_queries(job);
+      const int steps = uniform(job.steps);
+      const int shift = 1 + p_.has_own_values;  // a step has 2^shift halves
 #pragma unroll 1
-    for (int left = uniform(job.steps); left > 0; --left) {
-      const KeyPlace place = keys.next(p_, job);
-      const Stored* row = place.in(p_.key, job);
-      if (TUNE_PREFETCH && row) prefetch_to_l2(row);
-#pragma unroll 1
-      for (int is_value = 0; is_value <= p_.has_own_values; ++is_value) {
+      for (int i = 0; i < steps << shift; ++i) {
+        const auto key_of = [&](int i) { return job.first_key(i >> shift) + (i & 1) * kGatheredRows + fresh_thread_index() % 32; };
+        if (i >> shift << shift == i) shared_.jobs.note_progress(n, i >> shift, steps);
+        const bool is_value = p_.has_own_values && i & 2;
+        const Stored* row = keys.find(p_, is_value ? p_.value : p_.key, job, key_of(i));
+        keys.look_ahead(p_, job, key_of(i + 1));
         request(row, is_value ? T::kValueSize : T::kHeadSize);
-        row = place.in(p_.value, job);
       }
     }
-  }
-
-  __device__ void finish() {
-    widen();
+    widen_all();
     cp_async_commit();
     cp_async_wait<0>();
   }
@@ -39,77 +40,91 @@ class Loader {
  private:
   using Stored = typename T::Stored;
   template <class Element>
-  using FrontCopier = typename T::template Copier<Element, kFrontChannels>;
-  template <class Element>
-  using BackCopier = typename T::template Copier<Element, T::kBackChannels>;
+  using Copier = RowCopier<Element, T::kKeys, Slice::kChannels>;
 
-  // Two lanes have each row.
-  __device__ static void prefetch_to_l2(const Stored* row) {
-    constexpr int kLine = 128 / sizeof(Stored);
-    const int first = threadIdx.x % 32 / 16 * kLine;
-#pragma unroll
-    for (int channel = 0; channel < T::kHeadSize; channel += 2 * kLine) {
-      if (channel + kLine < T::kHeadSize || first == 0) prefetch(row + first + channel);
+  __device__ void load_queries(const Job& job) {
+#pragma unroll 1
+    for (int row = threadIdx.x % 32; row < T::kRows; row += kGatheredRows) {
+      copy(row < job.rows ? p_.row_of(p_.query, job, row) : nullptr, T::kHeadSize);
     }
   }
 
-  __device__ void load_queries(const Job& job) {
-    const int row = FrontCopier<typename T::Element>::own_row();
-    copy(row < job.rows ? p_.row_of(p_.query, job, row) : nullptr, T::kHeadSize);
-  }
-
-  // Which channels of the back a row of `size` has.
-  __device__ static auto is_in_back(int size) {
-    return [=](int channel) { return channel < T::kWeightsAt || channel < size - kFrontChannels; };
-  }
-
   template <class Element>
-  __device__ static const Element* back_of(const Element* row) {
-    return row ? row + kFrontChannels : nullptr;
+  __device__ static const Element* slice_of(const Element* row) {
+    return row ? row + Slice::kFirstChannel : nullptr;
   }
+
+  // Waits until the next half's place is free.
+  __device__ uint4* await_place() const {
+    pipeline_.await_empty(half_ / 2);
+    return tiles_[half_ / 2 % kStages].vectors[Slice::kFirstPanel][half_ % 2 * kGatheredRows];
+  }
+
+  __device__ Mbarrier& pass_half() { return pipeline_.full[half_++ / 2 % kStages]; }
 
   template <class Element>
   __device__ void copy(const Element* row, int size) {
-    shared_.back_pipeline.await_empty(tile_);
-    BackCopier<Element>::copy(back_of(row), is_in_back(size), shared_.back(tile_));
-    shared_.back_pipeline.full[tile_ % T::kStages].arrive_after_copies();
-    shared_.front_pipeline.await_empty(tile_);
-    FrontCopier<Element>::copy(row, [](int) { return true; }, shared_.front(tile_));
-    shared_.front_pipeline.full[tile_++ % kFrontStages].arrive_after_copies();
+    Copier<Element>::copy(slice_of(row), size - Slice::kFirstChannel, await_place());
+    pass_half().arrive_after_copies();
   }
 
   __device__ void request(const Stored* row, int size) {
     if constexpr (T::kQuantised) {
-      widen();
-      BackCopier<Stored>::stage(back_of(row), is_in_back(size), shared_.staging.back);
-      FrontCopier<Stored>::stage(row, [](int) { return true; }, shared_.staging.front);
+      if (staged_ == T::kStagedHalves) widen<T::kStagedHalves - 1>();
+      Copier<Stored>::stage(slice_of(row), size - Slice::kFirstChannel, staging_of(half_ + staged_++));
       cp_async_commit();
-      has_staged_ = true;
     } else {
       copy(row, size);
     }
   }
 
-  // Empties the staging area.
+  __device__ uint4* staging_of(uint32_t half) const {
+    return shared_.staging.halves[half % T::kStagedHalves][Slice::kFirstChannel / 64];
+  }
+
+  // The oldest staged half, after which at least kLater were requested.
+  template <int kLater>
   __device__ void widen() {
+    cp_async_wait<kLater>();
+    Copier<Stored>::widen(staging_of(half_), await_place());
+    fence_async_proxy();
+    pass_half().arrive();
+    --staged_;
+  }
+
+  __device__ void widen_all() {
     if constexpr (T::kQuantised) {
-      if (!has_staged_) return;
-      has_staged_ = false;
-      cp_async_wait<0>();
-      shared_.front_pipeline.await_empty(tile_);
-      FrontCopier<Stored>::widen(shared_.staging.front, shared_.front(tile_));
-      shared_.back_pipeline.await_empty(tile_);
-      BackCopier<Stored>::widen(shared_.staging.back, shared_.back(tile_));
-      fence_async_proxy();
-      shared_.back_pipeline.full[tile_ % T::kStages].arrive();
-      shared_.front_pipeline.full[tile_++ % kFrontStages].arrive();
+#pragma unroll 1
+      while (staged_ > 0) widen<0>();
     }
   }
 
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
-  uint32_t tile_ = 0;  // the next to enter the ring, through all of the block's jobs
-  bool has_staged_ = false;
+  Pipeline<kStages>& pipeline_;
+  Tile* tiles_;
+  uint32_t half_ = 0;  // the next to enter a tile, through all of the block's jobs
+  int staged_ = 0;
 };
+
+template <int kFirstChannel_, int kChannels_>
+struct Slice {
+  static constexpr int kFirstChannel = kFirstChannel_;
+  static constexpr int kChannels = kChannels_;
+  static constexpr int kFirstPanel = std::max(kFirstChannel - kFrontChannels, 0) / 64;  // in its part of the tile
+};
+
+template <class T>
+__device__ void load(const LatentBatch<T>& p, Shared<T>& shared, int warp) {
+  constexpr int kMiddle = T::Back::kPanels / 2 * 64;
+  using Back = typename T::Back;
+  using Lower = Slice<kFrontChannels, kMiddle>;
+  using Upper = Slice<kFrontChannels + kMiddle, T::kBackChannels - kMiddle>;
+  if (warp == 0) Loader<T, Upper, Back, T::kStages>(p, shared, shared.back_pipeline, shared.backs).run();
+  if (warp == 1) Loader<T, Lower, Back, T::kStages>(p, shared, shared.back_pipeline, shared.backs).run();
+  if (warp == 2) {
+    Loader<T, Slice<0, kFrontChannels>, typename T::Front, kFrontStages>(p, shared, shared.front_pipeline, shared.fronts).run();
+  }
+}
 
 }  // namespace opreg::latent

@@ -27,7 +27,7 @@ class Scorer {
  private:
   __device__ void attend(const QueuedJob<T>& job, float2 (&max_and_sum)[T::kRows]) {
     take_queries(job);
-    {const auto& p = p_; TRACE(threadIdx.x == 128 && tile_ == 0, 6)}
+    TRACE(threadIdx.x == 128 && tile_ == 0, 6)
     hand_over(tile_++);
     Softmax softmax;
     bool owes = false;  // the tile before is weighed, and not yet handed over

@@ -7,9 +7,10 @@
 
 #include "arch/pipeline.cuh"
 #include "arch/wgmma.cuh"
+#include "attention/persistent/block.cuh"
+#include "attention/persistent/finale.cuh"
 #include "attention/persistent/float16_rows.cuh"
-#include "attention/persistent/key_lookup.cuh"
-#include "attention/persistent/tile_copier.cuh"
+#include "attention/persistent/row_copier.cuh"
 
 namespace opreg::latent {
 
@@ -27,6 +28,7 @@ struct Traits : Base {
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kWarps = 4 * (2 + kAdders);
   static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging
+  static constexpr int kStagedHalves = 3;  // of float8 tiles
   static constexpr int kQueuedJobs = 8;  // each takes at least two tiles of the ring
 
   using Operand = OperandOf<Base>;
@@ -37,8 +39,6 @@ struct Traits : Base {
   using Front = SwizzledTile<kKeys, kFrontChannels>;
   using Back = SwizzledTile<kKeys, kBackChannels>;
   using QueryTile = SwizzledTile<kRows, kChannels - kHeldChannels>;
-  template <class Element, int kPartChannels>
-  using Copier = TileCopier<Element, kKeys, kPartChannels>;
 
   // ptxas keeps 26 registers apart from a wgmma's operands.
   static constexpr int kAdderRegisters = Base::kValueSize > 256 ? 160 : 136;
@@ -61,19 +61,21 @@ struct LatentBatch : Batch<T> {
   }
 };
 
-// A float8 tile as it arrives.
+// float8 rows as they arrive.
 template <class T, bool kQuantised = T::kQuantised>
 struct Staging {};
 
 template <class T>
 struct Staging<T, true> {
-  typename T::template Copier<typename T::Stored, kFrontChannels>::Staged front;
-  typename T::template Copier<typename T::Stored, T::kBackChannels>::Staged back;
+  uint4 halves[T::kStagedHalves][ceil_div(T::kChannels, 64)][kGatheredRows * 64 / 16];
 };
 
 template <class T>
 struct Shared {
-  typename T::Front fronts[kFrontStages];
+  union {
+    Census<T> census;  // before the first job
+    typename T::Front fronts[kFrontStages];
+  };
   typename T::Back backs[T::kStages];
   typename T::QueryTile queries;  // the channels that the scorer's registers do not hold
   Staging<T> staging;
@@ -82,15 +84,12 @@ struct Shared {
   Mbarrier scored[T::kStages];  // the scorer is done with the tile, and the adders release it
   JobQueue<T> jobs;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
-  union {
-    Survey surveys[T::kWarps];
-    float2 max_and_sum[2][T::kRows];  // of even and odd jobs; three stages never span three jobs' ends
-  };
+  float2 max_and_sum[2][T::kRows];  // of even and odd jobs; three stages never span three jobs' ends
 
-  // By one thread.
+  // By one thread. Each loader thread arrives for each half of a tile.
   __device__ void init() {
-    front_pipeline.init(kWarpgroupThreads, 4 * kAdders);
-    back_pipeline.init(kWarpgroupThreads, 4 * kAdders);
+    front_pipeline.init(2 * 32, 4 * kAdders);
+    back_pipeline.init(2 * 64, 4 * kAdders);
     for (Mbarrier& barrier : scored) barrier.init(4);
     jobs.init();
   }

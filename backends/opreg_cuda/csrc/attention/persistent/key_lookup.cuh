@@ -1,40 +1,31 @@
-// Where one key of each of a job's steps lies, for a loader's lane. The block table is read a step ahead.
+// Where a lane's keys lie. The block table is read one key ahead.
 #pragma once
 
 #include "attention/paged_kv.cuh"
-#include "attention/persistent/producer.cuh"
+#include "attention/persistent/queue.cuh"
 
 namespace opreg::persistent {
-
-struct KeyPlace {
-  int block;  // kNoBlock if the key is not to be read
-  int row;
-
-  template <class Stored>
-  __device__ const Stored* in(const Heads<Stored>& cache, const Job& job) const {
-    return block == kNoBlock ? nullptr : cache.at(block, row, job.kv_head);
-  }
-};
 
 template <class T>
 class KeyLookup {
  public:
-  __device__ KeyLookup(const Batch<T>& p, const QueuedJob<T>& job, int key_in_step)
-      : key_(job.first_key(0) + key_in_step) {
-    if (key_ <= job.mask.keys.last) entry_.read(p, job.sequence, key_);
+  __device__ void look_ahead(const Params<T>& p, const QueuedJob<T>& job, int key) {
+    if (key <= job.mask.keys.last) entry_.read(p, job.sequence, key);
   }
 
-  __device__ KeyPlace next(const Batch<T>& p, const QueuedJob<T>& job) {
-    const bool is_seen = job.mask.is_seen(p, job, key_);
-    const KeyPlace place{is_seen ? entry_.block(p, job.sequence) : kNoBlock, row_in_block(p, job.sequence, key_)};
-    key_ += T::kKeys;
-    if (key_ <= job.mask.keys.last) entry_.read(p, job.sequence, key_);
-    if (T::kPaged && is_seen && place.block == kNoBlock) report_missing_block(p, job.sequence);
-    return place;
+  // The row of `key`, which was looked ahead to, or nullptr if it is not to be read.
+  template <class Stored>
+  __device__ const Stored* find(const JobParams<T>& p, const Heads<Stored>& cache, QueuedJob<T>& job, int key) {
+    const bool is_seen = job.mask.is_seen(p, job, key);
+    const int block = entry_.block(p, job.sequence);
+    if (T::kPaged && is_seen && block == kNoBlock) job.report_missing_block();
+    const Stored* row = cache.data + uint64_t{static_cast<uint32_t>(block)} * cache.outer_stride +
+                        uint64_t{static_cast<uint32_t>(row_in_block(p, job.sequence, key))} * cache.inner_stride +
+                        uint64_t{static_cast<uint32_t>(job.kv_head)} * cache.head_stride;
+    return is_seen && block != kNoBlock ? row : nullptr;
   }
 
  private:
-  int key_;
   TableEntry entry_;
 };
 

@@ -6,6 +6,8 @@
 // proportion to its work, so that memory and tensor cores are busy at once.
 #pragma once
 
+#include "arch/signal.cuh"
+#include "arch/sm90.cuh"
 #include "attention/job.cuh"
 
 namespace opreg::persistent {
@@ -21,22 +23,46 @@ constexpr float kPerFinisher = 1;      // when it has anything to combine
 constexpr float kPerPartial = .013;    // that it reads
 constexpr float kShortestSplit = 3;    // beyond a block's share, where tiles are unequal
 
+// Of numbers that are not negative, for which it takes fewer instructions.
+__device__ inline int quotient(unsigned a, unsigned b) { return a / b; }
+__device__ inline int quotient_up(unsigned a, unsigned b) { return (a + b - 1) / b; }
+
+// In the workspace. The first block resets them, and the last to start takes the signal down again.
+struct Counters {
+  static constexpr int kOneLeft = 1 << 16;
+  Signal is_reset;
+  int started;         // blocks; and kOneLeft for each share of a tile that a block has left to the last
+  int tickets[2];      // drawn of the prefills, and of the decodes
+  int splits_done[1];  // one for each partial result; a tile counts in that of its last split
+};
+
 template <class T>
 struct Batch : JobParams<T> {
   int decode_tiles;  // a sequence with more tiles for each KV head is a prefill
+  Counters* counters;
 
-  Batch(const Arguments& arguments, int blocks) : JobParams<T>(arguments, kPartialsPerBlock * blocks, 0) {
+  Batch(const Arguments& arguments, int blocks)
+      : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
+    this->check_room(arguments, sizeof(Counters) + this->capacity * sizeof(int));
     const int sequences = this->q_bounds.data ? std::max(this->sequences, 1) : 1;
     const int each = this->queries % sequences == 0 ? this->queries / sequences : 1;
     const int tiles = ceil_div((each <= kMostDraftTokens ? std::max(each, 1) : 1) * this->group, T::kRows);
     decode_tiles = this->capacity && tiles <= blocks / 4 ? tiles : 0;
   }
 
+  // By a whole warp.
+  __device__ void reset_counters() const {
+    int* words = &counters->started;
+    for (int i = threadIdx.x % 32; i < 3 + this->capacity; i += 32) words[i] = 0;
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) counters->is_reset.raise();
+  }
+
   // `key_range` is left out, so the tile may have fewer.
   __device__ int count_steps(const Sequence& s, int first_row, int rows) const {
     const int first = this->mask().keys_of(s, this->by_group.quotient(first_row)).first;
     const int last = this->mask().keys_of(s, this->by_group.quotient(first_row + rows - 1)).last;
-    return max(last - first / T::kKeyAlignment * T::kKeyAlignment, 0) / T::kKeys + 1;
+    return quotient(max(last - quotient(first, T::kKeyAlignment) * T::kKeyAlignment, 0), T::kKeys) + 1;
   }
 
   // Of each tile of a decode. It is 0 for any other sequence.
@@ -56,9 +82,6 @@ struct Batch : JobParams<T> {
   }
 
   __device__ int longest_steps(const Sequence& s) const { return prefill_steps(s, this->causal ? 2 : 0); }
-
-  // Each warp of a block surveys so many consecutive sequences. The padding after the last counts as one.
-  __device__ int surveyed_by_a_warp() const { return (this->sequences / blockDim.x + 1) * 32; }
 };
 
 // The work of some sequences.
@@ -97,16 +120,30 @@ struct Survey {
             sum_over<32>(bounding_steps),
             __any_sync(kAllLanes, has_invalid_bounds) != 0};
   }
+};
 
-  // By a whole warp, of its own sequences.
-  template <class T>
-  __device__ static Survey take(const Batch<T>& p) {
-    const int first = threadIdx.x / 32 * p.surveyed_by_a_warp();
-    const int stop = min(first + p.surveyed_by_a_warp(), p.sequences + 1);
+// What the consumers find out for the scheduler, in shared memory. Each warp surveys a run of consecutive sequences. The
+// padding after the last counts as one.
+template <class T>
+struct Census {
+  static constexpr int kWarps = T::kWarps - 4;
+  static constexpr int kThreads = 32 * kWarps;
+  Survey surveys[kWarps];
+  Sequence sequences[kThreads];  // if there are no more
+
+  __device__ static int run_length(const Batch<T>& p) { return (quotient(p.sequences, kThreads) + 1) * 32; }
+
+  __device__ void take(const Batch<T>& p, int thread) {
+    const int first = thread / 32 * run_length(p);
+    const int stop = min(first + run_length(p), p.sequences + 1);
     Survey own{};
-    if (first >= stop) return own;
-    for (int i = first + threadIdx.x % 32; i < stop; i += 32) own.add(p, p.checked_sequence(i, true));
-    return own.of_all_lanes();
+    for (int i = first + thread % 32; i < stop; i += 32) {
+      const Sequence s = read_sequence<true>(p, i);
+      sequences[thread] = s;
+      own.add(p, p.checked(s, true));
+    }
+    if (first < stop) own = own.of_all_lanes();
+    if (thread % 32 == 0) surveys[thread / 32] = own;
   }
 };
 
@@ -122,19 +159,19 @@ struct DecodePlan {
   template <class T>
   __device__ static DecodePlan of(const Batch<T>& p, const Survey& all, int blocks) {
     if (all.decode_steps == 0) return {};
-    const int most_workers = gridDim.x / blocks * blocks;  // prefill's blocks take what is left when they are done
-    const int left_over = most_workers % (p.key.count * p.decode_tiles);
+    const int most_workers = all.tiles ? quotient(gridDim.x, blocks) * blocks : blocks;  // prefill's blocks take what is left when they are done
+    const int left_over = static_cast<unsigned>(most_workers) % (p.key.count * p.decode_tiles);
     const int heads = all.tiles == 0 && TUNE_GANG > 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
     const int columns = heads * p.decode_tiles;
     const int passes = heads == 1 ? p.key.count : 1;
     const int steps = all.decode_steps * passes;
     const int partial_cost = is_narrow<T>(all) ? 1 : 2;  // steps
-    int interval = max(ceil_div(steps, max(most_workers / columns, 1)), partial_cost + (int)p.tune[2]);
+    int interval = max(quotient_up(steps, max(quotient(most_workers, columns), 1)), partial_cost + (int)p.tune[2]);
     // Where all tiles are as long, as under a window, a slightly longer interval may split none.
-    const int length = all.decode_steps / all.decodes;
-    const int aligned = ceil_div(interval, length) * length;
+    const int length = quotient(all.decode_steps, all.decodes);
+    const int aligned = quotient_up(interval, length) * length;
     if (length * all.decodes == all.decode_steps && aligned <= interval + 2 * partial_cost) interval = aligned;
-    return {ceil_div(steps, interval) * columns, heads, interval, steps};
+    return {quotient_up(steps, interval) * columns, heads, interval, steps};
   }
 
   template <class T>
@@ -162,14 +199,14 @@ struct PrefillPlan {
   // They run in waves, and only the last is split. Each lane estimates its time with another count of splits.
   __device__ static PrefillPlan of_equal_tiles(const Survey& all, int blocks, int capacity) {
     const int lane = threadIdx.x % 32;
-    const int last = max(all.tiles % blocks, 1);
-    const int filling = (lane % 4 + 1) * blocks / last >> lane / 4;
-    const int own = max(min(min(filling, capacity / last), all.longest), 1);
-    const float job = ceil_div(all.longest, own) + kPerJob + (own > 1) * kPerSplitJob;
-    const float time = ceil_div(last * own, blocks) * job + (own > 1) * (kPerFinisher + last * own * kPerPartial);
+    const int whole = quotient(all.tiles, blocks) * blocks;
+    const int last = max(all.tiles - whole, 1);
+    const int filling = quotient((lane % 4 + 1) * blocks, last) >> lane / 4;
+    const int own = max(min(min(filling, quotient(capacity, last)), all.longest), 1);
+    const float job = quotient_up(all.longest, own) + kPerJob + (own > 1) * kPerSplitJob;
+    const float time = quotient_up(last * own, blocks) * job + (own > 1) * (kPerFinisher + last * own * kPerPartial);
     const unsigned order = __float_as_uint(time);  // positive floats compare as their bits do
     const int splits = __reduce_min_sync(kAllLanes, order == __reduce_min_sync(kAllLanes, order) ? own : INT32_MAX);
-    const int whole = all.tiles - all.tiles % blocks;
     return {all.tiles, whole, __fdividef(all.longest, splits), whole + (all.tiles - whole) * splits};
   }
 

@@ -13,20 +13,35 @@ struct QueuedJob : Job {
   int steps;  // at least one, so that the rows are always finished
 
   __device__ int first_key(int step) const { return mask.keys.first + step * T::kKeys; }
+
+  // By a loader before it delivers the job's last step, or by the scheduler before it publishes the next job.
+  __device__ void report_missing_block() { sequence.is_invalid = true; }
 };
 
-// The scheduler is one of the loaders, which are only a few steps ahead of the consumers. So a ring of T::kQueuedJobs
-// never overwrites a job that is in use.
+// The scheduler is at most two jobs ahead of the loaders, and they are a few steps ahead of the consumers. So a ring
+// of T::kQueuedJobs never overwrites a job that is in use.
 template <class T>
 struct JobQueue {
+  static constexpr int kMostSplitJobs = 6;  // of a block
+  static constexpr int kStepsOfNotice = 3;
+
   QueuedJob<T> ring[T::kQueuedJobs];
   Mbarrier published[T::kQueuedJobs];
+  Mbarrier nearly_loaded[2];  // of even and odd jobs
+
+  // For the end, once `is_settled` has completed.
+  Mbarrier is_settled;
+  Job split_jobs[kMostSplitJobs];
+  int split_count;
+  bool combines_for_others;
 
   __device__ void init() {
     for (Mbarrier& barrier : published) barrier.init(1);
+    for (Mbarrier& barrier : nearly_loaded) barrier.init(1);
+    is_settled.init(1);
   }
 
-  __device__ const QueuedJob<T>& operator[](uint32_t n) const { return ring[n % T::kQueuedJobs]; }
+  __device__ QueuedJob<T>& operator[](uint32_t n) { return ring[n % T::kQueuedJobs]; }
 
   __device__ int await_rows(uint32_t n) {
     published[n % T::kQueuedJobs].await(n / T::kQueuedJobs);
@@ -35,10 +50,22 @@ struct JobQueue {
 
   // By a whole warp.
   __device__ void publish(uint32_t n, const QueuedJob<T>& job) {
-    if (threadIdx.x % 32 != 0) return;
-    ring[n % T::kQueuedJobs] = job;
-    published[n % T::kQueuedJobs].arrive();
+    if (threadIdx.x % 32 == 0) {
+      (*this)[n] = job;
+      published[n % T::kQueuedJobs].arrive();
+    }
+    __syncwarp();
   }
+
+  // The first loader warp calls this as it turns to each step of job `n`.
+  __device__ void note_progress(uint32_t n, int step, int steps) {
+    nearly_loaded[n % 2].arrive_if(threadIdx.x == kFirstLoaderThread && step == max(steps - kStepsOfNotice, 0));
+  }
+
+  __device__ void await_nearly_loaded(uint32_t n) { nearly_loaded[n % 2].await(n / 2); }
+
+ private:
+  static constexpr int kFirstLoaderThread = 32;
 };
 
 }  // namespace opreg::persistent

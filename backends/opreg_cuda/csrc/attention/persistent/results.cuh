@@ -16,7 +16,7 @@ struct RowSums {
     if (job.splits == 1) {
       store_result(p, job, row);
     } else if (row < job.rows) {
-      store_partial(p.partials[job.partial_of(job.split)].result, row);
+      store_partial(p.partials[job.partial_of(job.split)].result, row, job.sequence.is_invalid);
     }
   }
 
@@ -43,9 +43,9 @@ struct RowSums {
     }
   }
 
-  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row) const {
+  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row, bool is_invalid) const {
     const int t = fresh_thread_index() & 3;
-    if (t == 0 && first_channel == 0) result.max_and_sum[row] = {max, sum};
+    if (t == 0 && first_channel == 0) result.max_and_sum[row] = {max, is_invalid ? NAN : sum};
     float2* to = reinterpret_cast<float2*>(result.accumulators.quads[row]) + first_channel / 2 + t;
 #pragma unroll
     for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});

@@ -2,6 +2,7 @@
 // later ones from a counter: first of its own kind of sequence, then of the other.
 #pragma once
 
+#include "attention/paged_kv.cuh"
 #include "attention/persistent/plan.cuh"
 #include "attention/persistent/queue.cuh"
 
@@ -13,6 +14,24 @@ constexpr int kSectionBytes = 20 << 20;  // of keys and values that stay in L2 t
 struct Share {
   Job job;
   int start, stop, whole;
+
+  template <class T>
+  __device__ QueuedJob<T> queued(const Batch<T>& p) const {
+    const JobMask<T> mask(p, job, start, stop, whole);
+    return {job, mask, quotient(max(mask.keys.last - mask.keys.first, 0), T::kKeys) + 1};
+  }
+};
+
+// The batch's sequences: from the census for as long as that is there and has them all, and then from global memory.
+template <class T>
+struct Sequences {
+  const Sequence* known;
+  bool have_valid_bounds;
+
+  __device__ Sequence read(const Batch<T>& p, int i) const {
+    if (i > p.sequences) return {i};
+    return p.checked(known ? known[i] : read_sequence(p, i), have_valid_bounds);
+  }
 };
 
 // A ticket is a worker, whose jobs are the parts of the tiles in its interval.
@@ -22,27 +41,28 @@ class DecodeJobs {
   // Lane i passes the steps of the sequences that warp i surveyed. Tickets must come in rising order.
   __device__ void start(const Batch<T>& p, const DecodePlan& plan, int worker, int surveyed_steps) {
     const int columns = plan.heads * p.decode_tiles;
-    interval_ = worker / columns;
-    column_ = worker % columns;
+    interval_ = quotient(worker, columns);
+    column_ = worker - interval_ * columns;
     step_ = interval_ * plan.interval;
     stop_ = min(step_ + plan.interval, plan.steps);
     Cursor warps;
-    warps.advance_to(step_, [&](int) { return surveyed_steps * passes(p, plan); });
-    cursor_ = {warps.sequence * p.surveyed_by_a_warp(), warps.start};
+    if (p.sequences >= 32) warps.advance_to(step_, [&](int) { return surveyed_steps * passes(p, plan); });
+    cursor_ = {warps.sequence * Census<T>::run_length(p), warps.start};
   }
 
-  __device__ bool next(const Batch<T>& p, const DecodePlan& plan, bool is_valid, Share& share) {
+  __device__ bool next(const Batch<T>& p, const DecodePlan& plan, const Sequences<T>& sequences, Share& share) {
     while (step_ < stop_) {
-      cursor_.advance_to(step_, [&](int i) { return p.decode_steps(p.checked_sequence(i, is_valid)) * passes(p, plan); });
-      const Sequence s = p.checked_sequence(cursor_.sequence, is_valid);
+      cursor_.advance_to(step_, [&](int i) { return p.decode_steps(sequences.read(p, i)) * passes(p, plan); });
+      const Sequence s = sequences.read(p, cursor_.sequence);
       const int steps = p.decode_steps(s);
-      const int pass = (step_ - cursor_.start) / steps;
+      const int pass = quotient(step_ - cursor_.start, steps);
       const int tile_start = cursor_.start + pass * steps;
       const int start = step_ - tile_start;
       step_ = min(tile_start + steps, stop_);
-      const int tile = column_ % p.decode_tiles;
+      const int head = p.decode_tiles == 1 ? column_ : quotient(column_, p.decode_tiles);
+      const int tile = column_ - head * p.decode_tiles;
       if (tile >= p.count_tiles(s)) continue;
-      share = {p.job_of(s, pass + column_ / p.decode_tiles, tile), start, step_ - tile_start, steps};
+      share = {p.job_of(s, pass + head, tile), start, step_ - tile_start, steps};
       if (share.stop - start < steps) set_split(p, plan, tile_start, share);
       return true;
     }
@@ -55,9 +75,9 @@ class DecodeJobs {
 
   // A worker's first partial result is for the tile that it leaves unfinished, and its second for the one that it ends.
   __device__ void set_split(const Batch<T>& p, const DecodePlan& plan, int tile_start, Share& share) const {
-    const int first = tile_start / plan.interval;
-    const int last = (tile_start + share.whole - 1) / plan.interval;
-    const int column_start = column_ * (plan.workers / (plan.heads * p.decode_tiles));
+    const int first = quotient(tile_start, plan.interval);
+    const int last = quotient(tile_start + share.whole - 1, plan.interval);
+    const int column_start = column_ * quotient(plan.workers, plan.heads * p.decode_tiles);
     share.job.set_split(interval_ - first, last - first + 1, column_start + first);
     share.job.last_partial += plan.workers;
   }
@@ -77,30 +97,27 @@ class PrefillJobs {
   __device__ void start_at(int sequence) { next_group_ = sequence; }
 
   // Tickets must come in rising order.
-  __device__ bool find(const Batch<T>& p, const Plan& plan, bool is_valid, int ticket, Share& share) {
+  __device__ bool find(const Batch<T>& p, const Plan& plan, const Sequences<T>& sequences, int ticket, Share& share) {
     while (ticket >= passed_.jobs) {
       if (passed_.tiles == plan.prefills.tiles) return false;
-      enter_next_group(p, plan.prefills, is_valid);
+      enter_next_group(p, plan.prefills, sequences);
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, ticket >= first_job_ && ticket < first_job_ + jobs_)) - 1;
     const auto fetch = [&](int own) { return __shfl_sync(kAllLanes, own, lane); };
-    const Sequence s = p.checked_sequence(next_group_ - 32 + lane, is_valid);
+    const Sequence s = sequences.read(p, next_group_ - 32 + lane);
     const int index = ticket - fetch(first_job_);
     const int whole = fetch(whole_);
-    if (index < whole) {
-      share = {tile_of(p, s, index), 0, 1, 1};
-      return true;
-    }
-    const int splits = plan.prefills.count_splits(p.longest_steps(s));
-    const int split = (index - whole) % splits;
-    share = {tile_of(p, s, whole + (index - whole) / splits), split, split + 1, splits};
+    const int splits = index < whole ? 1 : plan.prefills.count_splits(p.longest_steps(s));
+    const int tile = index < whole ? index : whole + quotient(index - whole, splits);
+    const int split = index - whole - (tile - whole) * splits;
+    share = {tile_of(p, s, tile), split, split + 1, splits};
     share.job.set_split(split, splits, 2 * plan.decodes.workers + fetch(first_partial_) + index - whole - split);
     return true;
   }
 
  private:
-  __device__ void enter_next_group(const Batch<T>& p, const PrefillPlan& plan, bool is_valid) {
-    const Sequence s = p.checked_sequence(next_group_ + threadIdx.x % 32, is_valid);
+  __device__ void enter_next_group(const Batch<T>& p, const PrefillPlan& plan, const Sequences<T>& sequences) {
+    const Sequence s = sequences.read(p, next_group_ + threadIdx.x % 32);
     next_group_ += 32;
     const int tiles = p.prefill_tiles(s);
     const int steps = tiles ? p.longest_steps(s) : 0;
@@ -130,12 +147,16 @@ class PrefillJobs {
     constexpr int kSectionKeys = kSectionBytes / ((T::kHeadSize + T::kValueSize) * sizeof(typename T::Stored));
     const int tiles = p.count_tiles(s);
     const int seen = s.keys - p.mask().keys_of_all(s).first;
-    const int fitting = min(max(kSectionKeys / max(seen, 1), 1), p.key.count);
-    const int section = ceil_div(p.key.count, ceil_div(p.key.count, fitting));
-    const int first_head = index / (section * tiles) * section;
-    const int heads = min(section, p.key.count - first_head);
+    int first_head = 0;
+    int heads = p.key.count;
+    if (int64_t{seen} * heads > kSectionKeys) {
+      const int section = quotient_up(heads, quotient_up(heads, max(quotient(kSectionKeys, seen), 1)));
+      first_head = quotient(index, section * tiles) * section;
+      heads = min(section, heads - first_head);
+    }
     const int within = index - first_head * tiles;
-    return p.job_of(s, first_head + within % heads, tiles - 1 - within / heads);
+    const int from_last = quotient(within, heads);
+    return p.job_of(s, first_head + within - from_last * heads, tiles - 1 - from_last);
   }
 
   struct {
@@ -150,70 +171,145 @@ class Scheduler {
  public:
   __device__ Scheduler(const Batch<T>& p, JobQueue<T>& queue) : p_(p), queue_(queue) {}
 
-  __device__ void plan(const Survey (&surveys)[T::kWarps]) {
-    const Batch<T>& p = p_;
+  // Starts from the beginning. While it `is_guess`, nothing in global memory may be written or trusted.
+  __device__ void plan(const Census<T>& census, bool is_guess) {
     const int lane = threadIdx.x % 32;
-    Survey own = lane < T::kWarps ? surveys[lane] : Survey{};
-    is_valid_ = !__any_sync(kAllLanes, own.has_invalid_bounds);
-    if (!is_valid_) {
+    Survey own = lane < Census<T>::kWarps ? census.surveys[lane] : Survey{};
+    sequences_ = {p_.sequences < Census<T>::kThreads ? census.sequences : nullptr, !__any_sync(kAllLanes, own.has_invalid_bounds)};
+    if (!sequences_.have_valid_bounds) {
       own = {};
-      if (lane == p.sequences / p.surveyed_by_a_warp()) own.add(p, p.checked_sequence(p.sequences, false));
+      if (lane == p_.sequences / Census<T>::run_length(p_)) own.add(p_, p_.checked({p_.sequences}, false));
     }
-    plan_ = Plan::of(p, own.of_all_lanes());
+    plan_ = Plan::of(p_, own.of_all_lanes());
     surveyed_steps_ = own.decode_steps;
-    prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * p.surveyed_by_a_warp());
-    draws_decodes_ = blockIdx.x >= plan_.prefill_blocks;
+    decodes_ = {};
+    prefills_ = {};
+    prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * Census<T>::run_length(p_));
+    state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
   }
 
-  // Publishes job `n`, or the end.
-  __device__ void publish(uint32_t n) {
-    Share share;
-    if (!next(share)) return queue_.publish(n, {});
-    const Job& job = share.job;
-    const JobMask<T> mask(p_, job, share.start, share.stop, share.whole);
-    queue_.publish(n, {job, mask, max(mask.keys.last - mask.keys.first, 0) / T::kKeys + 1});
-    if (job.splits > 1 && threadIdx.x % 32 == 0) p_.announce_partial(job);
-    for (int row = threadIdx.x % 32; n > 0 && row < job.rows; row += 32) {
-      for (int channel = 0; channel < T::kHeadSize; channel += 64) prefetch(p_.row_of(p_.query, job, row) + channel);
-    }
+  // Returns false if the guess could not be finished without drawing from a counter.
+  __device__ bool end_guess() {
+    state_ &= ~kIsGuess;
+    return !(state_ & kWantedToDraw);
   }
 
- private:
   __device__ bool next(Share& share) {
-    while (!decodes_.next(p_, plan_.decodes, is_valid_, share)) {
+    while (!decodes_.next(p_, plan_.decodes, sequences_, share)) {
       const int ticket = draw();
-      if (draws_decodes_ && ticket < plan_.decodes.workers) {
+      if (state_ & kDrawsDecodes && ticket < plan_.decodes.workers) {
         decodes_.start(p_, plan_.decodes, ticket, surveyed_steps_);
         continue;
       }
-      const bool may_exist = !draws_decodes_ && ticket < plan_.prefills.most_jobs;
-      if (may_exist && prefills_.find(p_, plan_, is_valid_, ticket, share)) return true;
-      if (has_turned_) return false;
-      has_turned_ = true;
-      draws_decodes_ = !draws_decodes_;
+      const bool may_exist = !(state_ & kDrawsDecodes) && ticket < plan_.prefills.most_jobs;
+      if (may_exist && prefills_.find(p_, plan_, sequences_, ticket, share)) return true;
+      if (state_ & kHasTurned) return false;
+      state_ ^= kHasTurned | kDrawsDecodes;
     }
     return true;
   }
 
+  __device__ void publish(uint32_t n, const QueuedJob<T>& job) {
+    queue_.publish(n, job);
+    sequences_.known = nullptr;
+    if (job.rows == 0) return;
+    if (job.splits > 1 && threadIdx.x % 32 == 0) queue_.split_jobs[split_count_] = job;
+    split_count_ += job.splits > 1;
+    if (T::kPaged && !T::kHasTokenMasks && p_.count_tiles(job.sequence) > 1 && lacks_a_block(job.sequence)) {
+      queue_[n].report_missing_block();
+    }
+    __syncwarp();
+    if (n > 0 || job.steps > JobQueue<T>::kStepsOfNotice) check_in();  // else the end may be urgent
+  }
+
+  // Its queries, into L2.
+  __device__ void prefetch_for(const Job& job) const {
+    for (int row = threadIdx.x % 32; TUNE_PREFETCH && row < job.rows; row += 32) {
+      const auto* query = p_.row_of(p_.query, job, row);
+      for (int channel = 0; channel < T::kHeadSize; channel += 64) prefetch(query + channel);
+    }
+  }
+
+  // After the last job.
+  __device__ void settle() {
+    check_in();
+    if (threadIdx.x % 32 != 0) return;
+    queue_.split_count = split_count_;
+    queue_.combines_for_others = state_ & kCombinesForOthers;
+    queue_.is_settled.arrive();
+  }
+
+ private:
+  enum : int {
+    kIsGuess = 1,
+    kWantedToDraw = 2,
+    kDrawsDecodes = 4,
+    kHasDrawn = 8,
+    kHasTurned = 16,  // to the other kind of sequence
+    kHasCheckedIn = 32,
+    kCombinesForOthers = 64,
+  };
+
+  // A block with no room to note two more split jobs leaves the tickets to the others. They cannot all be so full.
   __device__ int draw() {
-    const bool is_first = !has_drawn_;
-    has_drawn_ = true;
-    if (is_first) return blockIdx.x - (draws_decodes_ ? plan_.prefill_blocks : 0);
-    const int dealt = draws_decodes_ ? gridDim.x - plan_.prefill_blocks : plan_.prefill_blocks;
-    if (dealt >= (draws_decodes_ ? plan_.decodes.workers : plan_.prefills.most_jobs)) return INT32_MAX;
-    if (!is_reset_) p_.header->is_reset.await();
-    is_reset_ = true;
-    return dealt + uniform(threadIdx.x % 32 == 0 ? atomicAdd(&p_.header->counters[draws_decodes_], 1) : 0);
+    static_assert(JobQueue<T>::kMostSplitJobs - 1 > kPartialsPerBlock);
+    const bool decodes = state_ & kDrawsDecodes;
+    const bool is_first = !(state_ & kHasDrawn);
+    state_ |= kHasDrawn;
+    if (is_first) return blockIdx.x - (decodes ? plan_.prefill_blocks : 0);
+    const int dealt = decodes ? gridDim.x - plan_.prefill_blocks : plan_.prefill_blocks;
+    const bool is_full = split_count_ + 2 > JobQueue<T>::kMostSplitJobs;
+    if (is_full || dealt >= (decodes ? plan_.decodes.workers : plan_.prefills.most_jobs)) return INT32_MAX;
+    if (state_ & kIsGuess) {
+      state_ |= kWantedToDraw;
+      return INT32_MAX;
+    }
+    check_in();
+    return dealt + count(p_.counters->tickets[decodes]);
+  }
+
+  __device__ static int count(int& counter) { return uniform(threadIdx.x % 32 == 0 ? atomicAdd(&counter, 1) : 0); }
+
+  // Once, before the block uses any counter.
+  __device__ void check_in() {
+    if (state_ & kHasCheckedIn) return;
+    await_inputs();
+    p_.counters->is_reset.await();
+    __syncwarp();
+    const int before = count(p_.counters->started);
+    const bool is_last = before % Counters::kOneLeft == gridDim.x - 1;
+    if (is_last) p_.counters->is_reset.lower();
+    state_ |= kHasCheckedIn | (is_last && before >= Counters::kOneLeft ? kCombinesForOthers : 0);
+  }
+
+  // Among the keys that only some of its tiles see; the loaders find the others. It is looked up once for a run of jobs.
+  __device__ bool lacks_a_block(const Sequence& s) {
+    if (s.index != checked_) {
+      const KeyRange seen = p_.mask().keys_of_all(s);
+      const bool has_window = p_.window < s.keys;
+      bool is_missing = false;
+#pragma unroll 1
+      for (int end = !has_window; end < 1 + p_.causal; ++end) {
+        const KeyRange keys = end ? KeyRange{s.keys - s.queries, s.keys} : KeyRange{0, seen.first + s.queries};
+        is_missing |= finds_missing_block(p_, s, keys.within(seen));
+      }
+      checked_ = s.index;
+      lacks_a_block_ = __any_sync(kAllLanes, is_missing);
+    }
+    return lacks_a_block_;
   }
 
   const Batch<T>& p_;
   JobQueue<T>& queue_;
   Plan plan_;
+  Sequences<T> sequences_;
   DecodeJobs<T> decodes_;
   PrefillJobs<T> prefills_;
   int surveyed_steps_;
-  bool is_valid_, draws_decodes_;
-  bool has_drawn_ = false, has_turned_ = false, is_reset_ = false;
+  int state_;
+  int split_count_ = 0;
+  int checked_ = -1;
+  bool lacks_a_block_ = false;
 };
 
 }  // namespace opreg::persistent

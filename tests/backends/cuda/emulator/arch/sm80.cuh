@@ -12,6 +12,8 @@ inline float exp2_fast(float x) { return std::exp2(x); }
 inline float tanh_fast(float x) { return std::tanh(x); }
 inline int fresh_thread_index() { return threadIdx.x; }
 
+inline int32_t used_now(int32_t word) { return word; }
+
 template <class Shared>
 Shared& dynamic_shared() {
   return *static_cast<Shared*>(emulator::dynamic_memory);
@@ -61,6 +63,18 @@ void barrier_sync(int id) {
 }
 
 template <int kThreads>
+bool barrier_all(int id, bool vote) {
+  static int dissent[16];
+  dissent[id] += !vote;
+  barrier_sync<kThreads>(id);
+  const bool result = dissent[id] == 0;
+  barrier_sync<kThreads>(id);
+  dissent[id] = 0;
+  barrier_sync<kThreads>(id);
+  return result;
+}
+
+template <int kThreads>
 void barrier_arrive(int id) {
   emulator::Barrier& barrier = emulator::block->barriers[{-1, id}];
   if (++barrier.arrived == kThreads) barrier = {0, barrier.generation + 1};
@@ -78,6 +92,9 @@ inline uint64_t load_acquire(const uint64_t* from) {
   emulator::wait_until([&] { return emulator::block->released.count(from) || blockIdx.x > 0; });
   return *from;
 }
+
+inline void add_release(int* to, int amount) { *to += amount; }
+inline int load_acquire(const int* from) { return *from; }
 
 // Lane 4g + t gets elements 2t and 2t + 1 of row g of each matrix, or of its transpose.
 template <bool kTransposed = false>

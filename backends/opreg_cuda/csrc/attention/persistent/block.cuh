@@ -1,0 +1,90 @@
+// What the blocks of every persistent kernel do alike. The first warpgroup is the producer: its first warp schedules,
+// and its others load. The other warpgroups are the consumers, which first survey the batch for the scheduler.
+//
+// A small batch is surveyed and planned while the kernel before may still run, from lengths that are only a guess. The
+// plan stands if they have not changed when that kernel has ended.
+#pragma once
+
+#include "arch/pdl.cuh"
+#include "attention/persistent/scheduler.cuh"
+
+namespace opreg::persistent {
+
+template <class T>
+class Block {
+ public:
+  // `census` may share its memory with anything that is first written for a job.
+  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {}
+
+  // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
+  template <class Load>
+  __device__ void produce(Load load) const {
+    shrink_registers<T::kProducerRegisters>();
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp == 0) return schedule();
+    sync();
+    if (guesses() && !confirm(true)) sync();
+    await_inputs();
+    load(warp - 1);
+  }
+
+  // By the consumers, before all else.
+  __device__ void survey() const {
+    const int thread = threadIdx.x - kWarpgroupThreads;
+    for (bool is_guess = guesses();; is_guess = false) {
+      if (!is_guess) await_inputs();
+      TRACE(thread == 0 && !is_guess, 1)
+      census_.take(p_, thread);
+      sync();
+      if (!is_guess) break;
+      await_inputs();
+      TRACE(thread == 0, 1)
+      if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == census_.sequences[thread])) break;
+    }
+    if (blockIdx.x == 0 && thread < 32) p_.reset_counters();
+  }
+
+ private:
+  __device__ bool guesses() const { return TUNE_EARLY && p_.sequences < Census<T>::kThreads; }
+  __device__ static void sync() { barrier_sync<32 * T::kWarps>(0); }
+  __device__ static bool confirm(bool vote) { return barrier_all<32 * T::kWarps>(0, vote); }
+
+  // A job is drawn only when the one before is nearly loaded, so that none is hoarded; after a short job, one sooner.
+  __device__ void schedule() const {
+    Scheduler<T> scheduler(p_, jobs_);
+    bool is_guess = guesses();
+    for (uint32_t n = 0;;) {
+      if (n == 0) {
+        TRACE(threadIdx.x == 0, 0)
+        sync();
+        TRACE(threadIdx.x == 0, 2)
+        scheduler.plan(census_, is_guess);
+        TRACE(threadIdx.x == 0, 3)
+      }
+      Share share;
+      const bool exists = scheduler.next(share);
+      QueuedJob<T> job{};
+      if (exists && !T::kHasTokenMasks) job = share.queued(p_);
+      if (exists) scheduler.prefetch_for(share.job);
+      if (is_guess) {
+        is_guess = false;
+        if (!confirm(scheduler.end_guess())) continue;
+      }
+      if (n == 0) await_inputs();
+      if (exists && T::kHasTokenMasks) job = share.queued(p_);
+      scheduler.publish(n, job);
+      TRACE(threadIdx.x == 0 && n == 0, 4)
+      if (!exists) return scheduler.settle();
+      const bool is_long = job.steps > JobQueue<T>::kStepsOfNotice;
+      if (n > 0) jobs_.await_nearly_loaded(n - 1);
+      if (is_long) jobs_.await_nearly_loaded(n);
+      ++n;
+    }
+  }
+
+  const Batch<T>& p_;
+  JobQueue<T>& jobs_;
+  Census<T>& census_;
+};
+
+}  // namespace opreg::persistent

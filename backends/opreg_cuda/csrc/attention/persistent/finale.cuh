@@ -1,0 +1,75 @@
+// The end of a block: each block that computed a split of a tile combines a share of that tile.
+//
+// For that it waits for the tile's other splits, which is safe only once every block has started. Beside another
+// kernel, some may be unable to start until others end. So a block that has waited a while, and finds that not all have
+// started, leaves its shares to the block that starts last.
+#pragma once
+
+#include "attention/combine_splits.cuh"
+#include "attention/persistent/plan.cuh"
+#include "attention/persistent/queue.cuh"
+
+namespace opreg::persistent {
+
+template <class T>
+class Finale {
+ public:
+  using Combiner = SplitCombiner<T>;
+
+  __device__ Finale(const Batch<T>& p, JobQueue<T>& jobs, int thread) : p_(p), jobs_(jobs), thread_(thread) {}
+
+  // By kCombiningThreads threads, among them all that stored partial results, once they are done with all jobs.
+  // `scratch` is shared memory for the combiner.
+  __device__ void run(void* scratch) const {
+    jobs_.is_settled.await(0);
+    const int count = jobs_.split_count;
+    const int others = jobs_.combines_for_others ? p_.capacity : 0;
+    if (count + others == 0) return;
+    Combiner::sync();
+    if (others) __threadfence();
+    if (thread_ < count) add_release(&p_.counters->splits_done[jobs_.split_jobs[thread_].last_partial], 1);
+    TRACE(thread_ == 0, 10)
+#pragma unroll 1
+    for (int i = 0; i < count + others; ++i) {
+      const bool is_own = i < count;
+      if (!is_own && agree(!(load_acquire(&p_.counters->splits_done[i - count]) & kIsLeft))) continue;
+      const Job& job = is_own ? jobs_.split_jobs[i] : p_.partials[i - count].job;
+      if (!agree(thread_ > 0 || await_splits(job, is_own))) continue;
+      TRACE(thread_ == 0, 11)
+      Combiner(p_, job, thread_).run(*static_cast<typename Combiner::Scratch*>(scratch));
+    }
+    TRACE(thread_ == 0, 12)
+  }
+
+ private:
+  static constexpr int kPatience = 64;  // looks, of about half a microsecond each
+  static constexpr int kIsLeft = 1 << 30;
+
+  __device__ static bool agree(bool vote) { return barrier_all<kCombiningThreads>(kCombiningBarrier, vote); }
+
+  // By one thread. Returns false if it has left the job's share to another block.
+  __device__ bool await_splits(const Job& job, bool may_leave) const {
+    const int* done = &p_.counters->splits_done[job.last_partial];
+    for (int looks = 1; (load_acquire(done) & ~kIsLeft) < job.splits; ++looks) {
+      if (may_leave && looks == kPatience && leave(job)) return false;
+    }
+    return true;
+  }
+
+  // The last block to start may also see a share that is not left after all. Both then write the same results.
+  __device__ bool leave(const Job& job) const {
+    Counters& counters = *p_.counters;
+    if (load_acquire(&counters.started) % Counters::kOneLeft == gridDim.x) return false;
+    const int own = job.partial_of(job.split);
+    p_.partials[own].job = job;
+    add_release(&counters.splits_done[own], kIsLeft);
+    __threadfence();
+    return atomicAdd(&counters.started, Counters::kOneLeft) % Counters::kOneLeft != gridDim.x;
+  }
+
+  const Batch<T>& p_;
+  JobQueue<T>& jobs_;
+  const int thread_;
+};
+
+}  // namespace opreg::persistent
