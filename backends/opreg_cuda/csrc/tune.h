@@ -16,3 +16,9 @@ inline double tune_env(const char* n, double d) { const char* v = getenv(n); ret
 #else
 #define TRACE(cond, i)
 #endif
+#define TUNE_EVICT OPREG_TUNE_EVICT
+#define TUNE_WARM OPREG_TUNE_WARM
+#define TUNE_LOADERS OPREG_TUNE_LOADERS
+#ifndef OPREG_TUNE_EVICT
+#define OPREG_TUNE_EVICT 0
+#endif

@@ -14,7 +14,7 @@ from opreg_native import attention as native
 
 SOURCE = "attention/decode/decode.cu"
 MOST_ROWS_ON_HOPPER = 8
-HEAD_SIZES = (64, 128, 256)
+HEAD_SIZES = (64, 96, 128, 256)
 
 
 def declines(call: Call) -> str | None:
@@ -25,8 +25,6 @@ def declines(call: Call) -> str | None:
         return f"takes up to {most_rows} rows (query tokens times query heads) for each KV head"
     if extent.head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
-    if extent.block_size is not None and extent.block_size % CHUNK != 0:
-        return f"needs a block size that is a multiple of {CHUNK}, not {extent.block_size}"
     if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
         return "needs the keys of a block or sequence to be under 2**31 elements apart"
     if extent.tokens * (extent.keys // CHUNK + 16) > 2**29:
@@ -35,8 +33,12 @@ def declines(call: Call) -> str | None:
 
 
 def defines(call: Call) -> dict[str, object]:
-    rows = _rows(Extent.of(call))
-    return native.defines(call) | {"rows": rows, "precise": limits.may_have_large_scores(call, fuses_scale=False)}
+    extent = Extent.of(call)
+    return native.defines(call) | {
+        "rows": _rows(extent),
+        "small_blocks": not limits.has_whole_chunks(extent),
+        "precise": limits.may_have_large_scores(call, fuses_scale=False),
+    }
 
 
 def prepare(call: Call) -> native.AttentionKernel:
@@ -52,4 +54,4 @@ def prepare(call: Call) -> native.AttentionKernel:
 
 def _rows(extent: Extent) -> int:
     """Of a tile. The registers allow 16 only up to a head size of 128."""
-    return 16 if extent.group > 8 and extent.head_size <= 128 else 8
+    return 16 if extent.longest_query * extent.group > 8 and extent.head_size <= 128 else 8

@@ -14,7 +14,7 @@ PARTIALS_PER_SM = 4
 MOST_STAGES = 4
 MOST_STAGED_UNITS = 8
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
-TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 4, "tune_fence": 1, "tune_poly": 1, "tune_early": 1, "tune_prefetch": 1}
+TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 4, "tune_fence": 1, "tune_poly": 1, "tune_early": 1, "tune_warm": 0}
 
 
 def declines(call: Call) -> str | None:
@@ -32,32 +32,38 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 
 def defines(call: Call) -> dict[str, Any]:
     extent, macros = Extent.of(call), jobs.defines(call)
-    is_float8 = extent.stored.itemsize == 1
-    has_whole_chunks = extent.block_size is None or extent.block_size % limits.CHUNK == 0
+    has_prefill = bool(call.batch_invariant or extent.longest_query * extent.group > ROWS)
+    uses_tma = has_prefill and can_use_tma(call, extent)
+    tiling = _fit(macros["head_size"], macros["value_size"], extent.stored.itemsize == 1, uses_tma, gpu_of(call.device).shared_bytes)
+    return macros | TUNE | tiling | {"uses_tma": uses_tma, "tune_evict": int(not has_prefill)}
+
+
+def can_use_tma(call: Call, extent: Extent) -> bool:
+    """It copies chunks of keys as they are, whether a query sees them or not."""
     has_keys = call.tensors[limits.stored(extent)[0]].numel() > 0
-    uses_tma = bool(has_whole_chunks and has_keys and not is_float8 and not macros["token_masks"])
-    tiling = _fit(macros["head_size"], macros["value_size"], is_float8, gpu_of(call.device).shared_bytes)
-    return macros | tiling | {"uses_tma": uses_tma} | TUNE | {"tune_regs": 56 if macros["value_size"] <= 128 else 40}
+    is_plain = extent.stored.itemsize == 2 and not jobs.has_token_masks(call)
+    return bool(has_keys and is_plain and limits.has_whole_chunks(extent))
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
 
 
-def _fit(head_size: int, value_size: int, is_float8: bool, shared_bytes: int) -> dict[str, int]:
+def _fit(head_size: int, value_size: int, is_float8: bool, uses_tma: bool, shared_bytes: int, loaders: int = 7) -> dict[str, int]:
     """The most keys in a step that the registers allow and of which two steps fit, and then as many steps as fit.
 
     csrc/attention/hopper/traits.cuh explains the names. Rows in shared memory are padded to panels of 128 bytes.
     """
     key_bytes, value_bytes = (-(-size // 64) * 128 for size in (head_size, value_size))
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
-    most_keys = 128 if value_size <= 128 else 96 if value_size <= 192 else 80
-    for keys in (128, 96, 64) if is_float8 else (128, 96, 80, 64):
+    most_keys = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
+    for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64) if uses_tma else (128, 96, 80, 64):
         step_bytes = keys * (key_bytes + value_bytes)
+        own = loaders if keys == 128 and not uses_tma else 3
+        registers = 40 if keys > 128 or value_size > 128 else 56 if own == 3 else 48
         spare_bytes = free_bytes - 2 * step_bytes
-        staged = min(spare_bytes // (3 * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
-        if keys <= most_keys and is_float8 and staged > 0:
-            return {"keys": keys, "stages": 2, "staged_units": staged}
-        if keys <= most_keys and not is_float8 and spare_bytes >= 0:
-            return {"keys": keys, "stages": min(free_bytes // step_bytes, MOST_STAGES), "staged_units": 0}
+        staged = min(spare_bytes // (own * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
+        stages = 2 if is_float8 or uses_tma else min(free_bytes // step_bytes, MOST_STAGES)
+        if keys <= most_keys and staged >= is_float8:
+            return {"keys": keys, "stages": stages, "staged_units": staged * is_float8, "tune_loaders": own, "tune_regs": registers}
     raise RuntimeError(f"no tiling fits in {shared_bytes} bytes of shared memory")

@@ -22,6 +22,10 @@ def may_have_large_scores(call: Call, fuses_scale: bool = True) -> bool:
     return fuses_scale and native.score_scale(call) > LARGE_SCALE
 
 
+def has_whole_chunks(extent: Extent) -> bool:
+    return bool(extent.block_size is None or extent.block_size % CHUNK == 0)
+
+
 def stored(extent: Extent) -> tuple[str, str]:
     """The names of the keys and the values."""
     return ("key", "value") if extent.block_size is None else ("key_cache", "value_cache")

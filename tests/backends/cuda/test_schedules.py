@@ -66,7 +66,7 @@ def random_batch(draw, kernel, masks=(), **fixed):
     kv_lens = [draw.choice([draw.randint(0, 130), draw.randint(0, longest)]) for _ in q_lens]
     options = draw.choice([{"causal": False}, {}, {"window": draw.randint(1, longest // 2)}]) | {
         "heads": draw.choice([(1, 1), (4, 2), (7, 1), (20, 1)]),
-        "block_size": draw.choice([1, 5, 16, 48]),
+        "block_size": draw.choice([1, 5, 16, 48, 256]),
         "padding": draw.choice([0, 0, 2]),
         "sinks": draw.random() < 0.5,
         "index": draw.choice([torch.int32, torch.int64]),

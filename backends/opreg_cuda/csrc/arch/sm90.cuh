@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "arch/sm80.cuh"
+#include "tune.h"
 
 namespace opreg {
 
@@ -32,6 +33,10 @@ struct Mbarrier {
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // Holds the present phase open until then, and counts as no arrival.
+  __device__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   // Phases count from 0. Phase -1 is complete from the start.
   __device__ void await(uint32_t phase) {
     asm volatile(
@@ -57,6 +62,14 @@ __device__ inline void stmatrix(void* row, const uint32_t (&from)[4]) {
 
 // Copies the box of `map` that starts at (x, y, z, w), x being innermost. What lies outside the tensor arrives as 0.
 __device__ inline void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
+  if (TUNE_EVICT) {
+    asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done)), "l"(0x12F0000000000000ull)
+      : "memory");
+    return;
+  }
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
       "[%6];" ::"r"(shared_address(to)),

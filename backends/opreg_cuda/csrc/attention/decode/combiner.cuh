@@ -130,14 +130,14 @@ struct Combiner {
       const float row_sum = sum_over<4>(attention.row_sum[e]);
       if (t == 0) state.max_and_sum[warp][8 * e + g] = {attention.row_max[e], row_sum};
 #pragma unroll
-      for (int i = 0; i < T::kValueSize / 16; ++i) {
+      for (int i = 0; i < 4 * ValueFragments<T>::kParts; ++i) {
         const int odd = i % 2;
         const int half = i / 2 % 2;
         const int j = i / 4;
         const int row = 8 * e + 2 * t + odd;
         const auto& a = attention.accumulator[e][j][2 * half];
         const auto& b = attention.accumulator[e][j][2 * half + 1];
-        if (row < rows) {
+        if (row < rows && (16 * j + 16 <= kQuads || g < 4)) {
           scratch.accumulators[warp].quads[row][16 * j + 2 * g + half] = {a[odd], a[2 + odd], b[odd], b[2 + odd]};
         }
       }

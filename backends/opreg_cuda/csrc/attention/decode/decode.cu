@@ -3,7 +3,7 @@
 #include "attention/decode/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
-  using Traits = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
+  using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                  OPREG_CAPPED, OPREG_PRECISE>;
-  decode::launch<Traits, OPREG_ROWS>(arguments);
+  decode::launch<decode::Traits<Base, OPREG_SMALL_BLOCKS>, OPREG_ROWS>(arguments);
 }

@@ -45,7 +45,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     if (row < tile.rows) prefetch(query(tile, row) + thread % (T::kHeadSize / 16) * 16);
     const int chunk = segment.first_chunk + thread / 32;
     if (chunk >= segment.stop_chunk) return;
-    chunk_of(tile, chunk, block_of<true>(p, tile.sequence, chunk * kChunkKeys)).prefetch_to_l2(p);
+    chunk_of(tile, chunk, block_of<true>(p, tile.sequence, key_to_look_up(p, tile.sequence, chunk))).prefetch_to_l2(p);
   }
 
   __device__ const typename T::Element* query(const Tile& tile, int row) const {
@@ -59,20 +59,20 @@ struct Decoder : Combiner<T, kRows, kWarps> {
   __device__ void attend(const Segment& segment, int worker) const {
     const Tile& tile = segment.tile;
     int chunk = segment.first_chunk + uniform(own_thread() / 32);
-    BlockLookup<kWarps> blocks;
+    BlockLookup<T, kWarps> blocks(p, tile.sequence, chunk, segment.stop_chunk);
     int block = blocks.next(p, tile.sequence, chunk, segment.stop_chunk);
-    int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
     KeyFragments<T> keys = {};  // left undefined, they would hold their registers throughout the caller's loop
     ValueFragments<T> values = {};
     if (chunk < segment.stop_chunk) {
       keys.load(p, chunk_of(tile, chunk, block));
       values.load(p, chunk_of(tile, chunk, block));
     }
+    int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
     stage_queries(tile);
 
     WarpAttention<T, kRows> attention(p, grid, tile);
     for (; chunk < segment.stop_chunk; chunk += kWarps) {
-      if (block < 0) attention.invalidate();
+      if (T::kHasSmallBlocks ? __any_sync(kAllLanes, block < 0) : block < 0) attention.invalidate();
       block = next_block;
       next_block = blocks.next(p, tile.sequence, chunk + 2 * kWarps, segment.stop_chunk);
       const Chunk<T> next = chunk_of(tile, chunk + kWarps, block);

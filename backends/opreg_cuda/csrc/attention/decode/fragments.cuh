@@ -5,7 +5,7 @@
 // values 2t, 2t + 1, 2t + 8 and 2t + 9 from element 64j + 8g.
 #pragma once
 
-#include "attention/paged_kv.cuh"
+#include "attention/decode/chunks.cuh"
 
 namespace opreg::decode {
 
@@ -33,15 +33,18 @@ struct KeyFragments {
 
 template <class T>
 struct ValueFragments {
-  static_assert(T::kValueSize % 64 == 0);
-  Vector<typename T::Stored, 8> vectors[4][T::kValueSize / 64];
+  static_assert(T::kValueSize % 32 == 0);
+  static constexpr int kParts = ceil_div(T::kValueSize, 64);  // where the last has 32 elements, it is read twice over
+  Vector<typename T::Stored, 8> vectors[4][kParts];
 
   __device__ void load(const Params<T>& p, const Chunk<T>& chunk) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const auto* row = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
 #pragma unroll
-      for (int j = 0; j < T::kValueSize / 64; ++j) vectors[i][j] = load_streaming(row + 64 * j);
+      for (int j = 0; j < kParts; ++j) {
+        vectors[i][j] = load_streaming(row + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
+      }
     }
   }
 };

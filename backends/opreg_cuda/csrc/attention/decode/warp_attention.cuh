@@ -18,7 +18,7 @@ struct WarpAttention {
 
   float row_max[kEights];       // of row 8e + g
   float row_sum[kEights] = {};  // this lane's share
-  float accumulator[kEights][T::kValueSize / 64][4][4] = {};
+  float accumulator[kEights][ValueFragments<T>::kParts][4][4] = {};
   KeyRange visible[kEights];
   float scale;
 
@@ -73,7 +73,7 @@ struct WarpAttention {
       const uint32_t near = pack<Element>(scores[0], scores[1]);
       const uint32_t far = pack<Element>(scores[2], scores[3]);
 #pragma unroll
-      for (int j = 0; j < T::kValueSize / 64; ++j) {
+      for (int j = 0; j < ValueFragments<T>::kParts; ++j) {
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
           const auto across = [&](int row, uint32_t halves) {

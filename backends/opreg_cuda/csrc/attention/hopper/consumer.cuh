@@ -129,7 +129,7 @@ class Consumer {
   }
 
   __device__ int first_row() const { return kConsumerRows * index_; }
-  __device__ static int first_row_of_warp() { return (fresh_thread_index() - kWarpgroupThreads) / 32 * 16; }
+  __device__ static int first_row_of_warp() { return (fresh_thread_index() - 32u * T::kProducerWarps) / 32 * 16; }
 
   __device__ void await_turn() const { barrier_sync<kConsumerThreads>(kFirstConsumersTurn + index_); }
   __device__ void pass_turn() const { barrier_arrive<kConsumerThreads>(kSecondConsumersTurn - index_); }

@@ -2,7 +2,7 @@
 // any size, and a key that no row sees is not read.
 //
 // A unit is 32 rows of a tile. Units are counted through each step's keys and then its values, and on through all of
-// the block's jobs. The three loader warps take them in turn. A warp widens float8 when it needs its staging area again.
+// the block's jobs. The loader warps take them in turn. A warp widens float8 when it needs its staging area again.
 #pragma once
 
 #include "attention/hopper/shared.cuh"
@@ -12,18 +12,14 @@ namespace opreg::hopper {
 
 template <class T>
 class CopyLoader {
+  static constexpr int kLoaderWarps = T::kProducerWarps - 1;
   static constexpr unsigned kTileUnits = ceil_div(T::kKeys, kGatheredRows);
   static constexpr unsigned kStepUnits = 2 * kTileUnits;
 
  public:
   static constexpr int kArrivals = (T::kQuantised ? 1 : 32) * kTileUnits;
 
-  struct Maps {
-    explicit Maps(const Params<T>&) {}
-    __device__ void prefetch() const {}
-  };
-
-  __device__ CopyLoader(const Batch<T>& p, const Maps&, Shared<T>& shared) : p_(p), shared_(shared) {}
+  __device__ CopyLoader(const Batch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
 
   __device__ void run(int warp) {
     uint32_t unit = warp;
@@ -38,7 +34,7 @@ class CopyLoader {
       keys.look_ahead(p_, job, key_of(unit));
 #pragma unroll 1
       for (; unit / kStepUnits < first_step + steps; unit += kLoaderWarps) {
-        if (unit % kStepUnits < kLoaderWarps) shared_.jobs.note_progress(n, unit / kStepUnits - first_step, steps);
+        shared_.jobs.note_progress(n, unit / kStepUnits - first_step, steps, (unit % kStepUnits | threadIdx.x % 32) == 0);
         const int key = key_of(unit);
         if (is_of_values(unit)) {
           const Stored* row = keys.find(p_, p_.value, job, key);

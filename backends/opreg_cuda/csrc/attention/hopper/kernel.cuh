@@ -10,28 +10,35 @@
 namespace opreg::hopper {
 
 template <class T>
-using Loader = std::conditional_t<T::kUsesTma, TmaLoader<T>, CopyLoader<T>>;
+__device__ void load(const Batch<T>& p, const TensorMaps<T>& maps, Shared<T>& shared, int warp) {
+  if constexpr (T::kUsesTma) {
+    if (warp == 0) load_with_tma<false>(p, maps.keys, shared.jobs, shared.key_pipeline, shared.keys);
+    if (warp == 1) load_with_tma<true>(p, maps.values, shared.jobs, shared.value_pipeline, shared.values);
+  } else {
+    CopyLoader<T>(p, shared).run(warp);
+  }
+}
 
 template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps, 1)
-    attend(const __grid_constant__ Batch<T> p, const __grid_constant__ typename Loader<T>::Maps maps,
+    attend(const __grid_constant__ Batch<T> p, const __grid_constant__ TensorMaps<T> maps,
            const __grid_constant__ CapPolynomial polynomial) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
   if (threadIdx.x == 0) {
     maps.prefetch();
-    shared.init(Loader<T>::kArrivals);
+    shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
   }
 
   const Block<T> block(p, shared.jobs, shared.census);
-  const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) {
-    block.produce([&](int warp) { Loader<T>(p, maps, shared).run(warp); });
+  const int consumer = uniform(threadIdx.x / kWarpgroupThreads) - T::kProducerWarps / 4;
+  if (consumer < 0) {
+    block.produce([&](int warp) { load(p, maps, shared, warp); });
   } else {
     block.survey();
     grow_registers<T::kConsumerRegisters>();
-    Consumer<T>(p, polynomial, shared, warpgroup - 1).run();
-    Finale<T>(p, shared.jobs, threadIdx.x - kWarpgroupThreads).run(shared.keys);
+    Consumer<T>(p, polynomial, shared, consumer).run();
+    Finale<T>(p, shared.jobs, threadIdx.x - 32 * T::kProducerWarps).run(shared.keys);
   }
 }
 
@@ -41,7 +48,7 @@ void launch(const Arguments& arguments) {
   const int blocks = device.count_sms();
   const Batch<T> p(arguments, blocks);
   if (p.is_empty()) return;
-  const typename Loader<T>::Maps maps(p);
+  const TensorMaps<T> maps(p, false, true);
   const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, maps, polynomial);
 }

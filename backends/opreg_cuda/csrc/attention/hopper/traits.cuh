@@ -11,7 +11,6 @@ namespace opreg::hopper {
 
 using namespace persistent;
 
-constexpr int kLoaderWarps = 3;
 constexpr int kConsumers = 2;      // warpgroups
 constexpr int kConsumerRows = 64;  // of one wgmma
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
@@ -28,7 +27,8 @@ constexpr int wgmma_columns(int least) {
 template <class Base, int kKeys_, int kStages_, int kStagedUnits_, bool kUsesTma_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
-  static constexpr int kWarps = 4 + kConsumerWarps;
+  static constexpr int kProducerWarps = TUNE_LOADERS + 1;
+  static constexpr int kWarps = kProducerWarps + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
   static constexpr int kStages = kStages_;            // steps whose keys and values fit in shared memory
   static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
@@ -48,7 +48,7 @@ struct Traits : Base {
   using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize>;
 
   static constexpr int kProducerRegisters = TUNE_REGS;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+  static constexpr int kConsumerRegisters = kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
 
   static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);
   static_assert(!kUsesTma || !(Base::kQuantised || kHasTokenMasks));

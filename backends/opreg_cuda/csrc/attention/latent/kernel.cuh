@@ -14,14 +14,17 @@
 namespace opreg::latent {
 
 template <class T>
-__global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p) {
+__global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p, const __grid_constant__ TensorMaps<T> maps) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 0) {
+    maps.prefetch();
+    shared.init();
+  }
 
   const Block<T> block(p, shared.jobs, shared.census);
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
-  if (warpgroup == 0) return block.produce([&](int warp) { load(p, shared, warp); });
+  if (warpgroup == 0) return block.produce([&](int warp) { load(p, maps, shared, warp); });
   block.survey();
   if (warpgroup == 1) {
     grow_registers<T::kScorerRegisters>();
@@ -39,7 +42,7 @@ void launch(const Arguments& arguments) {
   const int blocks = device.count_sms();
   const LatentBatch<T> p(arguments, blocks);
   if (p.is_empty()) return;
-  device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p);
+  device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, TensorMaps<T>(p, true, p.has_own_values));
 }
 
 }  // namespace opreg::latent

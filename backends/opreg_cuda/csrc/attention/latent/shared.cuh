@@ -20,13 +20,15 @@ constexpr int kAdders = 2;
 constexpr int kFrontChannels = 128;
 constexpr int kFrontStages = 2;
 
-template <class Base, bool kHasTokenMasks_>
+template <class Base, bool kUsesTma_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
-  static constexpr int kKeyAlignment = 1;
+  static constexpr bool kUsesTma = kUsesTma_;  // or else cp.async
+  static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
-  static constexpr int kWarps = 4 * (2 + kAdders);
+  static constexpr int kProducerWarps = 4;
+  static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
   static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging
   static constexpr int kStagedHalves = 3;  // of float8 tiles
   static constexpr int kQueuedJobs = 8;  // each takes at least two tiles of the ring
@@ -86,10 +88,11 @@ struct Shared {
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
   float2 max_and_sum[2][T::kRows];  // of even and odd jobs; three stages never span three jobs' ends
 
-  // By one thread. Each loader thread arrives for each half of a tile.
+  // By one thread. With the TMA each loader warp arrives once, and else each of its threads for each half of a tile.
   __device__ void init() {
-    front_pipeline.init(2 * 32, 4 * kAdders);
-    back_pipeline.init(2 * 64, 4 * kAdders);
+    constexpr int kArrivals = T::kUsesTma ? 1 : 2 * 32;
+    front_pipeline.init(kArrivals, 4 * kAdders);
+    back_pipeline.init(2 * kArrivals, 4 * kAdders);
     for (Mbarrier& barrier : scored) barrier.init(4);
     jobs.init();
   }

@@ -1,5 +1,5 @@
-// What the blocks of every persistent kernel do alike. The first warpgroup is the producer: its first warp schedules,
-// and its others load. The other warpgroups are the consumers, which first survey the batch for the scheduler.
+// What the blocks of every persistent kernel do alike. The first T::kProducerWarps are the producer: one schedules,
+// and the others load. The remaining warpgroups are the consumers, which first survey the batch for the scheduler.
 //
 // A small batch is surveyed and planned while the kernel before may still run, from lengths that are only a guess. The
 // plan stands if they have not changed when that kernel has ended.
@@ -14,7 +14,9 @@ template <class T>
 class Block {
  public:
   // `census` may share its memory with anything that is first written for a job.
-  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {}
+  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {
+    if (TUNE_WARM && threadIdx.x / 32 * 64 < sizeof(p) && reinterpret_cast<const int*>(&p)[threadIdx.x / 32 * 16] == 0x7abcdef1) prefetch(p.workspace);
+  }
 
   // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
   template <class Load>
@@ -30,7 +32,7 @@ class Block {
 
   // By the consumers, before all else.
   __device__ void survey() const {
-    const int thread = threadIdx.x - kWarpgroupThreads;
+    const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses();; is_guess = false) {
       if (!is_guess) await_inputs();
       TRACE(thread == 0 && !is_guess, 1)
@@ -57,7 +59,7 @@ class Block {
       if (n == 0) {
         TRACE(threadIdx.x == 0, 0)
         sync();
-        TRACE(threadIdx.x == 0, 2)
+        TRACE(threadIdx.x == 0 && census_.surveys[0].tiles >= 0, 2)
         scheduler.plan(census_, is_guess);
         TRACE(threadIdx.x == 0, 3)
       }
@@ -65,7 +67,7 @@ class Block {
       const bool exists = scheduler.next(share);
       QueuedJob<T> job{};
       if (exists && !T::kHasTokenMasks) job = share.queued(p_);
-      if (exists) scheduler.prefetch_for(share.job);
+      if (exists && n > 0) scheduler.prefetch_for(share.job);
       if (is_guess) {
         is_guess = false;
         if (!confirm(scheduler.end_guess())) continue;

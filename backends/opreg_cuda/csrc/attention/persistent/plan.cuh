@@ -126,7 +126,7 @@ struct Survey {
 // padding after the last counts as one.
 template <class T>
 struct Census {
-  static constexpr int kWarps = T::kWarps - 4;
+  static constexpr int kWarps = T::kWarps - T::kProducerWarps;
   static constexpr int kThreads = 32 * kWarps;
   Survey surveys[kWarps];
   Sequence sequences[kThreads];  // if there are no more
@@ -222,6 +222,7 @@ struct PrefillPlan {
 
 struct Plan {
   int prefill_blocks;  // they come first, and the others start on decodes
+  int turn;            // if all are, how many prefill jobs this block does before its share of the decodes
   DecodePlan decodes;
   PrefillPlan prefills;
 
@@ -233,9 +234,13 @@ struct Plan {
     const float decoding = step * all.decode_steps * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
-    const int prefill_blocks = all.tiles == 0 ? 0 : all.decode_steps == 0 ? blocks : max(min(share, blocks - 1), 1);
-    const DecodePlan decodes = DecodePlan::of(p, all, blocks - prefill_blocks);
-    return {prefill_blocks, decodes, PrefillPlan::of(all, prefill_blocks, (int)((p.capacity - 2 * decodes.workers) * p.tune[3]))};
+    // Where prefills dominate and have a tile for each block, equal shares are safer than the estimate of the costs.
+    const bool takes_turns = all.tiles >= blocks && share >= blocks * p.tune[3];
+    const int prefill_blocks = all.tiles == 0 ? 0 : all.decodes == 0 || takes_turns ? blocks : max(min(share, blocks - 1), 1);
+    const int jobs_each = __fdividef(all.tiles, blocks) + .5f;
+    const int turn = __fdividef(blockIdx.x, blocks) * (jobs_each + (jobs_each < 3));
+    const DecodePlan decodes = DecodePlan::of(p, all, takes_turns ? blocks : blocks - prefill_blocks);
+    return {prefill_blocks, turn, decodes, PrefillPlan::of(all, prefill_blocks, p.capacity - 2 * decodes.workers)};
   }
 };
 

@@ -57,15 +57,12 @@ struct JobQueue {
     __syncwarp();
   }
 
-  // The first loader warp calls this as it turns to each step of job `n`.
-  __device__ void note_progress(uint32_t n, int step, int steps) {
-    nearly_loaded[n % 2].arrive_if(threadIdx.x == kFirstLoaderThread && step == max(steps - kStepsOfNotice, 0));
+  // As the loaders turn to each step of job `n`. For each, `speaks` must be true in one thread.
+  __device__ void note_progress(uint32_t n, int step, int steps, bool speaks) {
+    nearly_loaded[n % 2].arrive_if(speaks && step == max(steps - kStepsOfNotice, 0));
   }
 
   __device__ void await_nearly_loaded(uint32_t n) { nearly_loaded[n % 2].await(n / 2); }
-
- private:
-  static constexpr int kFirstLoaderThread = 32;
 };
 
 }  // namespace opreg::persistent

@@ -9,6 +9,7 @@
 #include "arch/sm90.cuh"
 #include "arch/swizzle.cuh"
 #include "arch/warp.cuh"
+#include "tune.h"
 
 namespace opreg::persistent {
 
@@ -83,7 +84,7 @@ class RowCopier {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool reads = is_present && (panel < kPanels - 1 || has_last_piece);
-        if (has_piece(lane, panel)) cp_async_or_zero(place(pass, panel), from + 64 * panel, reads);
+        if (has_piece(lane, panel)) (TUNE_EVICT ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
       }
     }
   }

@@ -186,6 +186,7 @@ class Scheduler {
     prefills_ = {};
     prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * Census<T>::run_length(p_));
     state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
+    if (plan_.prefill_blocks == gridDim.x) state_ |= kHasTurned | (blockIdx.x < plan_.decodes.workers ? kOwesDecodes : 0);
   }
 
   // Returns false if the guess could not be finished without drawing from a counter.
@@ -196,13 +197,19 @@ class Scheduler {
 
   __device__ bool next(Share& share) {
     while (!decodes_.next(p_, plan_.decodes, sequences_, share)) {
-      const int ticket = draw();
-      if (state_ & kDrawsDecodes && ticket < plan_.decodes.workers) {
+      const bool is_turn = state_ & kOwesDecodes && plan_.turn-- == 0;
+      const int ticket = is_turn ? blockIdx.x : draw();
+      if ((is_turn || state_ & kDrawsDecodes) && ticket < plan_.decodes.workers) {
+        state_ &= ~kOwesDecodes;
         decodes_.start(p_, plan_.decodes, ticket, surveyed_steps_);
         continue;
       }
       const bool may_exist = !(state_ & kDrawsDecodes) && ticket < plan_.prefills.most_jobs;
       if (may_exist && prefills_.find(p_, plan_, sequences_, ticket, share)) return true;
+      if (state_ & kOwesDecodes) {
+        plan_.turn = 0;
+        continue;
+      }
       if (state_ & kHasTurned) return false;
       state_ ^= kHasTurned | kDrawsDecodes;
     }
@@ -224,7 +231,7 @@ class Scheduler {
 
   // Its queries, into L2.
   __device__ void prefetch_for(const Job& job) const {
-    for (int row = threadIdx.x % 32; TUNE_PREFETCH && row < job.rows; row += 32) {
+    for (int row = threadIdx.x % 32; row < job.rows; row += 32) {
       const auto* query = p_.row_of(p_.query, job, row);
       for (int channel = 0; channel < T::kHeadSize; channel += 64) prefetch(query + channel);
     }
@@ -248,6 +255,7 @@ class Scheduler {
     kHasTurned = 16,  // to the other kind of sequence
     kHasCheckedIn = 32,
     kCombinesForOthers = 64,
+    kOwesDecodes = 128,  // its share, where the blocks take turns
   };
 
   // A block with no room to note two more split jobs leaves the tickets to the others. They cannot all be so full.
@@ -258,7 +266,7 @@ class Scheduler {
     state_ |= kHasDrawn;
     if (is_first) return blockIdx.x - (decodes ? plan_.prefill_blocks : 0);
     const int dealt = decodes ? gridDim.x - plan_.prefill_blocks : plan_.prefill_blocks;
-    const bool is_full = split_count_ + 2 > JobQueue<T>::kMostSplitJobs;
+    const bool is_full = split_count_ + 2 + ((state_ & kOwesDecodes) != 0) > JobQueue<T>::kMostSplitJobs;
     if (is_full || dealt >= (decodes ? plan_.decodes.workers : plan_.prefills.most_jobs)) return INT32_MAX;
     if (state_ & kIsGuess) {
       state_ |= kWantedToDraw;

@@ -33,6 +33,10 @@ void store_if(bool stores, T* to, Vector<T, 4> vector) {
   if (stores) vector.store(to);
 }
 
+inline void store_if(bool stores, float4* to, float4 quad) {
+  if (stores) *to = quad;
+}
+
 inline void prefetch(const void*) {}
 
 // A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.
@@ -47,6 +51,8 @@ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
   uncommitted_copies[threadIdx.x].push_back({static_cast<uint4*>(to), reads ? *static_cast<const uint4*>(from) : uint4{}});
   *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
 }
+
+inline void cp_async_once_or_zero(void* to, const void* from, bool reads) { cp_async_or_zero(to, from, reads); }
 
 inline void cp_async_commit() { copy_groups[threadIdx.x].push_back(std::exchange(uncommitted_copies[threadIdx.x], {})); }
 

@@ -25,8 +25,12 @@ struct Mbarrier {
     receive(-more);
   }
 
-  void arrive_after_copies() {
+  void expect_copies() {
     for (const PendingCopy& copy : std::exchange(uncommitted_copies[threadIdx.x], {})) copies()[this].push_back(copy);
+  }
+
+  void arrive_after_copies() {
+    expect_copies();
     arrive();
   }
 
