@@ -11,10 +11,8 @@ from opreg_native import masked_attention
 SOURCE = "attention/hopper/hopper.cu"
 ROWS = 128  # of a tile
 PARTIALS_PER_SM = 4
-MOST_STAGES = 4
 MOST_STAGED_UNITS = 8
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
-TUNE = {"tune_regs": 40, "tune_narrow": 75, "tune_gang": 10, "tune_box": 0, "tune_atonce": 4, "tune_fence": 1, "tune_poly": 1, "tune_early": 1, "tune_warm": 0}
 
 
 def declines(call: Call) -> str | None:
@@ -32,10 +30,21 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 
 def defines(call: Call) -> dict[str, Any]:
     extent, macros = Extent.of(call), jobs.defines(call)
-    has_prefill = bool(call.batch_invariant or extent.longest_query * extent.group > ROWS)
-    uses_tma = has_prefill and can_use_tma(call, extent)
-    tiling = _fit(macros["head_size"], macros["value_size"], extent.stored.itemsize == 1, uses_tma, gpu_of(call.device).shared_bytes)
-    return macros | TUNE | tiling | {"uses_tma": uses_tma, "tune_evict": int(not has_prefill)}
+    reads_once = has_one_tile(call, extent, ROWS)
+    uses_tma = not reads_once and can_use_tma(call, extent)  # copies are faster where memory is the limit
+    tiling = _fit(
+        macros["head_size"],
+        macros["value_size"],
+        extent.stored.itemsize == 1,
+        uses_tma,
+        gpu_of(call.device).shared_bytes,
+    )
+    return macros | tiling | {"uses_tma": uses_tma, "reads_once": reads_once}
+
+
+def has_one_tile(call: Call, extent: Extent, rows: int) -> bool:
+    """For each sequence and KV head. A batch-invariant call's build must not depend on its lengths."""
+    return bool(not call.batch_invariant and extent.longest_query * extent.group <= rows)
 
 
 def can_use_tma(call: Call, extent: Extent) -> bool:
@@ -49,8 +58,8 @@ def prepare(call: Call) -> masked_attention.WithMasks:
     return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
 
 
-def _fit(head_size: int, value_size: int, is_float8: bool, uses_tma: bool, shared_bytes: int, loaders: int = 7) -> dict[str, int]:
-    """The most keys in a step that the registers allow and of which two steps fit, and then as many steps as fit.
+def _fit(head_size: int, value_size: int, is_float8: bool, uses_tma: bool, shared_bytes: int) -> dict[str, int]:
+    """The most keys in a step that the registers allow and of which two steps fit.
 
     csrc/attention/hopper/traits.cuh explains the names. Rows in shared memory are padded to panels of 128 bytes.
     """
@@ -58,12 +67,9 @@ def _fit(head_size: int, value_size: int, is_float8: bool, uses_tma: bool, share
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
     most_keys = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
     for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64) if uses_tma else (128, 96, 80, 64):
-        step_bytes = keys * (key_bytes + value_bytes)
-        own = loaders if keys == 128 and not uses_tma else 3
-        registers = 40 if keys > 128 or value_size > 128 else 56 if own == 3 else 48
-        spare_bytes = free_bytes - 2 * step_bytes
-        staged = min(spare_bytes // (own * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
-        stages = 2 if is_float8 or uses_tma else min(free_bytes // step_bytes, MOST_STAGES)
+        loaders = 7 if keys == 128 and not uses_tma else 3  # the second warpgroup takes registers from the consumers
+        spare_bytes = free_bytes - 2 * keys * (key_bytes + value_bytes)
+        staged = min(spare_bytes // (loaders * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
         if keys <= most_keys and staged >= is_float8:
-            return {"keys": keys, "stages": stages, "staged_units": staged * is_float8, "tune_loaders": own, "tune_regs": registers}
+            return {"keys": keys, "loaders": loaders, "staged_units": staged * is_float8}
     raise RuntimeError(f"no tiling fits in {shared_bytes} bytes of shared memory")

@@ -11,7 +11,6 @@ SOURCE = "attention/latent/latent.cu"
 ROWS = 64  # of a tile
 VALUE_SIZES = (256, 512)
 MOST_ROTARY_CHANNELS = 64
-TUNE = {"tune_signal": 0, "tune_evict": 0, "tune_atonce": 1}
 
 
 def declines(call: Call) -> str | None:
@@ -23,7 +22,9 @@ def declines(call: Call) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    return jobs.defines(call) | hopper.TUNE | TUNE | {"uses_tma": hopper.can_use_tma(call, Extent.of(call))}
+    extent = Extent.of(call)
+    loading = {"uses_tma": hopper.can_use_tma(call, extent), "reads_once": hopper.has_one_tile(call, extent, ROWS)}
+    return jobs.defines(call) | loading
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:

@@ -29,8 +29,20 @@ MLA = {"sizes": (576, 512), "heads": (16, 1)}
 # The variant, the GPU, the dtype, the queries, and the options of a call. With `keys`, it is not paged.
 ATTENTION_BUILDS = {
     "decode": (decode, "h100", bfloat16, 1, {}),
-    "decode of 16 dense rows": (decode, "a100", float16, 1, {"keys": 9, "sizes": (64, 64), "heads": (16, 1), "soft_cap": 30}),
-    "decode from e4m3": (decode, "h100", bfloat16, 1, {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 99}),
+    "decode of 16 dense rows": (
+        decode,
+        "a100",
+        float16,
+        1,
+        {"keys": 9, "sizes": (64, 64), "heads": (16, 1), "soft_cap": 30},
+    ),
+    "decode from e4m3": (
+        decode,
+        "h100",
+        bfloat16,
+        1,
+        {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 99},
+    ),
     "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2}),
     "hopper": (hopper, "h100", bfloat16, 200, {}),
     "hopper, dense": (hopper, "h100", float16, 200, {"keys": 300, "sizes": (256, 256)}),
@@ -38,7 +50,13 @@ ATTENTION_BUILDS = {
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),
-    "general from e4m3": (general, "rtx5090", bfloat16, 200, {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 30}),
+    "general from e4m3": (
+        general,
+        "rtx5090",
+        bfloat16,
+        200,
+        {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 30},
+    ),
 }
 # An accumulator of 256 channels takes 128 of a thread's registers. nvcc 13.0 then spills a few scalars.
 SPILLS_AT_256 = 20
@@ -67,7 +85,9 @@ def attention_build(variant, gpu, dtype, queries, options):
     """The arguments of `nvcc.load`."""
     inputs = Inputs("cpu", dtype)
     spec = state.catalog.spec("attention" if "keys" in options else "paged_attention")
-    arguments = dense.call(inputs, queries, **options) if "keys" in options else paged.call(inputs, [300], [queries], **options)
+    arguments = (
+        dense.call(inputs, queries, **options) if "keys" in options else paged.call(inputs, [300], [queries], **options)
+    )
     call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
     with machine.imagining(machine.KNOWN_GPUS[gpu]):
         assert variant.declines(call) is None
@@ -108,6 +128,9 @@ def instructions(monkeypatch):
         assert run.returncode == 0, run.stderr
         listings = run.stdout.split("Function : ")[1:]
         assert listings
+        assert not re.search(r"desc\[UR\d*[13579]\]", run.stdout), (
+            "illegal: a descriptor's registers start at an even one"
+        )
         return {text.split()[0]: re.findall(r"/\*[0-9a-f]{4,}\*/ +(?:@\S+ )?([A-Z0-9]+)", text) for text in listings}
 
     monkeypatch.setattr(kernel, "build", noted_build)

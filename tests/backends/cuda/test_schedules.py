@@ -126,6 +126,18 @@ def test_long_sequences_among_more_short_ones_than_a_warp_or_a_block_has_threads
     assert kernel.error(kernel.batch(kv_lens, q_lens, heads=(2, 1))) < 0.01
 
 
+@pytest.mark.parametrize("variant", ["hopper"])
+@pytest.mark.parametrize("prompts_per_sm", [5, 13])
+def test_so_many_short_prompts_that_a_block_draws_several_at_once(prompts_per_sm, kernel):
+    sms = (
+        emulated.GPUS["hopper"].processors
+        if kernel.device == "cpu"
+        else machine.gpu_of(torch.device("cuda")).processors
+    )
+    q_lens = [17 + at % 3 for at in range(prompts_per_sm * sms + 1)] + [1, 1]
+    assert kernel.error(kernel.batch([*q_lens[:-1], 900], q_lens, heads=(8, 1))) < 0.01
+
+
 @pytest.mark.parametrize(("variant", "sizes"), [("hopper", (80, 48)), ("latent", (576, 512))])
 def test_on_a_float8_cache_each_row_of_a_bfloat16_query_keeps_its_own_range(kernel, sizes):
     options = {"heads": (4, 1), "sizes": sizes, "cache_dtype": E4M3, "dtype": torch.bfloat16, "return_lse": False}

@@ -73,18 +73,11 @@ __device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
                "r"(vector.words[0]), "r"(vector.words[1]), "r"(int{stores}));
 }
 
-__device__ inline void store_if(bool stores, float4* to, float4 quad) {
-  asm volatile("{ .reg .pred stores; setp.ne.b32 stores, %5, 0; @stores st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
-               "f"(quad.x), "f"(quad.y), "f"(quad.z), "f"(quad.w), "r"(int{stores}));
-}
-
-// The same as the next, for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
-__device__ inline void cp_async_once_or_zero(void* to, const void* from, bool reads) {
+// A cache policy for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
+__device__ inline uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0), "l"(policy)
-               : "memory");
+  return policy;
 }
 
 // 16 bytes from global to shared memory, or 16 zeros without reading `from`.
@@ -92,6 +85,20 @@ __device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) 
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(reads ? 16 : 0)
                : "memory");
+}
+
+// The same with `evict_first`. `to` must be a constant away from a result of `in_one_register`.
+__device__ inline void cp_async_once_or_zero(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 16 : 0), "l"(evict_first())
+               : "memory");
+}
+
+// By a whole warp, of an address in shared memory. Where ptxas 13.0 keeps a part of it in a uniform register, it encodes
+// a cp.async with a cache policy as an illegal instruction. It cannot see through a shuffle.
+template <class T>
+__device__ T* in_one_register(T* address, unsigned lane) {
+  return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(address), lane)));
 }
 
 // Makes a group of this thread's `cp_async`s since the last group.

@@ -3,7 +3,6 @@
 
 #include "arch/driver.cuh"
 #include "views.h"
-#include "tune.h"
 
 namespace opreg {
 
@@ -22,7 +21,7 @@ CUtensorMap tensor_map(const Heads<T>& heads, uint32_t head_size, uint32_t box_r
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, heads.data, sizes, strides, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 (CUtensorMapL2promotion)(int)tune_env("T_PROMO", 2), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status, "cuTensorMapEncodeTiled");
   return map;
 }

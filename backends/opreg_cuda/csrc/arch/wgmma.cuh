@@ -24,8 +24,7 @@ __device__ void wgmma_wait(float (&accumulator)[N]) {
 #define OPREG_LIST_48 OPREG_LIST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define OPREG_LIST_64 OPREG_LIST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define OPREG_LIST_80 OPREG_LIST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define OPREG_LIST_88 OPREG_LIST_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define OPREG_LIST_96 OPREG_LIST_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define OPREG_LIST_96 OPREG_LIST_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define OPREG_LIST_128 OPREG_LIST_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define OPREG_8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -36,8 +35,7 @@ __device__ void wgmma_wait(float (&accumulator)[N]) {
 #define OPREG_SUMS_48 OPREG_SUMS_40, OPREG_8(40)
 #define OPREG_SUMS_64 OPREG_SUMS_48, OPREG_8(48), OPREG_8(56)
 #define OPREG_SUMS_80 OPREG_SUMS_64, OPREG_8(64), OPREG_8(72)
-#define OPREG_SUMS_88 OPREG_SUMS_80, OPREG_8(80)
-#define OPREG_SUMS_96 OPREG_SUMS_88, OPREG_8(88)
+#define OPREG_SUMS_96 OPREG_SUMS_80, OPREG_8(80), OPREG_8(88)
 #define OPREG_SUMS_128 OPREG_SUMS_96, OPREG_8(96), OPREG_8(104), OPREG_8(112), OPREG_8(120)
 // The columns of a wgmma, and the numbers of the operands that follow its sums. The first is the count of sums too.
 #define OPREG_SHAPES(X) \
@@ -47,7 +45,6 @@ __device__ void wgmma_wait(float (&accumulator)[N]) {
   X(96, 48, 49, 50, 51, 52, 53, 54) \
   X(128, 64, 65, 66, 67, 68, 69, 70) \
   X(160, 80, 81, 82, 83, 84, 85, 86) \
-  X(176, 88, 89, 90, 91, 92, 93, 94) \
   X(192, 96, 97, 98, 99, 100, 101, 102) \
   X(256, 128, 129, 130, 131, 132, 133, 134)
 #define OPREG_WGMMA_OF(types, columns, count, adds, operands, ...)                                  \

@@ -4,7 +4,6 @@
 
 #include "attention/combine.cuh"
 #include "token_masks.h"
-#include "tune.h"
 
 namespace opreg {
 
@@ -35,8 +34,6 @@ struct PartialResult {
 template <class T>
 struct JobParams : Params<T> {
   TokenMasks masks;
-  float tune[4] = {(float)tune_env("T_NARROW", 1), (float)tune_env("T_GANG", 10), (float)tune_env("T_MIN", 0), (float)tune_env("T_SHARE", .5)};  // TUNE
-  unsigned long long* trace = (unsigned long long*)(uint64_t)tune_env("T_TRACE", 0);  // TUNE
   int capacity;  // for partial results. With none, no keys are split
   PartialResult<T>* partials;
   void* records;

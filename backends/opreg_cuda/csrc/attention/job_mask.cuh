@@ -60,7 +60,8 @@ class JobMask {
         if (hidden >> i & 1) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
       }
     }
-  }}
+    }
+  }
 
  private:
   // Both surveys set what every row sees, and return what any row sees. Causal masks and windows only move forward.

@@ -48,7 +48,7 @@ template <class T>
 __device__ bool finds_missing_block(const Params<T>& p, const Sequence& s, KeyRange keys) {
   constexpr int kAtOnce = 4;
   const int size = p.by_block_size.value;
-  const int last = keys.is_empty() ? -1 : p.by_block_size.quotient(keys.last);
+  const int last = keys.is_empty() ? -1 : static_cast<int>(p.by_block_size.quotient(keys.last));
   bool is_missing = false;
   for (int first = p.by_block_size.quotient(keys.first) + threadIdx.x % 32; first <= last; first += 32 * kAtOnce) {
     TableEntry entries[kAtOnce];

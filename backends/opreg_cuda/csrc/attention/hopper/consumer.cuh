@@ -78,9 +78,7 @@ class Consumer {
 
     queries_.request(jobs[n], first_row());
     queries_.await(jobs[n], scale);
-    TRACE(threadIdx.x == 128 && n == 0, 6)
     shared_.key_pipeline.await_full(step_);
-    TRACE(threadIdx.x == 128 && n == 0, 7)
     await_turn();
     issue_scores(scores);
     pass_turn();
@@ -122,9 +120,7 @@ class Consumer {
     issue_values(accumulator, weights, step_, i > 0);
     wgmma_wait<0>(accumulator);
     shared_.value_pipeline.release(step_++);
-    TRACE(threadIdx.x == 128, 8)
     store(jobs[n], softmax, accumulator);
-    TRACE(threadIdx.x == 128, 9)
     return n + 1;
   }
 
@@ -136,7 +132,7 @@ class Consumer {
 
   // The polynomial is fitted to one scale, and a float8 cache has one for each head.
   __device__ decltype(auto) polynomial() const {
-    if constexpr (T::kQuantised || !TUNE_POLY) {
+    if constexpr (T::kQuantised) {
       return nullptr;
     } else {
       return (polynomial_);

@@ -102,7 +102,7 @@ class CopyLoader {
     } else {
       T::KeyCopier::widen(staging_of(unit), place_of(unit, shared_.keys));
     }
-    if (TUNE_FENCE) fence_async_proxy();
+    fence_async_proxy();
     __syncwarp();
     pipeline.full[unit / kStepUnits % T::kStages].arrive_if(threadIdx.x % 32 == 0);
   }

@@ -25,10 +25,8 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
            const __grid_constant__ CapPolynomial polynomial) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
-  if (threadIdx.x == 0) {
-    maps.prefetch();
-    shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
-  }
+  if (threadIdx.x == 0) shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
+  if (threadIdx.x == 32) maps.prefetch();
 
   const Block<T> block(p, shared.jobs, shared.census);
   const int consumer = uniform(threadIdx.x / kWarpgroupThreads) - T::kProducerWarps / 4;

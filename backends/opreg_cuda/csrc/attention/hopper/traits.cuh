@@ -1,4 +1,4 @@
-// The tiles of Hopper's kernel. A block has one producer warpgroup and two consumer warpgroups. hopper.py chooses
+// The tiles of Hopper's kernel. A block has one or two producer warpgroups and two consumer warpgroups. hopper.py chooses
 // the sizes.
 #pragma once
 
@@ -24,15 +24,16 @@ constexpr int wgmma_columns(int least) {
   return 256;
 }
 
-template <class Base, int kKeys_, int kStages_, int kStagedUnits_, bool kUsesTma_, bool kHasTokenMasks_>
+template <class Base, int kKeys_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
-  static constexpr int kProducerWarps = TUNE_LOADERS + 1;
+  static constexpr int kProducerWarps = kLoaders + 1;  // and the scheduler
   static constexpr int kWarps = kProducerWarps + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
-  static constexpr int kStages = kStages_;            // steps whose keys and values fit in shared memory
+  static constexpr int kStages = 2;  // steps whose keys and values are in shared memory; more gain nothing
   static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
+  static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kQueuedJobs = 16;
@@ -44,10 +45,10 @@ struct Traits : Base {
   using QueryTile = SwizzledTile<kConsumerRows, kKeyChannels>;
   using KeyTile = SwizzledTile<kKeys, kKeyChannels>;
   using ValueTile = SwizzledTile<kKeys, kValueChannels>;
-  using KeyCopier = RowCopier<typename Base::Stored, kKeys, kKeyChannels>;
-  using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize>;
+  using KeyCopier = RowCopier<typename Base::Stored, kKeys, kKeyChannels, kReadsOnce, 4>;
+  using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize, kReadsOnce, 4>;
 
-  static constexpr int kProducerRegisters = TUNE_REGS;
+  static constexpr int kProducerRegisters = kProducerWarps > 4 ? 48 : Base::kValueSize > 128 ? 40 : 56;
   static constexpr int kConsumerRegisters = kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
 
   static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);

@@ -24,14 +24,12 @@ class Adder {
       Accumulator accumulator = {};
 #pragma unroll 1
       for (int left = uniform(shared_.jobs[n].steps); left > 0; --left) add_step(accumulator);
-      TRACE(threadIdx.x == 256, 8)
       shared_.jobs.await_rows(n + 1);  // by then, the scheduler has reported any missing block
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float2 row = shared_.max_and_sum[n % 2][own_row() + 8 * r];
         RowSums<T, kChannels / 2>{accumulator, r, first_channel_, row.x, row.y}.store(p_, shared_.jobs[n], own_row() + 8 * r);
       }
-      TRACE(threadIdx.x == 256, 9)
     }
   }
 

@@ -17,10 +17,8 @@ template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p, const __grid_constant__ TensorMaps<T> maps) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
-  if (threadIdx.x == 0) {
-    maps.prefetch();
-    shared.init();
-  }
+  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 32) maps.prefetch();
 
   const Block<T> block(p, shared.jobs, shared.census);
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);

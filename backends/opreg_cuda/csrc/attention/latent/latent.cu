@@ -1,10 +1,9 @@
 // Builds the latent kernel for the traits that latent.py gives as macros.
-#include "tune.h"
 
 #include "attention/latent/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
   using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                OPREG_CAPPED, OPREG_PRECISE>;
-  latent::launch<latent::Traits<Base, OPREG_USES_TMA, OPREG_TOKEN_MASKS>>(arguments);
+  latent::launch<latent::Traits<Base, OPREG_USES_TMA, OPREG_READS_ONCE, OPREG_TOKEN_MASKS>>(arguments);
 }

@@ -30,7 +30,7 @@ class Loader {
  private:
   using Stored = typename T::Stored;
   template <class Element>
-  using Copier = RowCopier<Element, T::kKeys, Slice::kChannels>;
+  using Copier = RowCopier<Element, T::kKeys, Slice::kChannels, T::kReadsOnce, 1>;
 
   __device__ void note_progress(uint32_t n, int step, int steps) const {
     if (Slice::kFirstChannel == kFrontChannels) shared_.jobs.note_progress(n, step, steps, threadIdx.x % 32 == 0);

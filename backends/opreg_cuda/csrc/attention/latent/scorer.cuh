@@ -27,13 +27,11 @@ class Scorer {
  private:
   __device__ void attend(const QueuedJob<T>& job, float2 (&max_and_sum)[T::kRows]) {
     take_queries(job);
-    TRACE(threadIdx.x == 128 && tile_ == 0, 6)
     hand_over(tile_++);
     Softmax softmax;
-    bool owes = false;  // the tile before is weighed, and not yet handed over
     for (int i = 0, steps = uniform(job.steps); i < steps; ++i) {
       Scores scores;
-      issue_scores(scores, owes);
+      issue_scores(scores);
       const bool is_masked = __any_sync(kAllLanes, job.mask.hides_any(job.first_key(i)));
       wgmma_wait<0>(scores);
       if (is_masked) job.mask.apply(p_, job, own_row() / 16 * 16, job.first_key(i), scores);
@@ -50,10 +48,7 @@ class Scorer {
         if (stores) max_and_sum[own_row() + 8 * r] = {softmax.row_max[r], row_sum};
       }
       fence_async_proxy();
-      // If the next keys are here, their wgmma goes first, so that the adders' runs during the next softmax.
-      owes = TUNE_SIGNAL && i < steps - 1 && !p_.has_own_values && __all_sync(kAllLanes, shared_.back_pipeline.is_full(tile_ + 1));
-      if (!owes) hand_over(tile_);
-      ++tile_;
+      hand_over(tile_++);
       if (!p_.has_own_values) continue;
       await_tile();
       hand_over(tile_++);
@@ -109,11 +104,10 @@ class Scorer {
     return tile.at(f / 4, thread / 32 * 16 + thread % 16, f % 4 * 2 + thread % 32 / 16);
   }
 
-  __device__ void issue_scores(Scores& scores, bool owes) const {
+  __device__ void issue_scores(Scores& scores) const {
     const uint64_t queries = shared_.queries.descriptor();
     const uint64_t back = shared_.back(tile_).descriptor();
     const uint64_t front = shared_.front(tile_).descriptor();
-    const auto pay = [&] { shared_.scored[(tile_ - 1) % T::kStages].arrive_if(owes && threadIdx.x % 32 == 0); };
     shared_.back_pipeline.await_full(tile_);
     wgmma_fence();
 #pragma unroll
@@ -124,10 +118,8 @@ class Scorer {
       } else {
         wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(16 * (f - kHeld)), keys, f < kFragments - 1);
       }
-      if (TUNE_SIGNAL == 2 && f == kFragments / 2) pay();
     }
     wgmma_commit();
-    if (TUNE_SIGNAL == 3) pay();
     shared_.front_pipeline.await_full(tile_);
     wgmma_fence();
 #pragma unroll
@@ -135,7 +127,6 @@ class Scorer {
       wgmma_rs<Operand, kKMajor>(scores, queries_[f], front + T::Front::column_offset(16 * f), true);
     }
     wgmma_commit();
-    if (TUNE_SIGNAL == 4) pay();
   }
 
   __device__ void store_weights(const Scores& scores) const {

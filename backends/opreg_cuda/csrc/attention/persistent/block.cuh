@@ -14,9 +14,7 @@ template <class T>
 class Block {
  public:
   // `census` may share its memory with anything that is first written for a job.
-  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {
-    if (TUNE_WARM && threadIdx.x / 32 * 64 < sizeof(p) && reinterpret_cast<const int*>(&p)[threadIdx.x / 32 * 16] == 0x7abcdef1) prefetch(p.workspace);
-  }
+  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {}
 
   // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
   template <class Load>
@@ -35,19 +33,17 @@ class Block {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses();; is_guess = false) {
       if (!is_guess) await_inputs();
-      TRACE(thread == 0 && !is_guess, 1)
       census_.take(p_, thread);
       sync();
       if (!is_guess) break;
       await_inputs();
-      TRACE(thread == 0, 1)
       if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == census_.sequences[thread])) break;
     }
     if (blockIdx.x == 0 && thread < 32) p_.reset_counters();
   }
 
  private:
-  __device__ bool guesses() const { return TUNE_EARLY && p_.sequences < Census<T>::kThreads; }
+  __device__ bool guesses() const { return p_.sequences < Census<T>::kThreads; }
   __device__ static void sync() { barrier_sync<32 * T::kWarps>(0); }
   __device__ static bool confirm(bool vote) { return barrier_all<32 * T::kWarps>(0, vote); }
 
@@ -57,11 +53,8 @@ class Block {
     bool is_guess = guesses();
     for (uint32_t n = 0;;) {
       if (n == 0) {
-        TRACE(threadIdx.x == 0, 0)
         sync();
-        TRACE(threadIdx.x == 0 && census_.surveys[0].tiles >= 0, 2)
         scheduler.plan(census_, is_guess);
-        TRACE(threadIdx.x == 0, 3)
       }
       Share share;
       const bool exists = scheduler.next(share);
@@ -75,7 +68,6 @@ class Block {
       if (n == 0) await_inputs();
       if (exists && T::kHasTokenMasks) job = share.queued(p_);
       scheduler.publish(n, job);
-      TRACE(threadIdx.x == 0 && n == 0, 4)
       if (!exists) return scheduler.settle();
       const bool is_long = job.steps > JobQueue<T>::kStepsOfNotice;
       if (n > 0) jobs_.await_nearly_loaded(n - 1);

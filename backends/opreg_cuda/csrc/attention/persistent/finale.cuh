@@ -28,17 +28,14 @@ class Finale {
     Combiner::sync();
     if (others) __threadfence();
     if (thread_ < count) add_release(&p_.counters->splits_done[jobs_.split_jobs[thread_].last_partial], 1);
-    TRACE(thread_ == 0, 10)
 #pragma unroll 1
     for (int i = 0; i < count + others; ++i) {
       const bool is_own = i < count;
       if (!is_own && agree(!(load_acquire(&p_.counters->splits_done[i - count]) & kIsLeft))) continue;
       const Job& job = is_own ? jobs_.split_jobs[i] : p_.partials[i - count].job;
       if (!agree(thread_ > 0 || await_splits(job, is_own))) continue;
-      TRACE(thread_ == 0, 11)
       Combiner(p_, job, thread_).run(*static_cast<typename Combiner::Scratch*>(scratch));
     }
-    TRACE(thread_ == 0, 12)
   }
 
  private:

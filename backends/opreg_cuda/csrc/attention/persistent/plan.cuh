@@ -16,12 +16,12 @@ constexpr int kMostDraftTokens = 16;
 constexpr int kPartialsPerBlock = 4;  // in the workspace
 
 // Costs, in steps of a full tile.
-constexpr float kNarrowStep = .75;  // of a tile with at most half of its rows
 constexpr float kPerJob = .5;
 constexpr float kPerSplitJob = .7;     // besides, for writing its partial result
 constexpr float kPerFinisher = 1;      // when it has anything to combine
 constexpr float kPerPartial = .013;    // that it reads
 constexpr float kShortestSplit = 3;    // beyond a block's share, where tiles are unequal
+constexpr int kShortJob = 3;  // it takes no longer than to draw and look up the next
 
 // Of numbers that are not negative, for which it takes fewer instructions.
 __device__ inline int quotient(unsigned a, unsigned b) { return a / b; }
@@ -161,22 +161,17 @@ struct DecodePlan {
     if (all.decode_steps == 0) return {};
     const int most_workers = all.tiles ? quotient(gridDim.x, blocks) * blocks : blocks;  // prefill's blocks take what is left when they are done
     const int left_over = static_cast<unsigned>(most_workers) % (p.key.count * p.decode_tiles);
-    const int heads = all.tiles == 0 && TUNE_GANG > 0 && left_over * TUNE_GANG <= most_workers ? p.key.count : 1;
+    const int heads = all.tiles == 0 && left_over * 10 <= most_workers ? p.key.count : 1;
     const int columns = heads * p.decode_tiles;
     const int passes = heads == 1 ? p.key.count : 1;
     const int steps = all.decode_steps * passes;
-    const int partial_cost = is_narrow<T>(all) ? 1 : 2;  // steps
-    int interval = max(quotient_up(steps, max(quotient(most_workers, columns), 1)), partial_cost + (int)p.tune[2]);
+    const int partial_cost = all.decode_rows <= T::kRows / 2 ? 1 : 2;  // steps
+    int interval = max(quotient_up(steps, max(quotient(most_workers, columns), 1)), partial_cost);
     // Where all tiles are as long, as under a window, a slightly longer interval may split none.
     const int length = quotient(all.decode_steps, all.decodes);
     const int aligned = quotient_up(interval, length) * length;
     if (length * all.decodes == all.decode_steps && aligned <= interval + 2 * partial_cost) interval = aligned;
     return {quotient_up(steps, interval) * columns, heads, interval, steps};
-  }
-
-  template <class T>
-  __device__ static bool is_narrow(const Survey& all) {
-    return all.decode_rows <= T::kRows / 2;
   }
 };
 
@@ -185,14 +180,17 @@ struct PrefillPlan {
   int tiles, whole;
   float limit;
   int most_jobs;
+  int shift;  // a ticket is for 2^shift jobs
 
   // By a whole warp. `capacity` is for partial results.
   __device__ static PrefillPlan of(const Survey& all, int blocks, int capacity) {
+    if (all.longest <= kShortJob && all.tiles >= 8 * blocks) return {all.tiles, all.tiles, 1, all.tiles, 1 + (all.tiles >= 24 * blocks)};
     if (all.tiles == 0 || capacity == 0) return {all.tiles, all.tiles, 1, all.tiles};
     const bool are_alike = all.steps >= .75f * all.tiles * all.longest;
     return are_alike ? of_equal_tiles(all, blocks, capacity) : of_unequal_tiles(all, blocks, capacity);
   }
 
+  __device__ int most_tickets() const { return (most_jobs + (1 << shift) - 1) >> shift; }
   __device__ int count_splits(int steps) const { return max(__float2int_rn(__fdividef(steps, limit)), 1); }
 
  private:
@@ -230,12 +228,11 @@ struct Plan {
   template <class T>
   __device__ static Plan of(const Batch<T>& p, const Survey& all) {
     const int blocks = gridDim.x;
-    const float step = DecodePlan::is_narrow<T>(all) ? TUNE_NARROW : 1.f;
-    const float decoding = step * all.decode_steps * p.key.count * p.decode_tiles;
+    const float decoding = static_cast<float>(all.decode_steps) * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
     // Where prefills dominate and have a tile for each block, equal shares are safer than the estimate of the costs.
-    const bool takes_turns = all.tiles >= blocks && share >= blocks * p.tune[3];
+    const bool takes_turns = all.tiles >= blocks && 2 * share >= blocks;
     const int prefill_blocks = all.tiles == 0 ? 0 : all.decodes == 0 || takes_turns ? blocks : max(min(share, blocks - 1), 1);
     const int jobs_each = __fdividef(all.tiles, blocks) + .5f;
     const int turn = __fdividef(blockIdx.x, blocks) * (jobs_each + (jobs_each < 3));

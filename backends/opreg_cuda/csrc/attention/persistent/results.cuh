@@ -15,8 +15,8 @@ struct RowSums {
   __device__ void store(const JobParams<T>& p, const Job& job, int row) const {
     if (job.splits == 1) {
       store_result(p, job, row);
-    } else {
-      store_partial(p.partials[job.partial_of(job.split)].result, row, job.rows, job.sequence.is_invalid);
+    } else if (row < job.rows) {
+      store_partial(p.partials[job.partial_of(job.split)].result, row, job.sequence.is_invalid);
     }
   }
 
@@ -24,7 +24,7 @@ struct RowSums {
   using Element = typename T::Element;
   static constexpr int kChannels = std::min(2 * N, T::kValueSize);
 
-  // In both, neighbouring lanes swap halves, so that each store fills whole sectors.
+  // Neighbouring lanes swap halves, so that each store fills whole sectors.
   __device__ void store_result(const JobParams<T>& p, const Job& job, int row) const {
     const int t = fresh_thread_index() & 3;
     const int real_row = min(row, job.rows - 1);
@@ -43,18 +43,12 @@ struct RowSums {
     }
   }
 
-  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row, int rows, bool is_invalid) const {
+  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row, bool is_invalid) const {
     const int t = fresh_thread_index() & 3;
-    if (row < rows && t == 0 && first_channel == 0) result.max_and_sum[row] = {max, is_invalid ? NAN : sum};
-    float4* to = result.accumulators.quads[min(row, rows - 1)] + first_channel / 4 + t % 2 * 2 + t / 2;
+    if (t == 0 && first_channel == 0) result.max_and_sum[row] = {max, is_invalid ? NAN : sum};
+    float2* to = reinterpret_cast<float2*>(result.accumulators.quads[row]) + first_channel / 2 + t;
 #pragma unroll
-    for (int j = 0; 16 * j < kChannels; ++j) {
-      const float* own = sums + 8 * j + 2 * r;
-      const float low = __shfl_xor_sync(kAllLanes, t % 2 ? own[0] : own[4], 1);
-      const float high = __shfl_xor_sync(kAllLanes, t % 2 ? own[1] : own[5], 1);
-      const float4 quad = t % 2 ? float4{low, high, own[4], own[5]} : float4{own[0], own[1], low, high};
-      store_if(row < rows && (16 * j + 8 < kChannels || t % 2 == 0), to + 4 * j, quad);
-    }
+    for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});
   }
 };
 

@@ -9,14 +9,14 @@
 #include "arch/sm90.cuh"
 #include "arch/swizzle.cuh"
 #include "arch/warp.cuh"
-#include "tune.h"
 
 namespace opreg::persistent {
 
 constexpr int kGatheredRows = 32;
 
 // The tile has kTileRows. Of kChannels in a row, those from `size` on, which lie in the last panel, become zeros.
-template <class Stored, int kTileRows, int kChannels>
+// `widen` has the registers for kMostAtOnce pieces.
+template <class Stored, int kTileRows, int kChannels, bool kReadsOnce, int kMostAtOnce>
 class RowCopier {
   static constexpr int kPanels = ceil_div(kChannels, 64);
   static constexpr int kPanelVectors = 8 * kTileRows;
@@ -24,7 +24,7 @@ class RowCopier {
   static constexpr int kLanesPerRow = 64 / kPiece;    // so they cover a panel
   static constexpr int kRowsPerPass = 32 / kLanesPerRow;
   static constexpr int kPasses = kGatheredRows / kRowsPerPass;
-  static constexpr int kAtOnce = std::gcd(kPasses * kPanels, TUNE_ATONCE);  // staged pieces whose loads overlap
+  static constexpr int kAtOnce = std::gcd(kPasses * kPanels, kMostAtOnce);  // staged pieces whose loads overlap
 
  public:
   using Staged = uint4[kPasses * kPanels][32];
@@ -33,13 +33,14 @@ class RowCopier {
   __device__ static void copy(const Stored* own, int size, uint4* to, int rows = kGatheredRows) {
     const unsigned lane = fresh_thread_index() % 32;
     const unsigned row = lane / kLanesPerRow;
-    uint4* const places[] = {to + 8 * row + (lane % 8 ^ row), to + 8 * row + (lane % 8 ^ row ^ 4)};
+    uint4* const places[] = {place_for_copies(to + 8 * row + (lane % 8 ^ row), lane), place_for_copies(to + 8 * row + (lane % 8 ^ row ^ 4), lane)};
     request(own, size, rows, lane, [&](int pass, int panel) { return places[pass % 2] + 32 * pass + panel * kPanelVectors; });
   }
 
   __device__ static void stage(const Stored* own, int size, uint4* staged) {
     const unsigned lane = fresh_thread_index() % 32;
-    request(own, size, kGatheredRows, lane, [&](int pass, int panel) { return staged + lane + 32 * (pass * kPanels + panel); });
+    uint4* const place = place_for_copies(staged + lane, lane);
+    request(own, size, kGatheredRows, lane, [&](int pass, int panel) { return place + 32 * (pass * kPanels + panel); });
   }
 
   // To float16.
@@ -66,6 +67,8 @@ class RowCopier {
   }
 
  private:
+  __device__ static uint4* place_for_copies(uint4* place, unsigned lane) { return kReadsOnce ? in_one_register(place, lane) : place; }
+
   __device__ static bool has_piece(unsigned lane, int panel) {
     return 64 * panel + 64 <= kChannels || 64 * panel + lane % kLanesPerRow * kPiece < kChannels;
   }
@@ -84,7 +87,7 @@ class RowCopier {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool reads = is_present && (panel < kPanels - 1 || has_last_piece);
-        if (has_piece(lane, panel)) (TUNE_EVICT ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
+        if (has_piece(lane, panel)) (kReadsOnce ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
       }
     }
   }

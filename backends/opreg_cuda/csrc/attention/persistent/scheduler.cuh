@@ -87,7 +87,7 @@ class DecodeJobs {
   Cursor cursor_;
 };
 
-// A ticket is a job. They go through groups of 32 sequences, within a group from the longest sequence to the shortest,
+// Jobs are numbered through groups of 32 sequences, within a group from the longest sequence to the shortest,
 // within a sequence through sections of heads whose keys fit in L2 together, and within a section from the last tile,
 // which under a causal mask is the longest, to the first.
 template <class T>
@@ -96,16 +96,16 @@ class PrefillJobs {
   // No sequence before this one may be a prefill.
   __device__ void start_at(int sequence) { next_group_ = sequence; }
 
-  // Tickets must come in rising order.
-  __device__ bool find(const Batch<T>& p, const Plan& plan, const Sequences<T>& sequences, int ticket, Share& share) {
-    while (ticket >= passed_.jobs) {
+  // Numbers must come in rising order.
+  __device__ bool find(const Batch<T>& p, const Plan& plan, const Sequences<T>& sequences, int number, Share& share) {
+    while (number >= passed_.jobs) {
       if (passed_.tiles == plan.prefills.tiles) return false;
       enter_next_group(p, plan.prefills, sequences);
     }
-    const int lane = __ffs(__ballot_sync(kAllLanes, ticket >= first_job_ && ticket < first_job_ + jobs_)) - 1;
+    const int lane = __ffs(__ballot_sync(kAllLanes, number >= first_job_ && number < first_job_ + jobs_)) - 1;
     const auto fetch = [&](int own) { return __shfl_sync(kAllLanes, own, lane); };
     const Sequence s = sequences.read(p, next_group_ - 32 + lane);
-    const int index = ticket - fetch(first_job_);
+    const int index = number - fetch(first_job_);
     const int whole = fetch(whole_);
     const int splits = index < whole ? 1 : plan.prefills.count_splits(p.longest_steps(s));
     const int tile = index < whole ? index : whole + quotient(index - whole, splits);
@@ -122,23 +122,35 @@ class PrefillJobs {
     const int tiles = p.prefill_tiles(s);
     const int steps = tiles ? p.longest_steps(s) : 0;
     const int splits = plan.count_splits(steps);
-    const int first_tile = take_in_order(steps, tiles, passed_.tiles);
+    const unsigned before = lanes_before(steps);
+    const int first_tile = take_in_order(before, tiles, passed_.tiles);
     whole_ = splits == 1 ? tiles : min(max(plan.whole - first_tile, 0), tiles);
     const int partials = (tiles - whole_) * splits;
     jobs_ = whole_ + partials;
-    first_job_ = take_in_order(steps, jobs_, passed_.jobs);
-    first_partial_ = take_in_order(steps, partials, passed_.partials);
+    first_job_ = take_in_order(before, jobs_, passed_.jobs);
+    first_partial_ = take_in_order(before, partials, passed_.partials);
   }
 
-  // Lanes take `count` numbers each from `total` on, those with more `steps` first. Returns this lane's first number.
-  __device__ static int take_in_order(int steps, int count, int& total) {
-    const int key = steps * 32 - threadIdx.x % 32;
+  // Those with more steps, and lower ones with as many. Both this and the next go bit by bit, which takes few rounds.
+  __device__ static unsigned lanes_before(int steps) {
+    unsigned longer = 0;
+    unsigned equal = kAllLanes;
+    for (int bit = 31 - __clz(__reduce_max_sync(kAllLanes, steps)); bit >= 0; --bit) {
+      const bool is_set = steps >> bit & 1;
+      const unsigned set = __ballot_sync(kAllLanes, is_set);
+      if (!is_set) longer |= equal & set;
+      equal &= is_set ? set : ~set;
+    }
+    return longer | (equal & ((1u << threadIdx.x % 32) - 1));
+  }
+
+  // Lanes take `count` numbers each from `total` on. Returns this lane's first number.
+  __device__ static int take_in_order(unsigned lanes_before, int count, int& total) {
     int first = total;
-    for (unsigned left = __ballot_sync(kAllLanes, count > 0); left; left &= left - 1) {
-      const int lane = __ffs(left) - 1;
-      const int taken = __shfl_sync(kAllLanes, count, lane);
-      if (__shfl_sync(kAllLanes, key, lane) > key) first += taken;
-      total += taken;
+    for (int bit = 31 - __clz(__reduce_max_sync(kAllLanes, count)); bit >= 0; --bit) {
+      const unsigned set = __ballot_sync(kAllLanes, count >> bit & 1);
+      first += __popc(set & lanes_before) << bit;
+      total += __popc(set) << bit;
     }
     return first;
   }
@@ -184,6 +196,7 @@ class Scheduler {
     surveyed_steps_ = own.decode_steps;
     decodes_ = {};
     prefills_ = {};
+    prefill_job_ = -1;
     prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * Census<T>::run_length(p_));
     state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
     if (plan_.prefill_blocks == gridDim.x) state_ |= kHasTurned | (blockIdx.x < plan_.decodes.workers ? kOwesDecodes : 0);
@@ -198,7 +211,7 @@ class Scheduler {
   __device__ bool next(Share& share) {
     while (!decodes_.next(p_, plan_.decodes, sequences_, share)) {
       const bool is_turn = state_ & kOwesDecodes && plan_.turn-- == 0;
-      const int ticket = is_turn ? blockIdx.x : draw();
+      const int ticket = is_turn ? blockIdx.x : state_ & kDrawsDecodes ? draw() : draw_prefill();
       if ((is_turn || state_ & kDrawsDecodes) && ticket < plan_.decodes.workers) {
         state_ &= ~kOwesDecodes;
         decodes_.start(p_, plan_.decodes, ticket, surveyed_steps_);
@@ -267,13 +280,19 @@ class Scheduler {
     if (is_first) return blockIdx.x - (decodes ? plan_.prefill_blocks : 0);
     const int dealt = decodes ? gridDim.x - plan_.prefill_blocks : plan_.prefill_blocks;
     const bool is_full = split_count_ + 2 + ((state_ & kOwesDecodes) != 0) > JobQueue<T>::kMostSplitJobs;
-    if (is_full || dealt >= (decodes ? plan_.decodes.workers : plan_.prefills.most_jobs)) return INT32_MAX;
+    if (is_full || dealt >= (decodes ? plan_.decodes.workers : plan_.prefills.most_tickets())) return INT32_MAX;
     if (state_ & kIsGuess) {
       state_ |= kWantedToDraw;
       return INT32_MAX;
     }
     check_in();
     return dealt + count(p_.counters->tickets[decodes]);
+  }
+
+  __device__ int draw_prefill() {
+    const PrefillPlan& plan = plan_.prefills;
+    if ((++prefill_job_ & ((1 << plan.shift) - 1)) == 0) prefill_job_ = min(draw(), plan.most_tickets()) << plan.shift;
+    return prefill_job_;
   }
 
   __device__ static int count(int& counter) { return uniform(threadIdx.x % 32 == 0 ? atomicAdd(&counter, 1) : 0); }
@@ -313,6 +332,7 @@ class Scheduler {
   Sequences<T> sequences_;
   DecodeJobs<T> decodes_;
   PrefillJobs<T> prefills_;
+  int prefill_job_;  // the latest
   int surveyed_steps_;
   int state_;
   int split_count_ = 0;

@@ -51,7 +51,7 @@ class TmaTiles {
     const auto load = [&](const CUtensorMap& map, int to_row, int from_row, int block) {  // kNoBlock gives zeros
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        tma_load(to + 8 * (panel * T::kKeys + to_row), map, channel + 64 * panel, from_row, head, block, full);
+        tma_load<T::kReadsOnce>(to + 8 * (panel * T::kKeys + to_row), map, channel + 64 * panel, from_row, head, block, full);
       }
     };
     const bool goes_by_rows = kHasValues && block_ != kNoBlock && (first < seen.first || first + kChunkKeys - 1 > seen.last);

@@ -33,10 +33,6 @@ void store_if(bool stores, T* to, Vector<T, 4> vector) {
   if (stores) vector.store(to);
 }
 
-inline void store_if(bool stores, float4* to, float4 quad) {
-  if (stores) *to = quad;
-}
-
 inline void prefetch(const void*) {}
 
 // A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.
@@ -53,6 +49,11 @@ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
 }
 
 inline void cp_async_once_or_zero(void* to, const void* from, bool reads) { cp_async_or_zero(to, from, reads); }
+
+template <class T>
+T* in_one_register(T* address, unsigned) {
+  return address;
+}
 
 inline void cp_async_commit() { copy_groups[threadIdx.x].push_back(std::exchange(uncommitted_copies[threadIdx.x], {})); }
 
