@@ -30,46 +30,40 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 
 def defines(call: Call) -> dict[str, Any]:
     extent, macros = Extent.of(call), jobs.defines(call)
-    reads_once = has_one_tile(call, extent, ROWS)
-    uses_tma = not reads_once and can_use_tma(call, extent)  # copies are faster where memory is the limit
-    tiling = _fit(
-        macros["head_size"],
-        macros["value_size"],
-        extent.stored.itemsize == 1,
-        uses_tma,
-        gpu_of(call.device).shared_bytes,
-    )
-    return macros | tiling | {"uses_tma": uses_tma, "reads_once": reads_once}
+    macros |= loading(call, extent, ROWS)
+    return macros | _fit(macros, gpu_of(call.device).shared_bytes)
 
 
-def has_one_tile(call: Call, extent: Extent, rows: int) -> bool:
-    """For each sequence and KV head. A batch-invariant call's build must not depend on its lengths."""
-    return bool(not call.batch_invariant and extent.longest_query * extent.group <= rows)
+def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
+    """How tiles of `rows` get their keys. A batch-invariant call's build must not depend on its lengths.
 
-
-def can_use_tma(call: Call, extent: Extent) -> bool:
-    """It copies chunks of keys as they are, whether a query sees them or not."""
+    Where one tile takes all of a sequence, memory is the limit, and cp.async is faster than the TMA.
+    """
+    reads_once = bool(not call.batch_invariant and extent.longest_query * extent.group <= rows)
     has_keys = call.tensors[limits.stored(extent)[0]].numel() > 0
-    is_plain = extent.stored.itemsize == 2 and not jobs.has_token_masks(call)
-    return bool(has_keys and is_plain and limits.has_whole_chunks(extent))
+    is_plain = extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)
+    return {"reads_once": reads_once, "uses_tma": bool(has_keys and is_plain and not reads_once)}
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
 
 
-def _fit(head_size: int, value_size: int, is_float8: bool, uses_tma: bool, shared_bytes: int) -> dict[str, int]:
+def _fit(macros: dict[str, Any], shared_bytes: int) -> dict[str, int]:
     """The most keys in a step that the registers allow and of which two steps fit.
 
     csrc/attention/hopper/traits.cuh explains the names. Rows in shared memory are padded to panels of 128 bytes.
     """
-    key_bytes, value_bytes = (-(-size // 64) * 128 for size in (head_size, value_size))
+    value_size, is_float8, uses_tma = macros["value_size"], macros["cache_dtype"].itemsize == 1, macros["uses_tma"]
+    key_bytes, value_bytes = (-(-size // 64) * 128 for size in (macros["head_size"], value_size))
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
     most_keys = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
-    for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64) if uses_tma else (128, 96, 80, 64):
+    if macros["token_masks"] or not uses_tma:
+        most_keys = min(most_keys, 128)
+    for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64):
         loaders = 7 if keys == 128 and not uses_tma else 3  # the second warpgroup takes registers from the consumers
         spare_bytes = free_bytes - 2 * keys * (key_bytes + value_bytes)
         staged = min(spare_bytes // (loaders * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
         if keys <= most_keys and staged >= is_float8:
-            return {"keys": keys, "loaders": loaders, "staged_units": staged * is_float8}
+            return {"keys": keys, "stages": 2, "loaders": loaders, "staged_units": staged * is_float8}
     raise RuntimeError(f"no tiling fits in {shared_bytes} bytes of shared memory")

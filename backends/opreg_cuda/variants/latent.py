@@ -22,9 +22,7 @@ def declines(call: Call) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    extent = Extent.of(call)
-    loading = {"uses_tma": hopper.can_use_tma(call, extent), "reads_once": hopper.has_one_tile(call, extent, ROWS)}
-    return jobs.defines(call) | loading
+    return jobs.defines(call) | hopper.loading(call, Extent.of(call), ROWS)
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:

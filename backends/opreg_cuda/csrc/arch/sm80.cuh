@@ -73,13 +73,6 @@ __device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
                "r"(vector.words[0]), "r"(vector.words[1]), "r"(int{stores}));
 }
 
-// A cache policy for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
-__device__ inline uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // 16 bytes from global to shared memory, or 16 zeros without reading `from`.
 __device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
@@ -87,10 +80,13 @@ __device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) 
                : "memory");
 }
 
-// The same with `evict_first`. `to` must be a constant away from a result of `in_one_register`.
+// The same for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
+// `to` must be a constant away from a result of `in_one_register`.
 __device__ inline void cp_async_once_or_zero(void* to, const void* from, bool reads) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0), "l"(evict_first())
+               "r"(reads ? 16 : 0), "l"(policy)
                : "memory");
 }
 

@@ -45,6 +45,12 @@ struct Mbarrier {
         "r"(phase % 2)
         : "memory");
   }
+  __device__ bool has_completed(uint32_t phase) {
+    int is_done;
+    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+                 : "=r"(is_done) : "r"(shared_address(this)), "r"(phase % 2) : "memory");
+    return is_done;
+  }
 };
 
 // The inverse of `ldmatrix`.
@@ -54,16 +60,12 @@ __device__ inline void stmatrix(void* row, const uint32_t (&from)[4]) {
 }
 
 // Copies the box of `map` that starts at (x, y, z, w), x being innermost. What lies outside the tensor arrives as 0.
-template <bool kReadsOnce>
-__device__ void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
-#define OPREG_TMA_LOAD(hint, policy)                                                                       \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint          \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6]" policy ";" ::"r"(shared_address(to)),                 \
-               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done)), "l"(evict_first()) \
-               : "memory")
-  if constexpr (kReadsOnce) OPREG_TMA_LOAD(".L2::cache_hint", ", %7");
-  if constexpr (!kReadsOnce) OPREG_TMA_LOAD("", "");
-#undef OPREG_TMA_LOAD
+__device__ inline void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
+      "[%6];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&done))
+      : "memory");
 }
 
 // Fetches the map itself, which the first `tma_load` would otherwise wait for.

@@ -6,6 +6,12 @@
 
 namespace opreg {
 
+// At least one, so that the rows are always finished.
+template <class T>
+__device__ int steps_of(KeyRange keys) {
+  return static_cast<unsigned>(max(keys.last - keys.first, 0)) / T::kKeys + 1;
+}
+
 template <class T>
 class JobMask {
  public:
@@ -17,11 +23,10 @@ class JobMask {
   __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole) {
     const KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
     const int first = any.first / T::kKeyAlignment * T::kKeyAlignment;
-    const int steps = any.is_empty() ? 0 : (any.last - first) / T::kKeys + 1;
-    const auto key_at = [&](int share) {
-      return first + (steps == whole ? share : static_cast<int>(int64_t{steps} * share / whole)) * T::kKeys;
-    };
-    keys = {start == 0 ? first : key_at(start), stop == whole ? any.last : min(any.last, key_at(stop) - 1)};
+    const int steps = any.is_empty() ? 0 : steps_of<T>({first, any.last});
+    const float steps_per_unit = __fdividef(steps, whole);
+    const auto key_at = [&](int unit) { return first + min(__float2int_rn(unit * steps_per_unit), steps) * T::kKeys; };
+    keys = {key_at(start), stop == whole ? any.last : min(any.last, key_at(stop) - 1)};
     if (any.is_empty()) keys.last = -1;
     unmasked_ = unmasked_.within(keys);
   }
@@ -29,13 +34,18 @@ class JobMask {
   // By any row. Other keys are not read: they may hold NaN, or lie in no block.
   __device__ bool is_seen(const JobParams<T>& p, const Job& job, int key) const {
     if (key > keys.last) return false;
-    if (!T::kHasTokenMasks || key < first_doubtful_) return true;
+    if (!T::kHasTokenMasks || surely_seen_.contains(key)) return true;
     bool is_seen = false;
 #pragma unroll 1
     for (int token = p.token_of(job, job.rows - 1); !is_seen && token >= p.token_of(job, 0); --token) {
       is_seen = range_of(p, job, token).contains(key) && tree_allows(p, job, token, key);
     }
     return is_seen;
+  }
+
+  // Keys that may be read without asking `is_seen`.
+  __device__ KeyRange readable(const JobParams<T>& p, const Job& job) const {
+    return T::kHasTokenMasks ? surely_seen_ : p.mask().keys_of_all(job.sequence);
   }
 
   __device__ bool hides_any(int first_key) const {
@@ -86,8 +96,9 @@ class JobMask {
     }
     unmasked_ = {__reduce_max_sync(kAllLanes, all.first), __reduce_min_sync(kAllLanes, all.last)};
     unmasked_.last = min(unmasked_.last, first_in_tree(p, job) - 1);
-    first_doubtful_ = __any_sync(kAllLanes, has_gap) ? 0 : first_in_tree(p, job);
-    return {__reduce_min_sync(kAllLanes, any.first), __reduce_max_sync(kAllLanes, any.last)};
+    any = {__reduce_min_sync(kAllLanes, any.first), __reduce_max_sync(kAllLanes, any.last)};
+    surely_seen_ = {any.first, __any_sync(kAllLanes, has_gap) ? -1 : min(any.last, first_in_tree(p, job) - 1)};
+    return any;
   }
 
   __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token) {
@@ -121,7 +132,7 @@ class JobMask {
   }
 
   KeyRange unmasked_;   // every row sees all of these
-  int first_doubtful_;  // from here on, there may be keys that no row sees
+  KeyRange surely_seen_;  // with token masks: some row sees each of these
 };
 
 }  // namespace opreg

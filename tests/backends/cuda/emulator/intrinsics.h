@@ -92,6 +92,8 @@ inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline void __nanosleep(unsigned) {}
+inline int __float2int_rz(float x) { return x; }
 inline int __float2int_rn(float x) { return std::lrint(x); }
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }

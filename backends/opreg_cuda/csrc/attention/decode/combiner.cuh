@@ -1,6 +1,7 @@
 // Combining partial results: a block's warps through shared memory, a tile's splits through the workspace.
-// The split that ends a tile combines them, always in the same order, so the bits are the same on every run. It
-// waits only for blocks of lower index, which start no later than it and wait for nothing before they signal.
+// The split that ends a tile combines them, always in the same order, so the bits are the same on every run. Of
+// many splits, the last of each group first combines its group. A block waits only for blocks of lower index, which
+// start no later than it.
 #pragma once
 
 #include "arch/signal.cuh"
@@ -9,7 +10,9 @@
 
 namespace opreg::decode {
 
-// A worker's part of the workspace: its result for a tile that a later split ends, and for one that it ends.
+constexpr int kGroupSplits = 16;
+
+// A worker's part of the workspace: what it sends to a later split, and its own part of what it combines.
 template <class T, int kRows>
 struct Mailbox {
   SplitResult<T, kRows> results[2];
@@ -33,7 +36,7 @@ union Scratch {
 template <int kRows, int kWarps>
 struct State {
   float2 max_and_sum[kWarps][kRows];
-  Segment unfinished;  // the tile that this block ends but did not begin; none if it has no earlier splits
+  Segment unfinished;  // whose splits this block combines; none if it has no earlier splits
 
   __device__ void init() { unfinished.earlier_splits = 0; }
 };
@@ -56,6 +59,8 @@ struct Combiner {
     deposit(attention, segment.tile.rows);
     sync();
     const bool is_whole = segment.ends_tile && segment.earlier_splits == 0;
+    const bool ends_group = segment.has_many_splits && (segment.earlier_splits + 1) % kGroupSplits == 0;
+    const bool combines = !is_whole && (segment.ends_tile || ends_group);
     for (int i = thread; i < segment.tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads;
       const int quad = i % kQuads;
@@ -69,21 +74,25 @@ struct Combiner {
       if (is_whole) {
         finish(sum, segment.tile, row, quad);
       } else {
-        sum.write(mailbox(worker).results[segment.ends_tile], row, quad);
+        sum.write(mailbox(worker).results[combines], row, quad);
       }
     }
-    if (thread == 0 && segment.ends_tile && !is_whole) state.unfinished = segment;
+    if (thread == 0 && combines) state.unfinished = segment;
     sync();
-    if (thread == 0 && !segment.ends_tile) mailbox(worker).sent.raise();
+    if (thread == 0 && !is_whole && !combines) mailbox(worker).sent.raise();
   }
 
   __device__ void combine_splits(int worker) const {
     const unsigned thread = own_thread();
     sync();
-    const int earlier = state.unfinished.earlier_splits;
+    const unsigned earlier = state.unfinished.earlier_splits;
     if (earlier == 0) return;
-    for (int back = 1 + thread; back <= earlier; back += kThreads) {
-      Signal& sent = mailbox(worker - back * grid.columns).sent;
+    const bool ends_tile = state.unfinished.ends_tile;
+    const int adjacent = state.unfinished.has_many_splits ? earlier % kGroupSplits : earlier;
+    const int senders = adjacent + (ends_tile ? (earlier - adjacent) / kGroupSplits : 0);
+    const auto sender = [&](int i) -> auto& { return mailbox(worker - (1 + i + max(i - adjacent, 0) * (kGroupSplits - 1)) * grid.columns); };
+    for (int i = thread; i < senders; i += kThreads) {
+      Signal& sent = sender(i).sent;
       sent.await();
       sent.lower();
     }
@@ -92,23 +101,26 @@ struct Combiner {
     for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads;
       const int quad = i % kQuads;
-      const Mailbox<T, kRows>* box = &mailbox(worker);
-      Partial sum = Partial::read(box->results[1], row, quad);
-      int left = earlier;
+      Partial sum = Partial::read(mailbox(worker).results[1], row, quad);
+      int left = senders;
       const auto add = [&](auto& parts) {  // all their loads are in flight at once
 #pragma unroll
-        for (Partial& part : parts) {
-          box -= grid.columns;
-          part = left-- > 0 ? Partial::read(box->results[0], row, quad) : Partial{};
-        }
+        for (Partial& part : parts) part = left-- > 0 ? Partial::read(sender(left).results[0], row, quad) : Partial{};
         sum.add(parts);
       };
       Partial many[16], some[8], few[3];
       while (left > 8) add(many);
       if (left > 3) add(some);
       if (left > 0) add(few);
-      finish(sum, tile, row, quad);
+      if (ends_tile) {
+        finish(sum, tile, row, quad);
+      } else {
+        sum.write(mailbox(worker).results[0], row, quad);
+      }
     }
+    if (ends_tile) return;
+    sync();
+    if (thread == 0) mailbox(worker).sent.raise();
   }
 
   __device__ Mailbox<T, kRows>& mailbox(int worker) const {

@@ -63,10 +63,8 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     int block = blocks.next(p, tile.sequence, chunk, segment.stop_chunk);
     KeyFragments<T> keys = {};  // left undefined, they would hold their registers throughout the caller's loop
     ValueFragments<T> values = {};
-    if (chunk < segment.stop_chunk) {
-      keys.load(p, chunk_of(tile, chunk, block));
-      values.load(p, chunk_of(tile, chunk, block));
-    }
+    keys.load(p, chunk_of(tile, chunk, block), chunk < segment.stop_chunk);
+    values.load(p, chunk_of(tile, chunk, block), chunk < segment.stop_chunk);
     int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
     stage_queries(tile);
 
@@ -79,9 +77,9 @@ struct Decoder : Combiner<T, kRows, kWarps> {
       const bool has_next = chunk + kWarps < segment.stop_chunk;
       float products[2][4] = {};
       attention.multiply(scratch.queries, keys, products);
-      if (has_next) keys.load(p, next);
+      keys.load(p, next, has_next);
       attention.accumulate(p, chunk, products, values);
-      if (has_next) values.load(p, next);
+      values.load(p, next, has_next);
     }
     this->combine_warps(attention, segment, worker);
   }

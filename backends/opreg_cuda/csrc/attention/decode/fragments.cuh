@@ -21,12 +21,16 @@ struct KeyFragments {
   static_assert(T::kHeadSize % 32 == 0);
   Vector<typename T::Stored, 8> vectors[2][T::kHeadSize / 32];
 
-  __device__ void load(const Params<T>& p, const Chunk<T>& chunk) {
+  // By a whole warp. Only the loads depend on `reads`: with a shuffle beside them, ptxas would wait for each at once.
+  __device__ void load(const Params<T>& p, const Chunk<T>& chunk, bool reads) {
+    const typename T::Stored* rows[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) rows[i] = chunk.row(p.key, threadIdx.x % 32 / 4 + 8 * i) + threadIdx.x % 4 * 8;
+    if (!reads) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const auto* row = chunk.row(p.key, threadIdx.x % 32 / 4 + 8 * i) + threadIdx.x % 4 * 8;
 #pragma unroll
-      for (int j = 0; j < T::kHeadSize / 32; ++j) vectors[i][j] = load_streaming(row + 32 * j);
+      for (int j = 0; j < T::kHeadSize / 32; ++j) vectors[i][j] = load_streaming(rows[i] + 32 * j);
     }
   }
 };
@@ -37,13 +41,16 @@ struct ValueFragments {
   static constexpr int kParts = ceil_div(T::kValueSize, 64);  // where the last has 32 elements, it is read twice over
   Vector<typename T::Stored, 8> vectors[4][kParts];
 
-  __device__ void load(const Params<T>& p, const Chunk<T>& chunk) {
+  __device__ void load(const Params<T>& p, const Chunk<T>& chunk, bool reads) {
+    const typename T::Stored* rows[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rows[i] = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
+    if (!reads) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto* row = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
 #pragma unroll
       for (int j = 0; j < kParts; ++j) {
-        vectors[i][j] = load_streaming(row + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
+        vectors[i][j] = load_streaming(rows[i] + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
       }
     }
   }

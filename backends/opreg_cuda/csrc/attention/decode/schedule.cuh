@@ -48,6 +48,7 @@ struct Segment {
   int first_chunk, stop_chunk;
   int earlier_splits;  // that hold chunks of the tile too
   bool ends_tile;
+  bool has_many_splits;
 };
 
 // A split's segments, last first: the last is the one that a later split waits for. Used by whole warps.
@@ -108,7 +109,8 @@ class Segments {
                chunk_at(start),
                chunk_at(stop_),
                start == tile_start ? 0 : split_ - tile_start / size_,
-               stop_ == tile_start + span};
+               stop_ == tile_start + span,
+               span > kManySplits * int64_t{size_}};
     stop_ = start;
     return true;
   }

@@ -2,7 +2,8 @@
 // any size, and a key that no row sees is not read.
 //
 // A unit is 32 rows of a tile. Units are counted through each step's keys and then its values, and on through all of
-// the block's jobs. The loader warps take them in turn. A warp widens float8 when it needs its staging area again.
+// the block's jobs. The loader warps take them in turn. A warp widens float8 when it needs its staging area again,
+// or has nothing more to request.
 #pragma once
 
 #include "attention/hopper/shared.cuh"
@@ -23,6 +24,7 @@ class CopyLoader {
 
   __device__ void run(int warp) {
     uint32_t unit = warp;
+    uint32_t oldest = warp;  // of the units that are staged
     uint32_t first_step = 0;  // of job n
     for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) {
       QueuedJob<T>& job = shared_.jobs[n];
@@ -45,15 +47,14 @@ class CopyLoader {
           keys.look_ahead(p_, job, key_of(unit + kLoaderWarps));
           request<typename T::KeyCopier>(unit, row, T::kHeadSize, shared_.key_pipeline, shared_.keys);
         }
-        if constexpr (T::kQuantised) widen_oldest(unit + kLoaderWarps);
+        if constexpr (T::kQuantised) {
+          if (unit - oldest == (T::kStagedUnits - 1) * kLoaderWarps) widen<T::kStagedUnits - 1>(oldest);
+        }
       }
       first_step += steps;
-    }
-    if constexpr (T::kQuantised) {
+      if constexpr (T::kQuantised) {
 #pragma unroll 1
-      for (int i = 2; i <= T::kStagedUnits; ++i) {
-        cp_async_commit();
-        widen_oldest(unit + (i - 1) * kLoaderWarps);
+        while (oldest != unit && !(shared_.jobs.is_published(n + 1) && shared_.jobs.await_rows(n + 1) > 0)) widen<0>(oldest);
       }
     }
     cp_async_commit();
@@ -88,12 +89,13 @@ class CopyLoader {
     }
   }
 
-  // Empties the part of the staging area that the unit `next` needs.
-  __device__ void widen_oldest(uint32_t next) {
-    if (next < kLoaderWarps * T::kStagedUnits) return;
-    const uint32_t unit = next - kLoaderWarps * T::kStagedUnits;
+  // The oldest unit, after which at least kLater were requested.
+  template <int kLater>
+  __device__ void widen(uint32_t& oldest) {
+    const uint32_t unit = oldest;
+    oldest += kLoaderWarps;
     auto& pipeline = is_of_values(unit) ? shared_.value_pipeline : shared_.key_pipeline;
-    cp_async_wait<T::kStagedUnits - 1>();
+    cp_async_wait<kLater>();
     pipeline.await_empty(unit / kStepUnits);
     if constexpr (std::is_same_v<typename T::KeyCopier, typename T::ValueCopier>) {
       T::KeyCopier::widen(staging_of(unit), is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));

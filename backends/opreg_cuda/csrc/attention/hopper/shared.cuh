@@ -30,6 +30,7 @@ struct Shared {
   Pipeline<T::kStages> key_pipeline;
   Pipeline<T::kStages> value_pipeline;
   JobQueue<T> jobs;
+  Orders orders;
 
   // By one thread.
   __device__ void init(int loader_arrivals) {

@@ -24,13 +24,13 @@ constexpr int wgmma_columns(int least) {
   return 256;
 }
 
-template <class Base, int kKeys_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
+template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kProducerWarps = kLoaders + 1;  // and the scheduler
   static constexpr int kWarps = kProducerWarps + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
-  static constexpr int kStages = 2;  // steps whose keys and values are in shared memory; more gain nothing
+  static constexpr int kStages = kStages_;  // steps whose keys and values are in shared memory
   static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
@@ -52,7 +52,7 @@ struct Traits : Base {
   static constexpr int kConsumerRegisters = kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
 
   static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);
-  static_assert(!kUsesTma || !(Base::kQuantised || kHasTokenMasks));
+  static_assert(!kUsesTma || !Base::kQuantised);
 };
 
 }  // namespace opreg::hopper

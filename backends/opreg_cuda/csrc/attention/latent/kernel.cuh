@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constan
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) maps.prefetch();
 
-  const Block<T> block(p, shared.jobs, shared.census);
+  const Block<T> block(p, shared.jobs, shared.orders, shared.census);
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) return block.produce([&](int warp) { load(p, maps, shared, warp); });
   block.survey();

@@ -86,6 +86,7 @@ struct Shared {
   Pipeline<T::kStages> back_pipeline;
   Mbarrier scored[T::kStages];  // the scorer is done with the tile, and the adders release it
   JobQueue<T> jobs;
+  Orders orders;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
   float2 max_and_sum[2][T::kRows];  // of even and odd jobs; three stages never span three jobs' ends
 

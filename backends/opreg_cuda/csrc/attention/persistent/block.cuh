@@ -1,5 +1,5 @@
 // What the blocks of every persistent kernel do alike. The first T::kProducerWarps are the producer: one schedules,
-// and the others load. The remaining warpgroups are the consumers, which first survey the batch for the scheduler.
+// and the others load. The remaining warpgroups are the consumers, which first survey and plan the batch.
 //
 // A small batch is surveyed and planned while the kernel before may still run, from lengths that are only a guess. The
 // plan stands if they have not changed when that kernel has ended.
@@ -14,7 +14,8 @@ template <class T>
 class Block {
  public:
   // `census` may share its memory with anything that is first written for a job.
-  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Census<T>& census) : p_(p), jobs_(jobs), census_(census) {}
+  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Orders& orders, Census<T>& census)
+      : p_(p), jobs_(jobs), orders_(orders), census_(census) {}
 
   // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
   template <class Load>
@@ -33,7 +34,7 @@ class Block {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses();; is_guess = false) {
       if (!is_guess) await_inputs();
-      census_.take(p_, thread);
+      census_.take(p_, thread, orders_);
       sync();
       if (!is_guess) break;
       await_inputs();
@@ -49,12 +50,12 @@ class Block {
 
   // A job is drawn only when the one before is nearly loaded, so that none is hoarded; after a short job, one sooner.
   __device__ void schedule() const {
-    Scheduler<T> scheduler(p_, jobs_);
+    Scheduler<T> scheduler(p_, orders_.plan, jobs_);
     bool is_guess = guesses();
     for (uint32_t n = 0;;) {
       if (n == 0) {
         sync();
-        scheduler.plan(census_, is_guess);
+        scheduler.start(census_, orders_.have_valid_bounds, is_guess);
       }
       Share share;
       const bool exists = scheduler.next(share);
@@ -78,6 +79,7 @@ class Block {
 
   const Batch<T>& p_;
   JobQueue<T>& jobs_;
+  Orders& orders_;
   Census<T>& census_;
 };
 

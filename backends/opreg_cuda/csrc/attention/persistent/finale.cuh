@@ -39,7 +39,7 @@ class Finale {
   }
 
  private:
-  static constexpr int kPatience = 64;  // looks, of about half a microsecond each
+  static constexpr int kPatience = 128;  // looks, of about half a microsecond each
   static constexpr int kIsLeft = 1 << 30;
 
   __device__ static bool agree(bool vote) { return barrier_all<kCombiningThreads>(kCombiningBarrier, vote); }
@@ -49,6 +49,7 @@ class Finale {
     const int* done = &p_.counters->splits_done[job.last_partial];
     for (int looks = 1; (load_acquire(done) & ~kIsLeft) < job.splits; ++looks) {
       if (may_leave && looks == kPatience && leave(job)) return false;
+      __nanosleep(100);
     }
     return true;
   }

@@ -8,7 +8,7 @@
 
 #include "arch/signal.cuh"
 #include "arch/sm90.cuh"
-#include "attention/job.cuh"
+#include "attention/job_mask.cuh"
 
 namespace opreg::persistent {
 
@@ -23,9 +23,12 @@ constexpr float kPerPartial = .013;    // that it reads
 constexpr float kShortestSplit = 3;    // beyond a block's share, where tiles are unequal
 constexpr int kShortJob = 3;  // it takes no longer than to draw and look up the next
 
-// Of numbers that are not negative, for which it takes fewer instructions.
-__device__ inline int quotient(unsigned a, unsigned b) { return a / b; }
-__device__ inline int quotient_up(unsigned a, unsigned b) { return (a + b - 1) / b; }
+// Of numbers that are not negative. Small ones are exact in float32, which is quicker.
+__device__ inline int quotient(unsigned a, unsigned b) {
+  return a < 1 << 20 ? __float2int_rz(__fdividef(a + .5f, b)) : a / b;
+}
+
+__device__ inline int quotient_up(unsigned a, unsigned b) { return quotient(a + b - 1, b); }
 
 // In the workspace. The first block resets them, and the last to start takes the signal down again.
 struct Counters {
@@ -62,7 +65,7 @@ struct Batch : JobParams<T> {
   __device__ int count_steps(const Sequence& s, int first_row, int rows) const {
     const int first = this->mask().keys_of(s, this->by_group.quotient(first_row)).first;
     const int last = this->mask().keys_of(s, this->by_group.quotient(first_row + rows - 1)).last;
-    return quotient(max(last - quotient(first, T::kKeyAlignment) * T::kKeyAlignment, 0), T::kKeys) + 1;
+    return steps_of<T>({first & -T::kKeyAlignment, last});
   }
 
   // Of each tile of a decode. It is 0 for any other sequence.
@@ -88,6 +91,7 @@ struct Batch : JobParams<T> {
 struct Survey {
   int decodes;
   int decode_steps;     // of one tile of each
+  int longest_decode;
   int decode_rows;      // the most
   int tiles;            // the rest is of the prefills
   int longest;          // steps of any tile
@@ -101,6 +105,7 @@ struct Survey {
     if (const int own = p.decode_steps(s)) {
       ++decodes;
       decode_steps += own;
+      longest_decode = max(longest_decode, own);
       decode_rows = max(decode_rows, s.queries * p.group);
     } else if (const int count = p.prefill_tiles(s)) {
       tiles += count;
@@ -111,68 +116,57 @@ struct Survey {
   }
 
   __device__ Survey of_all_lanes() const {
+    const bool has_tiles = __any_sync(kAllLanes, tiles > 0);
     return {__reduce_add_sync(kAllLanes, decodes),
             __reduce_add_sync(kAllLanes, decode_steps),
+            __reduce_max_sync(kAllLanes, longest_decode),
             __reduce_max_sync(kAllLanes, decode_rows),
             __reduce_add_sync(kAllLanes, tiles),
             __reduce_max_sync(kAllLanes, longest),
-            sum_over<32>(steps),
-            sum_over<32>(bounding_steps),
+            has_tiles ? sum_over<32>(steps) : 0,
+            has_tiles ? sum_over<32>(bounding_steps) : 0,
             __any_sync(kAllLanes, has_invalid_bounds) != 0};
   }
 };
 
-// What the consumers find out for the scheduler, in shared memory. Each warp surveys a run of consecutive sequences. The
-// padding after the last counts as one.
-template <class T>
-struct Census {
-  static constexpr int kWarps = T::kWarps - T::kProducerWarps;
-  static constexpr int kThreads = 32 * kWarps;
-  Survey surveys[kWarps];
-  Sequence sequences[kThreads];  // if there are no more
-
-  __device__ static int run_length(const Batch<T>& p) { return (quotient(p.sequences, kThreads) + 1) * 32; }
-
-  __device__ void take(const Batch<T>& p, int thread) {
-    const int first = thread / 32 * run_length(p);
-    const int stop = min(first + run_length(p), p.sequences + 1);
-    Survey own{};
-    for (int i = first + thread % 32; i < stop; i += 32) {
-      const Sequence s = read_sequence<true>(p, i);
-      sequences[thread] = s;
-      own.add(p, p.checked(s, true));
-    }
-    if (first < stop) own = own.of_all_lanes();
-    if (thread % 32 == 0) surveys[thread / 32] = own;
-  }
-};
-
-// The decodes' steps are laid end to end and cut into equal intervals (stream-K). A worker takes one interval of one
+// The decodes' tiles are laid end to end and cut into equal intervals (stream-K). A worker takes one interval of one
 // column. An interval's columns run side by side: the tiles of a head, which so share its keys in L2, and where few
 // blocks are left over, all heads, which so read whole rows of the cache between them.
+//
+// A tile is as long as its steps and kPerTile. Or, where splitting would gain nothing, each is one unit long.
 struct DecodePlan {
+  static constexpr int kPerTile = 1;
+  static constexpr int kLongestWhole = 2 + kPerTile;  // such a tile is never split
+
   int workers;
   int heads;     // side by side
-  int interval;  // steps
-  int steps;     // of all intervals
+  int interval;  // units
+  int units;     // of all intervals
+  bool counts_tiles;
 
   template <class T>
   __device__ static DecodePlan of(const Batch<T>& p, const Survey& all, int blocks) {
-    if (all.decode_steps == 0) return {};
-    const int most_workers = all.tiles ? quotient(gridDim.x, blocks) * blocks : blocks;  // prefill's blocks take what is left when they are done
-    const int left_over = static_cast<unsigned>(most_workers) % (p.key.count * p.decode_tiles);
-    const int heads = all.tiles == 0 && left_over * 10 <= most_workers ? p.key.count : 1;
-    const int columns = heads * p.decode_tiles;
-    const int passes = heads == 1 ? p.key.count : 1;
-    const int steps = all.decode_steps * passes;
+    if (all.decodes == 0) return {};
+    // Prefill's blocks take what is left when they are done.
+    const int most_workers = all.tiles ? quotient(gridDim.x, blocks) * blocks : blocks;
+    const int all_columns = p.key.count * p.decode_tiles;
+    const int full_intervals = quotient(most_workers, all_columns);
+    const bool has_all_heads = all.tiles == 0 && 10 * full_intervals * all_columns >= 9 * most_workers;
+    const int columns = has_all_heads ? all_columns : p.decode_tiles;
+    const int passes = has_all_heads ? 1 : p.key.count;
+    const int intervals = has_all_heads ? full_intervals : max(quotient(most_workers, columns), 1);
     const int partial_cost = all.decode_rows <= T::kRows / 2 ? 1 : 2;  // steps
-    int interval = max(quotient_up(steps, max(quotient(most_workers, columns), 1)), partial_cost);
-    // Where all tiles are as long, as under a window, a slightly longer interval may split none.
-    const int length = quotient(all.decode_steps, all.decodes);
-    const int aligned = quotient_up(interval, length) * length;
-    if (length * all.decodes == all.decode_steps && aligned <= interval + 2 * partial_cost) interval = aligned;
-    return {quotient_up(steps, interval) * columns, heads, interval, steps};
+    const int with_splits = max(quotient_up((all.decode_steps + all.decodes * kPerTile) * passes, intervals), partial_cost);
+    const int without = quotient_up(all.decodes * passes, intervals);
+    DecodePlan plan{0, has_all_heads ? p.key.count : 1};
+    plan.counts_tiles = int64_t{without} * (all.longest_decode + kPerTile) <= with_splits + 2 * partial_cost;
+    plan.interval = plan.counts_tiles ? without : with_splits;
+    plan.units = plan.units_of(all.decodes, all.decode_steps) * passes;
+    plan.workers = quotient_up(plan.units, plan.interval) * columns;
+    return plan;
   }
+
+  __device__ int units_of(int tiles, int steps) const { return counts_tiles ? tiles : steps + tiles * kPerTile; }
 };
 
 // Prefills' tiles are drawn in turn. The first `whole` are not split, and the rest into splits of about `limit` steps.

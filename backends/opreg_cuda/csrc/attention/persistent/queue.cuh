@@ -10,7 +10,7 @@ namespace opreg::persistent {
 template <class T>
 struct QueuedJob : Job {
   JobMask<T> mask;
-  int steps;  // at least one, so that the rows are always finished
+  int steps;
 
   __device__ int first_key(int step) const { return mask.keys.first + step * T::kKeys; }
 
@@ -42,6 +42,11 @@ struct JobQueue {
   }
 
   __device__ QueuedJob<T>& operator[](uint32_t n) { return ring[n % T::kQueuedJobs]; }
+
+  // By a whole warp.
+  __device__ bool is_published(uint32_t n) {
+    return __any_sync(kAllLanes, published[n % T::kQueuedJobs].has_completed(n / T::kQueuedJobs));
+  }
 
   __device__ int await_rows(uint32_t n) {
     published[n % T::kQueuedJobs].await(n / T::kQueuedJobs);

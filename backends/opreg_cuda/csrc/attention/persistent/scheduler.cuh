@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attention/paged_kv.cuh"
-#include "attention/persistent/plan.cuh"
+#include "attention/persistent/census.cuh"
 #include "attention/persistent/queue.cuh"
 
 namespace opreg::persistent {
@@ -18,7 +18,7 @@ struct Share {
   template <class T>
   __device__ QueuedJob<T> queued(const Batch<T>& p) const {
     const JobMask<T> mask(p, job, start, stop, whole);
-    return {job, mask, quotient(max(mask.keys.last - mask.keys.first, 0), T::kKeys) + 1};
+    return {job, mask, steps_of<T>(mask.keys)};
   }
 };
 
@@ -38,32 +38,39 @@ struct Sequences {
 template <class T>
 class DecodeJobs {
  public:
-  // Lane i passes the steps of the sequences that warp i surveyed. Tickets must come in rising order.
-  __device__ void start(const Batch<T>& p, const DecodePlan& plan, int worker, int surveyed_steps) {
+  // Lane i passes the units of the sequences that warp i surveyed. Tickets must come in rising order.
+  __device__ void start(const Batch<T>& p, const DecodePlan& plan, int worker, int surveyed_units) {
     const int columns = plan.heads * p.decode_tiles;
     interval_ = quotient(worker, columns);
     column_ = worker - interval_ * columns;
-    step_ = interval_ * plan.interval;
-    stop_ = min(step_ + plan.interval, plan.steps);
+    unit_ = interval_ * plan.interval;
+    stop_ = min(unit_ + plan.interval, plan.units);
     Cursor warps;
-    if (p.sequences >= 32) warps.advance_to(step_, [&](int) { return surveyed_steps * passes(p, plan); });
+    if (p.sequences >= 32) warps.advance_to(unit_, [&](int) { return surveyed_units * passes(p, plan); });
     cursor_ = {warps.sequence * Census<T>::run_length(p), warps.start};
   }
 
   __device__ bool next(const Batch<T>& p, const DecodePlan& plan, const Sequences<T>& sequences, Share& share) {
-    while (step_ < stop_) {
-      cursor_.advance_to(step_, [&](int i) { return p.decode_steps(sequences.read(p, i)) * passes(p, plan); });
+    const auto units_of = [&](const Sequence& s) { return plan.units_of(p.decode_steps(s) > 0, p.decode_steps(s)); };
+    while (unit_ < stop_) {
+      cursor_.advance_to(unit_, [&](int i) { return units_of(sequences.read(p, i)) * passes(p, plan); });
       const Sequence s = sequences.read(p, cursor_.sequence);
-      const int steps = p.decode_steps(s);
-      const int pass = quotient(step_ - cursor_.start, steps);
-      const int tile_start = cursor_.start + pass * steps;
-      const int start = step_ - tile_start;
-      step_ = min(tile_start + steps, stop_);
+      const int units = units_of(s);
+      const int pass = plan.heads == 1 ? quotient(unit_ - cursor_.start, units) : 0;
+      const int tile_start = cursor_.start + pass * units;
+      int start = unit_ - tile_start;
+      unit_ = min(tile_start + units, stop_);
+      int stop = unit_ - tile_start;
+      if (units <= DecodePlan::kLongestWhole) {  // it goes to the worker that has its middle
+        if (units / 2 < start || units / 2 >= stop) continue;
+        start = 0;
+        stop = units;
+      }
       const int head = p.decode_tiles == 1 ? column_ : quotient(column_, p.decode_tiles);
       const int tile = column_ - head * p.decode_tiles;
       if (tile >= p.count_tiles(s)) continue;
-      share = {p.job_of(s, pass + head, tile), start, step_ - tile_start, steps};
-      if (share.stop - start < steps) set_split(p, plan, tile_start, share);
+      share = {p.job_of(s, pass + head, tile), start, stop, units};
+      if (stop - start < units) set_split(p, plan, tile_start, share);
       return true;
     }
     return false;
@@ -83,7 +90,7 @@ class DecodeJobs {
   }
 
   int interval_ = 0, column_ = 0;
-  int step_ = 0, stop_ = 0;
+  int unit_ = 0, stop_ = 0;
   Cursor cursor_;
 };
 
@@ -181,23 +188,19 @@ class PrefillJobs {
 template <class T>
 class Scheduler {
  public:
-  __device__ Scheduler(const Batch<T>& p, JobQueue<T>& queue) : p_(p), queue_(queue) {}
+  __device__ Scheduler(const Batch<T>& p, const Plan& plan, JobQueue<T>& queue) : p_(p), plan_(plan), queue_(queue) {}
 
   // Starts from the beginning. While it `is_guess`, nothing in global memory may be written or trusted.
-  __device__ void plan(const Census<T>& census, bool is_guess) {
+  __device__ void start(const Census<T>& census, bool have_valid_bounds, bool is_guess) {
     const int lane = threadIdx.x % 32;
-    Survey own = lane < Census<T>::kWarps ? census.surveys[lane] : Survey{};
-    sequences_ = {p_.sequences < Census<T>::kThreads ? census.sequences : nullptr, !__any_sync(kAllLanes, own.has_invalid_bounds)};
-    if (!sequences_.have_valid_bounds) {
-      own = {};
-      if (lane == p_.sequences / Census<T>::run_length(p_)) own.add(p_, p_.checked({p_.sequences}, false));
-    }
-    plan_ = Plan::of(p_, own.of_all_lanes());
-    surveyed_steps_ = own.decode_steps;
+    const Survey& own = census.surveys[min(lane, Census<T>::kWarps - 1)];
+    sequences_ = {p_.sequences < Census<T>::kThreads ? census.sequences : nullptr, have_valid_bounds};
+    surveyed_units_ = lane < Census<T>::kWarps ? plan_.decodes.units_of(own.decodes, own.decode_steps) : 0;
     decodes_ = {};
     prefills_ = {};
-    prefill_job_ = -1;
     prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * Census<T>::run_length(p_));
+    prefill_job_ = -1;
+    turn_ = plan_.turn;
     state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
     if (plan_.prefill_blocks == gridDim.x) state_ |= kHasTurned | (blockIdx.x < plan_.decodes.workers ? kOwesDecodes : 0);
   }
@@ -210,17 +213,17 @@ class Scheduler {
 
   __device__ bool next(Share& share) {
     while (!decodes_.next(p_, plan_.decodes, sequences_, share)) {
-      const bool is_turn = state_ & kOwesDecodes && plan_.turn-- == 0;
+      const bool is_turn = state_ & kOwesDecodes && turn_-- == 0;
       const int ticket = is_turn ? blockIdx.x : state_ & kDrawsDecodes ? draw() : draw_prefill();
       if ((is_turn || state_ & kDrawsDecodes) && ticket < plan_.decodes.workers) {
         state_ &= ~kOwesDecodes;
-        decodes_.start(p_, plan_.decodes, ticket, surveyed_steps_);
+        decodes_.start(p_, plan_.decodes, ticket, surveyed_units_);
         continue;
       }
       const bool may_exist = !(state_ & kDrawsDecodes) && ticket < plan_.prefills.most_jobs;
       if (may_exist && prefills_.find(p_, plan_, sequences_, ticket, share)) return true;
       if (state_ & kOwesDecodes) {
-        plan_.turn = 0;
+        turn_ = 0;
         continue;
       }
       if (state_ & kHasTurned) return false;
@@ -327,13 +330,14 @@ class Scheduler {
   }
 
   const Batch<T>& p_;
+  const Plan& plan_;
   JobQueue<T>& queue_;
-  Plan plan_;
   Sequences<T> sequences_;
   DecodeJobs<T> decodes_;
   PrefillJobs<T> prefills_;
   int prefill_job_;  // the latest
-  int surveyed_steps_;
+  int turn_;
+  int surveyed_units_;
   int state_;
   int split_count_ = 0;
   int checked_ = -1;

@@ -26,7 +26,7 @@ struct Boxes {
 template <class T>
 class TmaTiles {
  public:
-  __device__ TmaTiles(const Params<T>& p, QueuedJob<T>& job)
+  __device__ TmaTiles(const JobParams<T>& p, QueuedJob<T>& job)
       : p_(p), job_(job), first_(job.first_key(0) + lane() * kChunkKeys) {
     if (is_needed(first_)) entry_.read(p, job.sequence, first_);
   }
@@ -34,7 +34,6 @@ class TmaTiles {
   // Looks up the next step's chunks.
   __device__ void advance() {
     block_ = is_needed(first_) ? entry_.block(p_, job_.sequence) : kNoBlock;
-    if (T::kPaged && is_needed(first_) && block_ == kNoBlock) job_.report_missing_block();
     first_ += T::kKeys;
     if (is_needed(first_)) entry_.read(p_, job_.sequence, first_);
   }
@@ -46,33 +45,33 @@ class TmaTiles {
     const int first = first_ - T::kKeys;
     const int row = row_in_block(p_, job_.sequence, first);
     const int head = job_.kv_head;
-    const KeyRange seen = p_.mask().keys_of_all(job_.sequence);
+    const KeyRange readable = job_.mask.readable(p_, job_);
     Mbarrier& full = pipeline.full[step % kStages];
     const auto load = [&](const CUtensorMap& map, int to_row, int from_row, int block) {  // kNoBlock gives zeros
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        tma_load<T::kReadsOnce>(to + 8 * (panel * T::kKeys + to_row), map, channel + 64 * panel, from_row, head, block, full);
+        tma_load(to + 8 * (panel * T::kKeys + to_row), map, channel + 64 * panel, from_row, head, block, full);
       }
     };
-    const bool goes_by_rows = kHasValues && block_ != kNoBlock && (first < seen.first || first + kChunkKeys - 1 > seen.last);
+    const bool is_doubtful = first < readable.first || first + kChunkKeys - 1 > readable.last;
+    const bool goes_by_rows = kHasValues && is_needed(first) && (is_doubtful || block_ == kNoBlock);
     const bool is_in_run = block_ != kNoBlock && !goes_by_rows && row >= lane() * kChunkKeys;
     const bool is_whole = boxes.has_tiles && __all_sync(kAllLanes, !has_chunk() || is_in_run);
     pipeline.await_empty(step);
-    __syncwarp();
-    if (lane() == 0) full.arrive_and_expect(kPanels * T::kKeys * 128);
-    if (is_whole) {
-      if (lane() == 0) load(boxes.tile, 0, row, block_);
-      return;
-    }
-    if (has_chunk() && !goes_by_rows) load(boxes.chunk, lane() * kChunkKeys, row, block_);
+    if (is_whole && lane() == 0) load(boxes.tile, 0, row, block_);
+    if (!is_whole && has_chunk() && !goes_by_rows) load(boxes.chunk, lane() * kChunkKeys, row, block_);
     for (unsigned chunks = kHasValues ? __ballot_sync(kAllLanes, goes_by_rows) : 0; chunks; chunks &= chunks - 1) {
       const int chunk = __ffs(chunks) - 1;
       const auto fetch = [&](int own) { return __shfl_sync(kAllLanes, own, chunk); };
       const int own_row = fetch(row) + lane();
       const int block = fetch(block_);
-      const bool is_seen = seen.contains(fetch(first) + lane());
+      const int key = fetch(first) + lane() % kChunkKeys;
+      const bool is_seen = T::kHasTokenMasks ? job_.mask.is_seen(p_, job_, key) : readable.contains(key);
+      if (is_seen && block == kNoBlock) job_.report_missing_block();
       if (lane() < kChunkKeys) load(boxes.row, chunk * kChunkKeys + lane(), own_row, is_seen ? block : kNoBlock);
     }
+    __syncwarp();
+    if (lane() == 0) full.arrive_and_expect(kPanels * T::kKeys * 128);
   }
 
  private:
@@ -80,7 +79,7 @@ class TmaTiles {
   __device__ static bool has_chunk() { return lane() < T::kKeys / kChunkKeys; }
   __device__ bool is_needed(int key) const { return has_chunk() && key <= job_.mask.keys.last; }
 
-  const Params<T>& p_;
+  const JobParams<T>& p_;
   QueuedJob<T>& job_;
   int first_;  // key of this lane's chunk in the step that `advance` turns to next
   int block_;

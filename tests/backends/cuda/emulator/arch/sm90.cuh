@@ -42,8 +42,10 @@ struct Mbarrier {
     ++phase;
   }
 
+  bool has_completed(uint32_t wanted) const { return (phase ^ wanted) % 2; }
+
   void await(uint32_t wanted) {
-    emulator::wait_until([&] { return (phase ^ wanted) % 2; });
+    emulator::wait_until([&] { return has_completed(wanted); });
     for (const PendingCopy& copy : std::exchange(copies()[this], {})) *copy.to = copy.data;
   }
 
@@ -65,8 +67,7 @@ struct TensorDescription {
   int box_rows;
 };
 
-template <bool kReadsOnce>
-void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
+inline void tma_load(void* to, const CUtensorMap& map, int x, int y, int z, int w, Mbarrier& done) {
   const auto& tensor = reinterpret_cast<const TensorDescription&>(map);
   if (shared_address(to) % 128) throw std::logic_error("the TMA needs aligned rows");
   for (int i = 0; i < 8 * tensor.box_rows; ++i) {

@@ -1,0 +1,54 @@
+// What a block's consumers find out for its scheduler, in shared memory. They have the threads and the registers for it.
+#pragma once
+
+#include "attention/persistent/plan.cuh"
+
+namespace opreg::persistent {
+
+// What the scheduler needs to the end.
+struct Orders {
+  Plan plan;
+  bool have_valid_bounds;
+};
+
+// Each warp surveys a run of consecutive sequences, and the first then plans. The padding after the last sequence
+// counts as one.
+template <class T>
+struct Census {
+  static constexpr int kWarps = T::kWarps - T::kProducerWarps;
+  static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kSurveyed = 14;  // a named barrier
+  Survey surveys[kWarps];
+  Sequence sequences[kThreads];  // if there are no more
+
+  __device__ static int run_length(const Batch<T>& p) { return (static_cast<unsigned>(p.sequences) / kThreads + 1) * 32; }
+
+  __device__ void take(const Batch<T>& p, int thread, Orders& orders) {
+    const int warp = uniform(thread / 32);
+    const int first = warp * run_length(p);
+    const int stop = min(first + run_length(p), p.sequences + 1);
+    Survey own{};
+    for (int i = first; i < stop; i += 32) {
+      const Sequence s = read_sequence<true>(p, i + thread % 32);
+      sequences[thread] = s;
+      own.add(p, p.checked(s, true));
+    }
+    if (first < stop) own = own.of_all_lanes();
+    if (thread % 32 == 0) surveys[warp] = own;
+    barrier_sync<kThreads>(kSurveyed);
+    if (warp > 0) return;
+    if (p.sequences >= 32) own = (thread < kWarps ? surveys[thread] : Survey{}).of_all_lanes();
+    const bool have_valid_bounds = !own.has_invalid_bounds;
+    if (!have_valid_bounds) {
+      __syncwarp();
+      own = {};
+      own.add(p, p.checked({p.sequences}, false));
+      if (thread < kWarps) surveys[thread] = thread == p.sequences / run_length(p) ? own : Survey{};
+    }
+    const Plan plan = Plan::of(p, own);
+    // After a store to an address that it knows, ptxas 13.0 keeps the wgmmas' descriptors out of uniform registers.
+    if (thread == 0) (&orders)[fresh_thread_index() % 32] = {plan, have_valid_bounds};
+  }
+};
+
+}  // namespace opreg::persistent
