@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import attention, attention_peers, drawn, measure, report, rows, sample, steps
+from benchmarks import attention, attention_peers, decoder, drawn, measure, report, rows, sample, steps
 from benchmarks.steps import Dense, Lengths, Step
-from opreg import registry
+from opreg import ParityError, registry
 from opreg.core.call import map_tensors
 from opreg.runtime.state import state
 
@@ -168,3 +168,13 @@ def test_the_summary_has_the_geometric_mean_and_the_worst_ratio():
     ]
     expected = "opreg, all: 2 of 3 rows have a ratio; geometric mean 0.50, worst 2.00 (b)"
     assert report.summary(results, "opreg") == expected
+
+
+def test_a_decoder_layer_is_checked_and_then_timed_less_its_products(monkeypatch):
+    readings = iter([7, 5] * decoder.ROUNDS)
+    monkeypatch.setattr(decoder, "device_time", lambda calls, device: SimpleNamespace(median=next(readings)))
+    layer = decoder.Layer(3, 40, rows.Model(4, 2, 32, max_position=64), hidden=64, wide=96)
+    assert decoder.times(layer, {"opreg": decoder.OURS}) == {"opreg": 2, "products": 5}
+    without_rope = decoder.OURS | {"rope_kv_write": lambda op, a: lambda: None}
+    with pytest.raises(ParityError):
+        decoder.times(layer, {"wrong": without_rope})

@@ -33,8 +33,8 @@ class Model:
     def dtypes(self, named: Sequence[str] | None) -> list[torch.dtype]:
         return list(dict.fromkeys(map(shared.dtype_of, shared.lowered(named) or [self.dtype])))
 
-    def at(self, tokens: int) -> list[Workload]:
-        return [replace(layer, tokens=tokens) for layer in self.layers]
+    def at(self, tokens: int, queries: int = 1) -> list[Workload]:
+        return [replace(layer, tokens=tokens, queries=queries) for layer in self.layers]
 
 
 class _Layer(BaseModel):

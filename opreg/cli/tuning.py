@@ -23,6 +23,9 @@ from opreg.runtime.state import state
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 
+# Sequences, and the queries of each. Draft tokens and short prompts have attention kernels of their own.
+DRAFTS = ((64, 4), (64, 16))
+
 Tokens = Annotated[
     str, typer.Option(help="Token counts, with commas between. Up to 256 are decodes; more, one prompt.")
 ]
@@ -39,7 +42,7 @@ def warmup(
     as_json: shared.Json = False,
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""
-    steps = _steps(model, shared.device_of(device), dtype, op, tokens)
+    steps = _steps(model, shared.device_of(device), dtype, op, tokens, DRAFTS)
     reports = machine.side_by_side(_warm, steps)
     ready = dict.fromkeys(
         (why.op, why.device, why.dtype, str(why.backend))
@@ -134,13 +137,19 @@ def _warm(step: Step) -> Report:
 
 
 def _steps(
-    model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
+    model: Model,
+    device: torch.device,
+    dtypes: list[str] | None,
+    ops: list[str] | None,
+    tokens: str,
+    further: Sequence[tuple[int, int]] = (),
 ) -> list[Step]:
+    sizes = [(count, 1) for count in sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))]
     return [
-        Step(spec, device, dtype, model.at(count))
+        Step(spec, device, dtype, model.at(*size))
         for spec in shared.specs_of(ops)
         for dtype in model.dtypes(dtypes)
-        for count in sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))
+        for size in (*sizes, *further)
     ]
 
 

@@ -30,3 +30,4 @@ class Workload:
     intermediate_size: int = 14336
     activation: str = "silu"
     latent_size: int | None = None  # of MLA's cache, beside a key of `rotary_dim`
+    queries: int = 1  # of each decoded sequence; more with draft tokens

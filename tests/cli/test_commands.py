@@ -7,6 +7,7 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from opreg import registry
+from opreg.kit import Extent
 from opreg.runtime.state import state
 from opreg.tuning.timing import Timing
 from opreg.tuning.tuner import beats
@@ -105,6 +106,22 @@ def test_warmup_builds_a_layers_default_call_too(opreg_command):
     with registry.use(prefer=["mine"]):
         assert not opreg_command("warmup", "--op", "rope", "--tokens", 1, *SMALL).status
     assert prepared == {False, True}
+
+
+def test_warmup_covers_decodes_draft_tokens_and_a_prompt(opreg_command):
+    longest = set()
+
+    @registry.implement(
+        "paged_attention", backend="mine", prepare=lambda call: longest.add(Extent.of(call).longest_query)
+    )
+    def attend(plan, query, key_cache, value_cache, batch, *, causal=True):
+        return query.clone()
+
+    with registry.use(prefer=["mine"]):
+        assert not opreg_command(
+            "warmup", "--op", "paged_attention", "--tokens", "2,300", "--context", 20, *SMALL
+        ).status
+    assert len(longest) == 4 and {1, 300} < longest
 
 
 def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(opreg_command, planted):

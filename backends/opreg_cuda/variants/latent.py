@@ -17,7 +17,8 @@ def declines(call: Call) -> str | None:
     extent = Extent.of(call)
     rotary = extent.head_size - extent.value_size
     if extent.value_size not in VALUE_SIZES or not 0 < rotary <= MOST_ROTARY_CHANNELS:
-        return f"takes values of {' or '.join(map(str, VALUE_SIZES))} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
+        sizes = " or ".join(map(str, VALUE_SIZES))
+        return f"takes values of {sizes} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
     return hopper.declines_persistent(call, extent) or jobs.declines(call, largest_head=extent.head_size)
 
 

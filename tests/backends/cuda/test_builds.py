@@ -43,9 +43,10 @@ ATTENTION_BUILDS = {
         1,
         {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 99},
     ),
-    "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2}),
+    "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2, "block_size": 1}),
     "hopper": (hopper, "h100", bfloat16, 200, {}),
     "hopper, dense": (hopper, "h100", float16, 200, {"keys": 300, "sizes": (256, 256)}),
+    "hopper, one tile": (hopper, "h100", bfloat16, 9, {"cache_dtype": float8_e4m3fn}),
     "hopper, masked": (hopper, "h100", float16, 200, {"sizes": (72, 136), "soft_cap": 30, "key_range": RANGES}),
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
@@ -155,6 +156,7 @@ def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, instructi
     is_tight = build[-1]["value_size"] >= 256 and any("HGMMA" in opcodes for opcodes in kernels)
     assert loops
     assert sum(map(spills, loops)) <= (SPILLS_AT_256 if is_tight else 0)
+    assert all(loop.count("R2UR") <= 40 for loop in loops), "the wgmmas' descriptors have left the uniform registers"
     # Short of registers, ptxas waits for each wgmma before it issues the next, and only mentions it.
     assert all(opcodes.count("WARPGROUP") <= max(opcodes.count("HGMMA"), 12) for opcodes in kernels)
 

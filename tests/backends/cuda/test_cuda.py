@@ -82,10 +82,22 @@ def test_a_decode_is_right_whether_or_not_each_sequence_has_ranges_of_its_own(se
 
 
 @pytest.mark.gpu
-def test_indices_read_before_the_kernel_ahead_has_ended_are_not_trusted():
+@pytest.mark.parametrize("block_size", [1, 16])
+@pytest.mark.parametrize("lengths", [[600], [7000], [40000], [3, 30000, 0, 9000], [20000] + [50] * 40])
+def test_a_decode_on_one_kv_head_combines_its_many_splits_in_groups(lengths, block_size):
+    options = {"heads": (7, 1), "block_size": block_size, "return_lse": True}
+    arguments = paged_attention.call(Inputs("cuda", torch.bfloat16), lengths, **options)
+    assert registry.get("paged_attention", backend="cuda", variant="decode").check(**arguments) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["decode", "hopper", "general"])
+def test_indices_read_before_the_kernel_ahead_has_ended_are_not_trusted(variant):
     """In a graph on Hopper, all later kernels start during the slow prefill, before a write changes their indices."""
-    inputs = Inputs("cuda", torch.float16)
-    slow = dense.call(inputs, 128, 2048, (1, 1))
+    if variant == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    inputs, attend = Inputs("cuda", torch.float16), registry.get("paged_attention", backend="cuda", variant=variant)
+    slow = dense.call(inputs, 128, 2048, (1, 1), batch_invariant=True)
     old, new = (torch.stack([torch.randperm(64)[:8] + 1 for _ in range(3)]).cuda() for _ in range(2))
     positions, slots, lengths = indices = old.clone()
     preamble_call = rope_kv_write.call(inputs, 8) | {"positions": positions, "slot_mapping": slots}
@@ -100,7 +112,7 @@ def test_indices_read_before_the_kernel_ahead_has_ended_are_not_trusted():
         registry.get("attention")(**slow)
         registry.get("kv_cache_write")(as_row, as_row, as_cache, spare, first_slot)
         registry.get("rope_kv_write")(**preamble_call)
-        return registry.get("paged_attention")(preamble_call["query"], *caches, batch)
+        return attend(preamble_call["query"], *caches, batch)
 
     indices.copy_(new)
     expected = step()

@@ -85,13 +85,13 @@ __device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) 
 __device__ inline void cp_async_once_or_zero(void* to, const void* from, bool reads) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0), "l"(policy)
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+               "l"(from), "r"(reads ? 16 : 0), "l"(policy)
                : "memory");
 }
 
-// By a whole warp, of an address in shared memory. Where ptxas 13.0 keeps a part of it in a uniform register, it encodes
-// a cp.async with a cache policy as an illegal instruction. It cannot see through a shuffle.
+// By a whole warp, of an address in shared memory. Where ptxas 13.0 keeps a part of it in a uniform register, it
+// encodes a cp.async with a cache policy as an illegal instruction. It cannot see through a shuffle.
 template <class T>
 __device__ T* in_one_register(T* address, unsigned lane) {
   return static_cast<T*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(address), lane)));
@@ -112,7 +112,8 @@ __device__ void ldmatrix(uint32_t (&to)[4], const void* row) {
 #define OPREG_LDMATRIX(transposed)                                                              \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                             \
-               : "r"(shared_address(row)) : "memory")
+               : "r"(shared_address(row))                                                       \
+               : "memory")
   if constexpr (kTransposed) OPREG_LDMATRIX(".trans");
   if constexpr (!kTransposed) OPREG_LDMATRIX("");
 #undef OPREG_LDMATRIX
@@ -128,8 +129,11 @@ __device__ void barrier_sync(int id) {
 template <int kThreads>
 __device__ bool barrier_all(int id, bool vote) {
   int result;
-  asm volatile("{ .reg .pred vote; setp.ne.b32 vote, %3, 0; bar.red.and.pred vote, %1, %2, vote; selp.b32 %0, 1, 0, vote; }"
-               : "=r"(result) : "r"(id), "n"(kThreads), "r"(int{vote}) : "memory");
+  asm volatile(
+      "{ .reg .pred vote; setp.ne.b32 vote, %3, 0; bar.red.and.pred vote, %1, %2, vote; selp.b32 %0, 1, 0, vote; }"
+      : "=r"(result)
+      : "r"(id), "n"(kThreads), "r"(int{vote})
+      : "memory");
   return result;
 }
 

@@ -21,8 +21,11 @@ struct Mbarrier {
   }
   // Without a branch, which would end a run of wgmmas.
   __device__ void arrive_if(bool arrives) {
-    asm volatile("{ .reg .pred arrives; setp.ne.b32 arrives, %1, 0; @arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                 ::"r"(shared_address(this)), "r"(int{arrives}) : "memory");
+    asm volatile(
+        "{ .reg .pred arrives; setp.ne.b32 arrives, %1, 0; @arrives mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(this)),
+        "r"(int{arrives})
+        : "memory");
   }
   __device__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -47,8 +50,11 @@ struct Mbarrier {
   }
   __device__ bool has_completed(uint32_t phase) {
     int is_done;
-    asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
-                 : "=r"(is_done) : "r"(shared_address(this)), "r"(phase % 2) : "memory");
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+        : "=r"(is_done)
+        : "r"(shared_address(this)), "r"(phase % 2)
+        : "memory");
     return is_done;
   }
 };
@@ -56,7 +62,8 @@ struct Mbarrier {
 // The inverse of `ldmatrix`.
 __device__ inline void stmatrix(void* row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
 }
 
 // Copies the box of `map` that starts at (x, y, z, w), x being innermost. What lies outside the tensor arrives as 0.

@@ -53,7 +53,8 @@ class SplitCombiner {
     for (unsigned quad = first_ + thread_; quad < stop_; quad += kAtOnce * kCombiningThreads) {
       Partial parts[kAtOnce][kLoads / kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kLoads; ++i) parts[i % kAtOnce][i / kAtOnce] = read(quad + i % kAtOnce * kCombiningThreads, i / kAtOnce);
+      for (int i = 0; i < kLoads; ++i)
+        parts[i % kAtOnce][i / kAtOnce] = read(quad + i % kAtOnce * kCombiningThreads, i / kAtOnce);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         Partial sum;

@@ -61,15 +61,15 @@ class JobMask {
     const auto keys_of = [&](int r) { return range_of(p, job, token_of(r)).within(keys); };
     TileSoftmax<T, T::kKeys>::mask(keys_of, first_key, scores);
     if constexpr (T::kHasTokenMasks) {
-    if (first_key + T::kKeys <= first_in_tree(p, job)) return;
+      if (first_key + T::kKeys <= first_in_tree(p, job)) return;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const uint32_t hidden = hidden_by_tree(p, job, token_of(r), first_key);
+      for (int r = 0; r < 2; ++r) {
+        const uint32_t hidden = hidden_by_tree(p, job, token_of(r), first_key);
 #pragma unroll
-      for (int i = 0; i < T::kKeys / 4; ++i) {
-        if (hidden >> i & 1) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+        for (int i = 0; i < T::kKeys / 4; ++i) {
+          if (hidden >> i & 1) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+        }
       }
-    }
     }
   }
 
@@ -131,7 +131,7 @@ class JobMask {
     return hidden;
   }
 
-  KeyRange unmasked_;   // every row sees all of these
+  KeyRange unmasked_;     // every row sees all of these
   KeyRange surely_seen_;  // with token masks: some row sees each of these
 };
 

@@ -14,7 +14,7 @@ template <class T>
 struct Params : Attention<T> {
   Divisor by_group;
   Divisor by_block_size;
-  char* workspace;     // not cleared
+  char* workspace;  // not cleared
 
   explicit Params(const Arguments& arguments)
       : Attention<T>(arguments),

@@ -63,11 +63,11 @@ __device__ Sequence read_sequence(const Params<T>& p, int i) {
   Sequence s{i, 0, is_real ? p.queries : 0, 0, is_real ? p.keys : 0, true, false};
   if (i > p.sequences) return s;
   PendingIndex length, q_ends[2], k_ends[2];
-  const auto request = [&](const Indices& bounds, PendingIndex (&ends)[2]) {
+  const auto request = [&](const Indices& bounds, PendingIndex(&ends)[2]) {
     ends[0].read<kHint>(bounds, i * bounds.inner_stride);
     ends[1].read<kHint>(bounds, (i + is_real) * bounds.inner_stride);
   };
-  const auto take = [&](const PendingIndex (&ends)[2], int rows, int& first, int& count) {
+  const auto take = [&](const PendingIndex(&ends)[2], int rows, int& first, int& count) {
     const int stop = is_real ? ends[1].value() : rows;
     first = ends[0].value();
     const bool rises = first >= 0 && first <= stop && stop <= rows && (i > 0 || first == 0);

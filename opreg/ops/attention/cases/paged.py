@@ -241,10 +241,11 @@ PAGED_ATTENTION = (
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
     is_decode = model.tokens <= LARGEST_DECODE
+    q_lens = [model.queries] * model.tokens if is_decode else [model.tokens]
     arguments = call(
         inputs,
-        [model.context] * model.tokens if is_decode else [max(model.tokens, model.context)],
-        None if is_decode else [model.tokens],
+        [max(queries, model.context) for queries in q_lens],
+        None if max(q_lens) == 1 else q_lens,
         (model.query_heads, model.kv_heads),
         (model.head_size, model.head_size),
         block_size=model.block_size,

@@ -90,7 +90,9 @@ struct Combiner {
     const bool ends_tile = state.unfinished.ends_tile;
     const int adjacent = state.unfinished.has_many_splits ? earlier % kGroupSplits : earlier;
     const int senders = adjacent + (ends_tile ? (earlier - adjacent) / kGroupSplits : 0);
-    const auto sender = [&](int i) -> auto& { return mailbox(worker - (1 + i + max(i - adjacent, 0) * (kGroupSplits - 1)) * grid.columns); };
+    const auto sender = [&](int i) -> auto& {
+      return mailbox(worker - (1 + i + max(i - adjacent, 0) * (kGroupSplits - 1)) * grid.columns);
+    };
     for (int i = thread; i < senders; i += kThreads) {
       Signal& sent = sender(i).sent;
       sent.await();

@@ -44,13 +44,15 @@ struct ValueFragments {
   __device__ void load(const Params<T>& p, const Chunk<T>& chunk, bool reads) {
     const typename T::Stored* rows[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows[i] = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
+    for (int i = 0; i < 4; ++i)
+      rows[i] = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
     if (!reads) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int j = 0; j < kParts; ++j) {
-        vectors[i][j] = load_streaming(rows[i] + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
+        vectors[i][j] =
+            load_streaming(rows[i] + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
       }
     }
   }

@@ -154,7 +154,8 @@ class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int at = 0; at < T::kKeyChannels; at += 16) {
-      wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(at), keys + T::KeyTile::column_offset(at), at > 0);
+      wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(at),
+                                 keys + T::KeyTile::column_offset(at), at > 0);
     }
     wgmma_commit();
   }
@@ -165,7 +166,8 @@ class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int key = 0; key < T::kKeys; key += 16) {
-      wgmma_rs<Operand, kNMajor>(accumulator, weights + key / 4, values + T::ValueTile::row_offset(key), adds || key > 0);
+      wgmma_rs<Operand, kNMajor>(accumulator, weights + key / 4, values + T::ValueTile::row_offset(key),
+                                 adds || key > 0);
     }
     wgmma_commit();
   }
@@ -173,7 +175,8 @@ class Consumer {
   __device__ void store(const Job& job, const Softmax& softmax, const Accumulator& accumulator) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const RowSums<T, T::kValueChannels / 2> row{accumulator, r, 0, softmax.row_max[r], sum_over<4>(softmax.row_sum[r])};
+      const RowSums<T, T::kValueChannels / 2> row{accumulator, r, 0, softmax.row_max[r],
+                                                  sum_over<4>(softmax.row_sum[r])};
       row.store(p_, job, first_row_of_warp() + fresh_thread_index() % 32 / 4 + 8 * r);
     }
   }

@@ -24,7 +24,7 @@ class CopyLoader {
 
   __device__ void run(int warp) {
     uint32_t unit = warp;
-    uint32_t oldest = warp;  // of the units that are staged
+    uint32_t oldest = warp;   // of the units that are staged
     uint32_t first_step = 0;  // of job n
     for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) {
       QueuedJob<T>& job = shared_.jobs[n];
@@ -36,7 +36,8 @@ class CopyLoader {
       keys.look_ahead(p_, job, key_of(unit));
 #pragma unroll 1
       for (; unit / kStepUnits < first_step + steps; unit += kLoaderWarps) {
-        shared_.jobs.note_progress(n, unit / kStepUnits - first_step, steps, (unit % kStepUnits | threadIdx.x % 32) == 0);
+        shared_.jobs.note_progress(n, unit / kStepUnits - first_step, steps,
+                                   (unit % kStepUnits | threadIdx.x % 32) == 0);
         const int key = key_of(unit);
         if (is_of_values(unit)) {
           const Stored* row = keys.find(p_, p_.value, job, key);
@@ -54,7 +55,8 @@ class CopyLoader {
       first_step += steps;
       if constexpr (T::kQuantised) {
 #pragma unroll 1
-        while (oldest != unit && !(shared_.jobs.is_published(n + 1) && shared_.jobs.await_rows(n + 1) > 0)) widen<0>(oldest);
+        while (oldest != unit && !(shared_.jobs.is_published(n + 1) && shared_.jobs.await_rows(n + 1) > 0))
+          widen<0>(oldest);
       }
     }
     cp_async_commit();
@@ -98,7 +100,8 @@ class CopyLoader {
     cp_async_wait<kLater>();
     pipeline.await_empty(unit / kStepUnits);
     if constexpr (std::is_same_v<typename T::KeyCopier, typename T::ValueCopier>) {
-      T::KeyCopier::widen(staging_of(unit), is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));
+      T::KeyCopier::widen(staging_of(unit),
+                          is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));
     } else if (is_of_values(unit)) {
       T::ValueCopier::widen(staging_of(unit), place_of(unit, shared_.values));
     } else {

@@ -14,7 +14,8 @@ struct Staging {};
 
 template <class T>
 struct Staging<T, true> {
-  static constexpr int kPieces = std::max(sizeof(typename T::KeyCopier::Staged), sizeof(typename T::ValueCopier::Staged)) / 16;
+  static constexpr int kPieces =
+      std::max(sizeof(typename T::KeyCopier::Staged), sizeof(typename T::ValueCopier::Staged)) / 16;
   uint4 units[(T::kProducerWarps - 1) * T::kStagedUnits][kPieces];
 };
 

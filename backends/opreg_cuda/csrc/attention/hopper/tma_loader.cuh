@@ -8,8 +8,8 @@
 namespace opreg::hopper {
 
 template <bool kValues, class T, class Tile>
-__device__ void load_with_tma(const Batch<T>& p, const Boxes<T>& boxes, JobQueue<T>& jobs, Pipeline<T::kStages>& pipeline,
-                              Tile* stages) {
+__device__ void load_with_tma(const Batch<T>& p, const Boxes<T>& boxes, JobQueue<T>& jobs,
+                              Pipeline<T::kStages>& pipeline, Tile* stages) {
   uint32_t step = 0;  // through all of the block's jobs
   for (uint32_t n = 0; jobs.await_rows(n) > 0; ++n) {
     TmaTiles<T> tiles(p, jobs[n]);

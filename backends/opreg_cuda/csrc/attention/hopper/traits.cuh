@@ -1,5 +1,5 @@
-// The tiles of Hopper's kernel. A block has one or two producer warpgroups and two consumer warpgroups. hopper.py chooses
-// the sizes.
+// The tiles of Hopper's kernel. A block has one or two producer warpgroups and two consumer warpgroups. hopper.py
+// chooses the sizes.
 #pragma once
 
 #include "arch/wgmma.cuh"
@@ -24,16 +24,17 @@ constexpr int wgmma_columns(int least) {
   return 256;
 }
 
-template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
+template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_,
+          bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kProducerWarps = kLoaders + 1;  // and the scheduler
   static constexpr int kWarps = kProducerWarps + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
-  static constexpr int kStages = kStages_;  // steps whose keys and values are in shared memory
+  static constexpr int kStages = kStages_;            // steps whose keys and values are in shared memory
   static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
-  static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
+  static constexpr bool kReadsOnce = kReadsOnce_;     // no two tiles share keys, so L2 need not keep them
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kQueuedJobs = 16;
@@ -49,7 +50,8 @@ struct Traits : Base {
   using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize, kReadsOnce, 4>;
 
   static constexpr int kProducerRegisters = kProducerWarps > 4 ? 48 : Base::kValueSize > 128 ? 40 : 56;
-  static constexpr int kConsumerRegisters = kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
+  static constexpr int kConsumerRegisters =
+      kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
 
   static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);
   static_assert(!kUsesTma || !Base::kQuantised);

@@ -28,7 +28,8 @@ class Adder {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         const float2 row = shared_.max_and_sum[n % 2][own_row() + 8 * r];
-        RowSums<T, kChannels / 2>{accumulator, r, first_channel_, row.x, row.y}.store(p_, shared_.jobs[n], own_row() + 8 * r);
+        RowSums<T, kChannels / 2>{accumulator, r, first_channel_, row.x, row.y}.store(p_, shared_.jobs[n],
+                                                                                      own_row() + 8 * r);
       }
     }
   }
@@ -46,12 +47,15 @@ class Adder {
       for (int j = 0; j < kChannels / 2; ++j) accumulator[j] *= rescale[j / 2 % 2];
     }
     const uint64_t weights = shared_.back(tile_).descriptor() + T::Back::column_offset(T::kWeightsAt);
-    const auto part = [&](int i) -> auto& { return *reinterpret_cast<float (*)[kFrontChannels / 2]>(accumulator + i * kFrontChannels / 2); };
+    const auto part = [&](int i) -> auto& {
+      return *reinterpret_cast<float (*)[kFrontChannels / 2]>(accumulator + i * kFrontChannels / 2);
+    };
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
       const int channel = first_channel_ + i * kFrontChannels;
-      const uint64_t in_back = shared_.back(values_tile).descriptor() + (channel - kFrontChannels) / 64 * T::Back::column_offset(64);
+      const uint64_t in_back =
+          shared_.back(values_tile).descriptor() + (channel - kFrontChannels) / 64 * T::Back::column_offset(64);
       const uint64_t values = i == 0 && channel == 0 ? shared_.front(values_tile).descriptor() : in_back;
 #pragma unroll
       for (int key = 0; key < T::kKeys; key += 16) {

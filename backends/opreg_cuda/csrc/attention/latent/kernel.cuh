@@ -1,9 +1,9 @@
 // DeepSeek's latent attention (MLA) on Hopper: a row of the cache is a key, and its first channels are the value too.
 //
 // A tile of 64 rows has an accumulator that fills the registers of two warpgroups, and queries that would take a third
-// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps most
-// of the queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of the values.
-// While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
+// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps
+// most of the queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of
+// the values. While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
 #pragma once
 
 #include "arch/launch.cuh"
@@ -14,7 +14,8 @@
 namespace opreg::latent {
 
 template <class T>
-__global__ void __launch_bounds__(32 * T::kWarps, 1) attend(const __grid_constant__ LatentBatch<T> p, const __grid_constant__ TensorMaps<T> maps) {
+__global__ void __launch_bounds__(32 * T::kWarps, 1)
+    attend(const __grid_constant__ LatentBatch<T> p, const __grid_constant__ TensorMaps<T> maps) {
   Shared<T>& shared = dynamic_shared<Shared<T>>();
   admit_next_kernel();
   if (threadIdx.x == 0) shared.init();

@@ -46,7 +46,8 @@ class Loader {
 #pragma unroll 1
       for (int is_value = 0; is_value <= p_.has_own_values; ++is_value, half_ += 2) {
         const Boxes<T>& boxes = is_value ? maps.values : maps.keys;
-        tiles.template request<true, ceil_div(Slice::kChannels, 64)>(boxes, Slice::kFirstChannel, place(), pipeline_, half_ / 2);
+        tiles.template request<true, ceil_div(Slice::kChannels, 64)>(boxes, Slice::kFirstChannel, place(), pipeline_,
+                                                                     half_ / 2);
       }
     }
   }
@@ -82,7 +83,9 @@ class Loader {
     return row ? row + Slice::kFirstChannel : nullptr;
   }
 
-  __device__ uint4* place() const { return tiles_[half_ / 2 % kStages].vectors[Slice::kFirstPanel][half_ % 2 * kGatheredRows]; }
+  __device__ uint4* place() const {
+    return tiles_[half_ / 2 % kStages].vectors[Slice::kFirstPanel][half_ % 2 * kGatheredRows];
+  }
 
   __device__ uint4* await_place() const {
     pipeline_.await_empty(half_ / 2);
@@ -157,7 +160,9 @@ __device__ void load(const LatentBatch<T>& p, const TensorMaps<T>& maps, Shared<
   if (warp == 0) Loader<T, Upper, Back, T::kStages>(p, shared, shared.back_pipeline, shared.backs).run(maps);
   if (warp == 1) Loader<T, Lower, Back, T::kStages>(p, shared, shared.back_pipeline, shared.backs).run(maps);
   if (warp == 2) {
-    Loader<T, Slice<0, kFrontChannels>, typename T::Front, kFrontStages>(p, shared, shared.front_pipeline, shared.fronts).run(maps);
+    Loader<T, Slice<0, kFrontChannels>, typename T::Front, kFrontStages>(p, shared, shared.front_pipeline,
+                                                                         shared.fronts)
+        .run(maps);
   }
 }
 

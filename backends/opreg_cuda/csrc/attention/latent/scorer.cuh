@@ -69,7 +69,8 @@ class Scorer {
   __device__ void take_queries(const Job& job) {
     constexpr bool kNarrows = !std::is_same_v<typename T::Element, Operand>;
     const auto read = [&](int f, uint32_t (&words)[4]) {
-      ldmatrix(words, f < kInFront ? fragment_row(shared_.front(tile_), f) : fragment_row(shared_.back(tile_), f - kInFront));
+      ldmatrix(words,
+               f < kInFront ? fragment_row(shared_.front(tile_), f) : fragment_row(shared_.back(tile_), f - kInFront));
     };
     await_tile();
     RowExponent exponents[2];
@@ -116,7 +117,8 @@ class Scorer {
       if (f < kHeld) {
         wgmma_rs<Operand, kKMajor>(scores, queries_[f], keys, true);
       } else {
-        wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(16 * (f - kHeld)), keys, f < kFragments - 1);
+        wgmma_ss<Operand, kKMajor>(scores, queries + T::QueryTile::column_offset(16 * (f - kHeld)), keys,
+                                   f < kFragments - 1);
       }
     }
     wgmma_commit();

@@ -24,15 +24,15 @@ template <class Base, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
 struct Traits : Base {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
-  static constexpr bool kUsesTma = kUsesTma_;  // or else cp.async
+  static constexpr bool kUsesTma = kUsesTma_;      // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kProducerWarps = 4;
   static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
   static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging
-  static constexpr int kStagedHalves = 3;  // of float8 tiles
-  static constexpr int kQueuedJobs = 8;  // each takes at least two tiles of the ring
+  static constexpr int kStagedHalves = 3;                   // of float8 tiles
+  static constexpr int kQueuedJobs = 8;                     // each takes at least two tiles of the ring
 
   using Operand = OperandOf<Base>;
   static constexpr int kChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
@@ -88,7 +88,7 @@ struct Shared {
   JobQueue<T> jobs;
   Orders orders;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
-  float2 max_and_sum[2][T::kRows];  // of even and odd jobs; three stages never span three jobs' ends
+  float2 max_and_sum[2][T::kRows];       // of even and odd jobs; three stages never span three jobs' ends
 
   // By one thread. With the TMA each loader warp arrives once, and else each of its threads for each half of a tile.
   __device__ void init() {

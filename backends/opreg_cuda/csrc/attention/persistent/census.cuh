@@ -1,4 +1,5 @@
-// What a block's consumers find out for its scheduler, in shared memory. They have the threads and the registers for it.
+// What a block's consumers find out for its scheduler, in shared memory. They have the threads and the registers for
+// it.
 #pragma once
 
 #include "attention/persistent/plan.cuh"
@@ -21,7 +22,9 @@ struct Census {
   Survey surveys[kWarps];
   Sequence sequences[kThreads];  // if there are no more
 
-  __device__ static int run_length(const Batch<T>& p) { return (static_cast<unsigned>(p.sequences) / kThreads + 1) * 32; }
+  __device__ static int run_length(const Batch<T>& p) {
+    return (static_cast<unsigned>(p.sequences) / kThreads + 1) * 32;
+  }
 
   __device__ void take(const Batch<T>& p, int thread, Orders& orders) {
     const int warp = uniform(thread / 32);

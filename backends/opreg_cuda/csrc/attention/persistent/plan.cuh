@@ -17,11 +17,11 @@ constexpr int kPartialsPerBlock = 4;  // in the workspace
 
 // Costs, in steps of a full tile.
 constexpr float kPerJob = .5;
-constexpr float kPerSplitJob = .7;     // besides, for writing its partial result
-constexpr float kPerFinisher = 1;      // when it has anything to combine
-constexpr float kPerPartial = .013;    // that it reads
-constexpr float kShortestSplit = 3;    // beyond a block's share, where tiles are unequal
-constexpr int kShortJob = 3;  // it takes no longer than to draw and look up the next
+constexpr float kPerSplitJob = .7;   // besides, for writing its partial result
+constexpr float kPerFinisher = 1;    // when it has anything to combine
+constexpr float kPerPartial = .013;  // that it reads
+constexpr float kShortestSplit = 3;  // beyond a block's share, where tiles are unequal
+constexpr int kShortJob = 3;         // it takes no longer than to draw and look up the next
 
 // Of numbers that are not negative. Small ones are exact in float32, which is quicker.
 __device__ inline int quotient(unsigned a, unsigned b) {
@@ -90,12 +90,12 @@ struct Batch : JobParams<T> {
 // The work of some sequences.
 struct Survey {
   int decodes;
-  int decode_steps;     // of one tile of each
+  int decode_steps;  // of one tile of each
   int longest_decode;
-  int decode_rows;      // the most
-  int tiles;            // the rest is of the prefills
-  int longest;          // steps of any tile
-  float steps;          // of all tiles
+  int decode_rows;       // the most
+  int tiles;             // the rest is of the prefills
+  int longest;           // steps of any tile
+  float steps;           // of all tiles
   float bounding_steps;  // if all tiles were as long as their sequence's longest
   bool has_invalid_bounds;
 
@@ -117,14 +117,10 @@ struct Survey {
 
   __device__ Survey of_all_lanes() const {
     const bool has_tiles = __any_sync(kAllLanes, tiles > 0);
-    return {__reduce_add_sync(kAllLanes, decodes),
-            __reduce_add_sync(kAllLanes, decode_steps),
-            __reduce_max_sync(kAllLanes, longest_decode),
-            __reduce_max_sync(kAllLanes, decode_rows),
-            __reduce_add_sync(kAllLanes, tiles),
-            __reduce_max_sync(kAllLanes, longest),
-            has_tiles ? sum_over<32>(steps) : 0,
-            has_tiles ? sum_over<32>(bounding_steps) : 0,
+    return {__reduce_add_sync(kAllLanes, decodes),         __reduce_add_sync(kAllLanes, decode_steps),
+            __reduce_max_sync(kAllLanes, longest_decode),  __reduce_max_sync(kAllLanes, decode_rows),
+            __reduce_add_sync(kAllLanes, tiles),           __reduce_max_sync(kAllLanes, longest),
+            has_tiles ? sum_over<32>(steps) : 0,           has_tiles ? sum_over<32>(bounding_steps) : 0,
             __any_sync(kAllLanes, has_invalid_bounds) != 0};
   }
 };
@@ -156,7 +152,8 @@ struct DecodePlan {
     const int passes = has_all_heads ? 1 : p.key.count;
     const int intervals = has_all_heads ? full_intervals : max(quotient(most_workers, columns), 1);
     const int partial_cost = all.decode_rows <= T::kRows / 2 ? 1 : 2;  // steps
-    const int with_splits = max(quotient_up((all.decode_steps + all.decodes * kPerTile) * passes, intervals), partial_cost);
+    const int with_splits =
+        max(quotient_up((all.decode_steps + all.decodes * kPerTile) * passes, intervals), partial_cost);
     const int without = quotient_up(all.decodes * passes, intervals);
     DecodePlan plan{0, has_all_heads ? p.key.count : 1};
     plan.counts_tiles = int64_t{without} * (all.longest_decode + kPerTile) <= with_splits + 2 * partial_cost;
@@ -178,7 +175,8 @@ struct PrefillPlan {
 
   // By a whole warp. `capacity` is for partial results.
   __device__ static PrefillPlan of(const Survey& all, int blocks, int capacity) {
-    if (all.longest <= kShortJob && all.tiles >= 8 * blocks) return {all.tiles, all.tiles, 1, all.tiles, 1 + (all.tiles >= 24 * blocks)};
+    if (all.longest <= kShortJob && all.tiles >= 8 * blocks)
+      return {all.tiles, all.tiles, 1, all.tiles, 1 + (all.tiles >= 24 * blocks)};
     if (all.tiles == 0 || capacity == 0) return {all.tiles, all.tiles, 1, all.tiles};
     const bool are_alike = all.steps >= .75f * all.tiles * all.longest;
     return are_alike ? of_equal_tiles(all, blocks, capacity) : of_unequal_tiles(all, blocks, capacity);
@@ -227,7 +225,9 @@ struct Plan {
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
     // Where prefills dominate and have a tile for each block, equal shares are safer than the estimate of the costs.
     const bool takes_turns = all.tiles >= blocks && 2 * share >= blocks;
-    const int prefill_blocks = all.tiles == 0 ? 0 : all.decodes == 0 || takes_turns ? blocks : max(min(share, blocks - 1), 1);
+    const int prefill_blocks = all.tiles == 0                    ? 0
+                               : all.decodes == 0 || takes_turns ? blocks
+                                                                 : max(min(share, blocks - 1), 1);
     const int jobs_each = __fdividef(all.tiles, blocks) + .5f;
     const int turn = __fdividef(blockIdx.x, blocks) * (jobs_each + (jobs_each < 3));
     const DecodePlan decodes = DecodePlan::of(p, all, takes_turns ? blocks : blocks - prefill_blocks);

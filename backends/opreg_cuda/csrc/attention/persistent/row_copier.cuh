@@ -1,5 +1,5 @@
-// Gathering rows into a swizzled tile with cp.async, by one warp. Each lane holds the address of one of 32 rows, so they
-// may lie anywhere. A row without an address becomes zeros.
+// Gathering rows into a swizzled tile with cp.async, by one warp. Each lane holds the address of one of 32 rows, so
+// they may lie anywhere. A row without an address becomes zeros.
 //
 // float8 lands in a staging area, where each lane has pieces of its own. Later, it widens them into the tile.
 #pragma once
@@ -33,8 +33,10 @@ class RowCopier {
   __device__ static void copy(const Stored* own, int size, uint4* to, int rows = kGatheredRows) {
     const unsigned lane = fresh_thread_index() % 32;
     const unsigned row = lane / kLanesPerRow;
-    uint4* const places[] = {place_for_copies(to + 8 * row + (lane % 8 ^ row), lane), place_for_copies(to + 8 * row + (lane % 8 ^ row ^ 4), lane)};
-    request(own, size, rows, lane, [&](int pass, int panel) { return places[pass % 2] + 32 * pass + panel * kPanelVectors; });
+    uint4* const places[] = {place_for_copies(to + 8 * row + (lane % 8 ^ row), lane),
+                             place_for_copies(to + 8 * row + (lane % 8 ^ row ^ 4), lane)};
+    request(own, size, rows, lane,
+            [&](int pass, int panel) { return places[pass % 2] + 32 * pass + panel * kPanelVectors; });
   }
 
   __device__ static void stage(const Stored* own, int size, uint4* staged) {
@@ -67,7 +69,9 @@ class RowCopier {
   }
 
  private:
-  __device__ static uint4* place_for_copies(uint4* place, unsigned lane) { return kReadsOnce ? in_one_register(place, lane) : place; }
+  __device__ static uint4* place_for_copies(uint4* place, unsigned lane) {
+    return kReadsOnce ? in_one_register(place, lane) : place;
+  }
 
   __device__ static bool has_piece(unsigned lane, int panel) {
     return 64 * panel + 64 <= kChannels || 64 * panel + lane % kLanesPerRow * kPiece < kChannels;
@@ -81,13 +85,15 @@ class RowCopier {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       if (pass == kPasses / 2 && rows <= kGatheredRows / 2) break;
-      const uintptr_t row = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), pass * kRowsPerPass + lane / kLanesPerRow);
+      const uintptr_t row =
+          __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), pass * kRowsPerPass + lane / kLanesPerRow);
       const Stored* from = reinterpret_cast<const Stored*>(row) + channel;
       const bool is_present = present >> pass * kRowsPerPass & 1;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool reads = is_present && (panel < kPanels - 1 || has_last_piece);
-        if (has_piece(lane, panel)) (kReadsOnce ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
+        if (has_piece(lane, panel))
+          (kReadsOnce ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
       }
     }
   }

@@ -202,7 +202,8 @@ class Scheduler {
     prefill_job_ = -1;
     turn_ = plan_.turn;
     state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
-    if (plan_.prefill_blocks == gridDim.x) state_ |= kHasTurned | (blockIdx.x < plan_.decodes.workers ? kOwesDecodes : 0);
+    if (plan_.prefill_blocks == gridDim.x)
+      state_ |= kHasTurned | (blockIdx.x < plan_.decodes.workers ? kOwesDecodes : 0);
   }
 
   // Returns false if the guess could not be finished without drawing from a counter.
@@ -312,7 +313,8 @@ class Scheduler {
     state_ |= kHasCheckedIn | (is_last && before >= Counters::kOneLeft ? kCombinesForOthers : 0);
   }
 
-  // Among the keys that only some of its tiles see; the loaders find the others. It is looked up once for a run of jobs.
+  // Among the keys that only some of its tiles see; the loaders find the others. It is looked up once for a run of
+  // jobs.
   __device__ bool lacks_a_block(const Sequence& s) {
     if (s.index != checked_) {
       const KeyRange seen = p_.mask().keys_of_all(s);

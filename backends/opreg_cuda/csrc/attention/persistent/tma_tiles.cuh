@@ -41,7 +41,8 @@ class TmaTiles {
   // Requests kPanels of that step from `channel` on, to `to`. It arrives once at the pipeline's barrier for `step`.
   // A key that no query sees is masked, but such a value must become 0, since 0 x NaN is NaN.
   template <bool kHasValues, int kPanels, int kStages>
-  __device__ void request(const Boxes<T>& boxes, int channel, uint4* to, Pipeline<kStages>& pipeline, uint32_t step) const {
+  __device__ void request(const Boxes<T>& boxes, int channel, uint4* to, Pipeline<kStages>& pipeline,
+                          uint32_t step) const {
     const int first = first_ - T::kKeys;
     const int row = row_in_block(p_, job_.sequence, first);
     const int head = job_.kv_head;
@@ -99,7 +100,8 @@ struct TensorMaps<T, true> {
 
   // With `has_values` false, the keys stand in for them.
   TensorMaps(const Params<T>& p, bool keys_hold_values, bool has_values)
-      : keys(p.key, T::kHeadSize, keys_hold_values), values(has_values ? Boxes<T>(p.value, T::kValueSize, true) : keys) {}
+      : keys(p.key, T::kHeadSize, keys_hold_values),
+        values(has_values ? Boxes<T>(p.value, T::kValueSize, true) : keys) {}
 
   __device__ void prefetch() const {
     keys.prefetch();
