@@ -161,11 +161,12 @@ def attention_backward(
             )
             if not results[0].requires_grad:  # every query is padding
                 break
-            weights = (
-                grad_output.narrow(-2, head, 1),
-                (torch.zeros_like(lse) if grad_lse is None else grad_lse).narrow(-1, head, 1),
-            )
-            found = torch.autograd.grad(tuple(results), leaves, weights, materialize_grads=True)
+            of_output = grad_output.narrow(-2, head, 1).double()
+            of_lse = 0 if grad_lse is None else grad_lse.narrow(-1, head, 1)
+            # Each score's gradient has a term `grad_output . output`, which acts as a gradient of the lse would.
+            # It is that of the given output, rounded as it is, and not of the one computed here.
+            rounding = (of_output * (output.narrow(-2, head, 1) - results[0].detach())).sum(dim=-1)
+            found = torch.autograd.grad(tuple(results), leaves, (of_output, of_lse - rounding), materialize_grads=True)
         for total, h, gradient in zip(totals, heads, found, strict=False):
             total.narrow(-2, h, 1).add_(gradient)
     grad_query, grad_key, grad_value = (total.to(query.dtype) for total in totals[:3])

@@ -15,7 +15,7 @@ KERNELS = pytest.mark.parametrize(
         pytest.param("cpp", "cpu", torch.float32, 3, id="cpp/decode"),
         pytest.param("cpp", "cpu", torch.float32, 90, id="cpp/prefill"),
         pytest.param("cuda", "cuda", torch.float16, 3, id="cuda/decode", marks=pytest.mark.gpu),
-        pytest.param("cuda", "cuda", torch.float16, 90, id="cuda/hopper", marks=pytest.mark.gpu),
+        pytest.param("cuda", "cuda", torch.float16, 140, id="cuda/hopper", marks=pytest.mark.gpu),
     ],
 )
 

@@ -40,6 +40,8 @@ def tangled(op, case, names, device, seed):
     for name in names:
         start = draw.choice([0, 8, 128, 512, 1024]) if seed else 0
         arguments[name] = buffer[start:][: arguments[name].numel()].view(arguments[name].shape)
+    if "slot_mapping" in arguments:  # the first slots lie where the other views do
+        arguments["slot_mapping"].copy_(torch.arange(len(arguments["slot_mapping"])))
     return buffer, arguments
 
 
@@ -47,7 +49,7 @@ def as_if_on_copies(op, arguments):
     spec, copies = SPECS[op], map_tensors(torch.clone, arguments)
     results = as_tuple(spec.reference(**copies))
     slots = arguments.get("slot_mapping")
-    for name in spec.written(spec.describe(arguments)):
+    for name in sorted(spec.written(spec.describe(arguments)), key=lambda name: name not in spec.caches):
         if name in spec.caches:
             arguments[name].flatten(0, 1)[slots] = copies[name].flatten(0, 1)[slots]
         else:

@@ -13,16 +13,17 @@ from opreg_cuda.variants.limits import CHUNK
 from opreg_native import attention as native
 
 SOURCE = "attention/decode/decode.cu"
-MOST_ROWS_ON_HOPPER = 8
+# On Hopper, it takes more rows than fill one tile only in a call that is over before `hopper` has planned it.
+TINY_ROWS, TINY_PRODUCTS = 512, 3 * 2**24  # of the whole call; those rows times the keys and the head size
 HEAD_SIZES = (64, 96, 128, 256)
 
 
 def declines(call: Call) -> str | None:
     """Every variant is right for any lengths, so a wrong guess at the longest query only costs time."""
     extent = Extent.of(call)
-    most_rows = MOST_ROWS_ON_HOPPER if nvcc.architecture(call.device) == "90a" else _rows(extent)
-    if extent.longest_query * extent.group > most_rows:
-        return f"takes up to {most_rows} rows (query tokens times query heads) for each KV head"
+    rows = _rows(call, extent)
+    if extent.longest_query * extent.group > rows and not (_is_hopper(call) and _is_tiny(extent)):
+        return f"takes up to {rows} rows (query tokens times query heads) for each KV head"
     if extent.head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
     if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
@@ -35,7 +36,7 @@ def declines(call: Call) -> str | None:
 def defines(call: Call) -> dict[str, object]:
     extent = Extent.of(call)
     return native.defines(call) | {
-        "rows": _rows(extent),
+        "rows": _rows(call, extent),
         "small_blocks": not limits.has_whole_chunks(extent),
         "precise": limits.may_have_large_scores(call, fuses_scale=False),
     }
@@ -52,6 +53,15 @@ def prepare(call: Call) -> native.AttentionKernel:
     return with_workspace
 
 
-def _rows(extent: Extent) -> int:
-    """Of a tile. The registers allow 16 only up to a head size of 128."""
-    return 16 if extent.longest_query * extent.group > 8 and extent.head_size <= 128 else 8
+def _rows(call: Call, extent: Extent) -> int:
+    """Of a tile. The registers allow 16 only up to a head size of 128, and `hopper` is faster on so many."""
+    return 8 if _is_hopper(call) or extent.head_size > 128 or extent.longest_query * extent.group <= 8 else 16
+
+
+def _is_hopper(call: Call) -> bool:
+    return gpu_of(call.device).sm == 90
+
+
+def _is_tiny(extent: Extent) -> bool:
+    rows = extent.tokens * extent.kv_heads * extent.group
+    return rows <= TINY_ROWS and rows * extent.longest_seen * extent.head_size <= TINY_PRODUCTS

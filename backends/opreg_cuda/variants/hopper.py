@@ -61,9 +61,12 @@ def _fit(macros: dict[str, Any], shared_bytes: int) -> dict[str, int]:
     if macros["token_masks"] or not uses_tma:
         most_keys = min(most_keys, 128)
     for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64):
-        loaders = 7 if keys == 128 and not uses_tma else 3  # the second warpgroup takes registers from the consumers
-        spare_bytes = free_bytes - 2 * keys * (key_bytes + value_bytes)
+        # A second warpgroup of loaders takes registers from the consumers. It pays where they wait for the loaders.
+        loaders = 7 if keys == 128 and (is_float8 or macros["reads_once"]) else 3
+        step_bytes = keys * (key_bytes + value_bytes)
+        spare_bytes = free_bytes - 2 * step_bytes
         staged = min(spare_bytes // (loaders * 32 * max(key_bytes, value_bytes) // 2), MOST_STAGED_UNITS)
         if keys <= most_keys and staged >= is_float8:
-            return {"keys": keys, "stages": 2, "loaders": loaders, "staged_units": staged * is_float8}
+            is_deep = not (uses_tma or is_float8 or macros["reads_once"]) and spare_bytes >= step_bytes
+            return {"keys": keys, "stages": 2 + is_deep, "loaders": loaders, "staged_units": staged * is_float8}
     raise RuntimeError(f"no tiling fits in {shared_bytes} bytes of shared memory")

@@ -145,7 +145,7 @@ ATTENTION_BACKWARD = replace(
     cases=backward.ATTENTION_BACKWARD,
     validate=_validate_backward,
     results=[f"grad_{name}" for name in DIFFERENTIABLE],
-    # The saved output was rounded, and enters every term. `atol` is for gradients that cancel to 0.
+    # `atol` is for gradients that cancel to 0.
     tolerance=lambda call, output: Tolerance(rtol=4 * _epsilon(call), atol=_epsilon(call)),
     workload=None,
     allocate=_allocate_gradients,

@@ -126,6 +126,12 @@ def test_long_sequences_among_more_short_ones_than_a_warp_or_a_block_has_threads
     assert kernel.error(kernel.batch(kv_lens, q_lens, heads=(2, 1))) < 0.01
 
 
+@pytest.mark.parametrize("variant", ["hopper", "latent"])
+@pytest.mark.parametrize("kv_lens", [[900], [700, 650], [1000, 0, 950], [130] * 3, [600] * 4, [100] * 20])
+def test_decodes_that_are_nearly_alike_are_split_tile_by_tile(kv_lens, kernel):
+    assert kernel.error(kernel.batch(kv_lens, heads=(4, 2), block_size=5)) < 0.01
+
+
 @pytest.mark.parametrize("variant", ["hopper"])
 @pytest.mark.parametrize("prompts_per_sm", [5, 13])
 def test_so_many_short_prompts_that_a_block_draws_several_at_once(prompts_per_sm, kernel):

@@ -34,8 +34,13 @@ class Block {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses();; is_guess = false) {
       if (!is_guess) await_inputs();
-      census_.take(p_, thread, orders_);
+      census_.take(p_, thread);
       sync();
+      if (uniform(thread) == 0) {
+        census_.plan(p_, thread, orders_);
+        __syncwarp();
+        jobs_.is_planned.arrive_if(thread == 0);
+      }
       if (!is_guess) break;
       await_inputs();
       if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == census_.sequences[thread])) break;
@@ -55,6 +60,7 @@ class Block {
     for (uint32_t n = 0;;) {
       if (n == 0) {
         sync();
+        jobs_.is_planned.await(is_guess != guesses());
         scheduler.start(census_, orders_.have_valid_bounds, is_guess);
       }
       Share share;

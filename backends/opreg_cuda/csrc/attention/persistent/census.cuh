@@ -18,7 +18,6 @@ template <class T>
 struct Census {
   static constexpr int kWarps = T::kWarps - T::kProducerWarps;
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kSurveyed = 14;  // a named barrier
   Survey surveys[kWarps];
   Sequence sequences[kThreads];  // if there are no more
 
@@ -26,7 +25,7 @@ struct Census {
     return (static_cast<unsigned>(p.sequences) / kThreads + 1) * 32;
   }
 
-  __device__ void take(const Batch<T>& p, int thread, Orders& orders) {
+  __device__ void take(const Batch<T>& p, int thread) {
     const int warp = uniform(thread / 32);
     const int first = warp * run_length(p);
     const int stop = min(first + run_length(p), p.sequences + 1);
@@ -38,8 +37,11 @@ struct Census {
     }
     if (first < stop) own = own.of_all_lanes();
     if (thread % 32 == 0) surveys[warp] = own;
-    barrier_sync<kThreads>(kSurveyed);
-    if (warp > 0) return;
+  }
+
+  // By the first warp, once all have taken their part.
+  __device__ void plan(const Batch<T>& p, int thread, Orders& orders) {
+    Survey own = surveys[0];
     if (p.sequences >= 32) own = (thread < kWarps ? surveys[thread] : Survey{}).of_all_lanes();
     const bool have_valid_bounds = !own.has_invalid_bounds;
     if (!have_valid_bounds) {
@@ -49,8 +51,7 @@ struct Census {
       if (thread < kWarps) surveys[thread] = thread == p.sequences / run_length(p) ? own : Survey{};
     }
     const Plan plan = Plan::of(p, own);
-    // After a store to an address that it knows, ptxas 13.0 keeps the wgmmas' descriptors out of uniform registers.
-    if (thread == 0) (&orders)[fresh_thread_index() % 32] = {plan, have_valid_bounds};
+    if (thread == 0) orders = {plan, have_valid_bounds};
   }
 };
 

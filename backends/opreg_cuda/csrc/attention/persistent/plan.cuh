@@ -39,10 +39,18 @@ struct Counters {
   int splits_done[1];  // one for each partial result; a tile counts in that of its last split
 };
 
+// When all blocks take turns at both kinds of sequence: the fewest tiles that the prefills then have for each block,
+// and their least share of the work.
+struct TurnRule {
+  float tiles = atof(getenv("T_TILES") ? getenv("T_TILES") : "1");
+  float share = atof(getenv("T_SHARE") ? getenv("T_SHARE") : ".5");
+};
+
 template <class T>
 struct Batch : JobParams<T> {
   int decode_tiles;  // a sequence with more tiles for each KV head is a prefill
   Counters* counters;
+  TurnRule turn_rule;
 
   Batch(const Arguments& arguments, int blocks)
       : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
@@ -129,7 +137,8 @@ struct Survey {
 // column. An interval's columns run side by side: the tiles of a head, which so share its keys in L2, and where few
 // blocks are left over, all heads, which so read whole rows of the cache between them.
 //
-// A tile is as long as its steps and kPerTile. Or, where splitting would gain nothing, each is one unit long.
+// A tile is as long as its steps and kPerTile. Or, where the tiles are nearly alike, each is `per_tile` units long, so
+// that no worker has parts of two.
 struct DecodePlan {
   static constexpr int kPerTile = 1;
   static constexpr int kLongestWhole = 2 + kPerTile;  // such a tile is never split
@@ -138,7 +147,7 @@ struct DecodePlan {
   int heads;     // side by side
   int interval;  // units
   int units;     // of all intervals
-  bool counts_tiles;
+  int per_tile;  // or 0
 
   template <class T>
   __device__ static DecodePlan of(const Batch<T>& p, const Survey& all, int blocks) {
@@ -152,18 +161,24 @@ struct DecodePlan {
     const int passes = has_all_heads ? 1 : p.key.count;
     const int intervals = has_all_heads ? full_intervals : max(quotient(most_workers, columns), 1);
     const int partial_cost = all.decode_rows <= T::kRows / 2 ? 1 : 2;  // steps
-    const int with_splits =
+    const int by_steps =
         max(quotient_up((all.decode_steps + all.decodes * kPerTile) * passes, intervals), partial_cost);
-    const int without = quotient_up(all.decodes * passes, intervals);
-    DecodePlan plan{0, has_all_heads ? p.key.count : 1};
-    plan.counts_tiles = int64_t{without} * (all.longest_decode + kPerTile) <= with_splits + 2 * partial_cost;
-    plan.interval = plan.counts_tiles ? without : with_splits;
+    const int tiles_each = quotient_up(all.decodes * passes, intervals);
+    const int most_splits =
+        max(min(quotient(intervals, all.decodes * passes), quotient(all.longest_decode, partial_cost)), 1);
+    const int longest_split = quotient_up(all.longest_decode, most_splits);
+    // By steps, a worker also starts one more job, and writes one more partial result.
+    const bool goes_by_tiles = int64_t{tiles_each} * (longest_split + kPerTile) <= by_steps + 2 * partial_cost;
+    DecodePlan plan{0, has_all_heads ? p.key.count : 1, goes_by_tiles ? tiles_each : by_steps};
+    plan.per_tile = !goes_by_tiles                                   ? 0
+                    : all.longest_decode + kPerTile <= kLongestWhole ? 1
+                                                                     : quotient_up(all.longest_decode, longest_split);
     plan.units = plan.units_of(all.decodes, all.decode_steps) * passes;
     plan.workers = quotient_up(plan.units, plan.interval) * columns;
     return plan;
   }
 
-  __device__ int units_of(int tiles, int steps) const { return counts_tiles ? tiles : steps + tiles * kPerTile; }
+  __device__ int units_of(int tiles, int steps) const { return per_tile ? tiles * per_tile : steps + tiles * kPerTile; }
 };
 
 // Prefills' tiles are drawn in turn. The first `whole` are not split, and the rest into splits of about `limit` steps.
@@ -223,8 +238,8 @@ struct Plan {
     const float decoding = static_cast<float>(all.decode_steps) * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
-    // Where prefills dominate and have a tile for each block, equal shares are safer than the estimate of the costs.
-    const bool takes_turns = all.tiles >= blocks && 2 * share >= blocks;
+    // Equal shares of both kinds are safer than this estimate of their costs.
+    const bool takes_turns = all.tiles >= blocks * p.turn_rule.tiles && share >= blocks * p.turn_rule.share;
     const int prefill_blocks = all.tiles == 0                    ? 0
                                : all.decodes == 0 || takes_turns ? blocks
                                                                  : max(min(share, blocks - 1), 1);

@@ -26,6 +26,7 @@ struct JobQueue {
   static constexpr int kStepsOfNotice = 3;
 
   QueuedJob<T> ring[T::kQueuedJobs];
+  Mbarrier is_planned;  // for a guess, and then in earnest
   Mbarrier published[T::kQueuedJobs];
   Mbarrier nearly_loaded[2];  // of even and odd jobs
 
@@ -38,6 +39,7 @@ struct JobQueue {
   __device__ void init() {
     for (Mbarrier& barrier : published) barrier.init(1);
     for (Mbarrier& barrier : nearly_loaded) barrier.init(1);
+    is_planned.init(1);
     is_settled.init(1);
   }
 

@@ -61,7 +61,7 @@ class DecodeJobs {
       int start = unit_ - tile_start;
       unit_ = min(tile_start + units, stop_);
       int stop = unit_ - tile_start;
-      if (units <= DecodePlan::kLongestWhole) {  // it goes to the worker that has its middle
+      if (!plan.per_tile && units <= DecodePlan::kLongestWhole) {  // it goes to the worker that has its middle
         if (units / 2 < start || units / 2 >= stop) continue;
         start = 0;
         stop = units;
