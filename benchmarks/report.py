@@ -58,7 +58,8 @@ def table(results: Results, backends: list[str]) -> str:
 def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 1.2 + 0.26 * len(results)), layout="constrained")
+    width = 5.5 + 0.08 * max((len(result["row"]) for result in results), default=0)  # inches, with room for the names
+    figure = Figure(figsize=(width, 1.2 + 0.22 * len(results)), layout="constrained")
     axes = figure.subplots()
     for backend, marker in zip(backends, "oxs^v", strict=False):
         values = [ratio(result, backend) or float("nan") for result in results]

@@ -66,7 +66,7 @@ class BackwardPlan:
             shape.head_size,
             *tiling.key_channels(shape.head_size),
             shape.value_size,
-            tiling.value_channels(shape.value_size),
+            tiling.value_channels(shape),
             tile_rows=tile.owned,
             tile_keys=tile.step,
         )

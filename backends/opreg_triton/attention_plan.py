@@ -148,7 +148,7 @@ class Plan:
             channels,
             more_channels,
             self.value_size,
-            tiling.value_channels(self.value_size),
+            tiling.value_channels(self._shape),
             self.block_size,
             tile.rows,
             tile.keys,

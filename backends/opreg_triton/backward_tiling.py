@@ -27,7 +27,7 @@ class BackwardTiling:
 def choose(shape: Shape, target: Target, has_float64_scores: bool = False) -> BackwardTiling | None:
     """None if not even the smallest tiling fits in shared memory."""
     k_channels = sum(key_channels(shape.head_size))
-    v_channels = value_channels(shape.value_size)
+    v_channels = value_channels(shape)
     channels = k_channels + v_channels
     widest = max(k_channels, v_channels)
     for tile in _candidates(channels, shape.itemsize == 4 or has_float64_scores, target):

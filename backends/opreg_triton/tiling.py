@@ -44,28 +44,29 @@ def key_channels(head_size: int) -> tuple[int, int]:
     return (whole // 2, more) if more < whole // 2 else (whole, 0)
 
 
-def value_channels(value_size: int) -> int:
-    return max(16, power_of_two(value_size))
+def value_channels(shape: Shape) -> int:
+    """Under 64 only if the keys are too. On an H100, Triton 3.6 gave wrong results for 32 beside keys of 96."""
+    return max(16, power_of_two(shape.value_size), min(power_of_two(shape.head_size), 64))
 
 
 def channels_of(shape: Shape) -> tuple[int, int]:
     """Like `key_channels`. In a latent cache the first are those of the value."""
     if not shape.is_latent:
         return key_channels(shape.head_size)
-    first = value_channels(shape.value_size)
+    first = value_channels(shape)
     return first, max(16, power_of_two(shape.head_size - first)) if shape.head_size > first else 0
 
 
 def loaded_channels(shape: Shape) -> int:
     """Of one key and its value."""
-    return sum(channels_of(shape)) + (0 if shape.is_latent else value_channels(shape.value_size))
+    return sum(channels_of(shape)) + (0 if shape.is_latent else value_channels(shape))
 
 
 @cache
 def choose(rows: int, shape: Shape, target: Target) -> Tiling | None:
     """For sequences of `rows` rows: the fastest tiling on an H100, shrunk until it fits. None if none does."""
     k_channels = sum(channels_of(shape))
-    v_channels = value_channels(shape.value_size)
+    v_channels = value_channels(shape)
     most_rows = 32 if shape.itemsize == 4 else min(128, 2**15 // v_channels)  # bounds the accumulator's registers
     tile = max(DECODE_ROWS, min(power_of_two(rows), most_rows))
     keys = 32 if shape.itemsize == 4 else 64

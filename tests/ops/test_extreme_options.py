@@ -36,6 +36,8 @@ def skip_if_absent(op, backend, device):
 
 
 def draws(backend, device):
+    if backend == "flashinfer":  # it declines most of them
+        return 160
     return 6 if (backend, device) == ("triton", "cpu") else 40  # the interpreter is slow
 
 

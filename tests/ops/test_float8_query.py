@@ -46,8 +46,11 @@ def test_a_float16_out_is_not_rounded_to_bfloat16_first(backend):
 
 def test_an_out_that_overlaps_the_query_still_sets_the_dtype(device):
     arguments = with_float16_out(device)
-    expected = opreg.paged_attention(**arguments).clone()
-    shared = arguments["out"].view(E4M3)[..., ::2].copy_(arguments["query"])
+    apart, shared = (
+        x.view(E4M3)[..., ::2].copy_(arguments["query"]) for x in (arguments["out"].clone(), arguments["out"])
+    )
+    # With the same strides, the same backend serves it.
+    expected = opreg.paged_attention(**arguments | {"query": apart, "out": arguments["out"].clone()})
     assert torch.equal(opreg.paged_attention(**arguments | {"query": shared}), expected)
 
 

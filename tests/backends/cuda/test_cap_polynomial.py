@@ -35,7 +35,7 @@ def polynomial(tmp_path_factory):
 
     def evaluate(cap, keys, scores):
         products, out, limits = (scores / SCALE).float(), torch.empty(len(scores)), torch.empty(2)
-        kernel(products, out, out, out, limits, None, None, None, None, False, SCALE, cap, False, keys, *[None] * 3)
+        kernel(products, out, out, out, limits, None, None, None, None, False, SCALE, cap, False, keys, *[None] * 4)
         return out.double() / LOG2E, limits[0].item() * SCALE, limits[1].item() / LOG2E
 
     return evaluate

@@ -157,6 +157,15 @@ def test_on_a_float8_cache_each_row_of_a_bfloat16_query_keeps_its_own_range(kern
 
 
 @each_variant
+@pytest.mark.parametrize("soft_cap", [None, 5.0])
+def test_a_nan_key_spoils_just_the_draft_tokens_that_see_it(soft_cap, kernel):
+    tree = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool, device=kernel.device)
+    arguments = kernel.batch([19], [3], heads=(2, 1), shares_values=False, soft_cap=soft_cap, tree_mask=tree)
+    arguments["key_cache"][arguments["batch"].block_table[0, 1], 1] = torch.nan  # the second draft token's
+    assert kernel.run(arguments)[0].isnan().flatten(1).all(dim=1).tolist() == [False, True, False]
+
+
+@each_variant
 def test_an_invariant_sequence_has_the_same_bits_alone(kernel):
     arguments = kernel.batch((1500, 40, 200), (1, 40, 3), batch_invariant=True)
     batch, together = arguments["batch"], kernel.run(arguments)

@@ -39,14 +39,19 @@ def test_masks_and_several_kv_heads_work_on_a_latent_cache(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_values_that_only_resemble_the_keys_start_are_loaded(device):
+@pytest.mark.parametrize("sizes", [(96, 32), (64, 32), (128, 64)], ids=str)
+def test_values_that_only_resemble_the_keys_start_are_loaded(sizes, device):
     """One prepared function gets them all, since a call's metadata does not show addresses."""
-    arguments = latent_call((96, 32), device=device, **MIXED)
+    arguments = latent_call(sizes, device=device, **MIXED)
     keys, implementation = arguments["key_cache"], implementations("paged_attention")["triton"]
     attend = implementation.bind(implementation.spec.describe(arguments))
-    for values in (keys[..., :32], keys[..., 32:64], (-keys)[..., :32], keys[..., :64:2], keys[..., :32]):
+    size = sizes[1]
+    start = keys[..., :size]
+    views = {"start": start, "later": keys[..., size : 2 * size], "other": (-keys)[..., :size]}
+    for name, values in (views | {"strided": keys[..., : 2 * size : 2], "start again": start}).items():
         given = arguments | {"value_cache": values}
-        torch.testing.assert_close(attend(**given), implementation.spec.reference(**given), rtol=2e-3, atol=2e-3)
+        expected = implementation.spec.reference(**given)
+        torch.testing.assert_close(attend(**given), expected, rtol=2e-3, atol=2e-3, msg=f"{name}: {{}}".format)
 
 
 def test_deepseeks_kernel_has_no_load_of_values(mock_gpu):

@@ -67,7 +67,10 @@ class JobMask {
         const uint32_t hidden = hidden_by_tree(p, job, token_of(r), first_key);
 #pragma unroll
         for (int i = 0; i < T::kKeys / 4; ++i) {
-          if (hidden >> i & 1) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+          // It is -inf, or else a quiet NaN, which fminf passes over. A select for each score would spill predicates.
+          const float limit = __uint_as_float(__float_as_uint(-INFINITY) | (~hidden >> i & 1) << 22);
+          float& score = scores[i / 2 * 4 + 2 * r + i % 2];
+          score = fminf(score, limit);
         }
       }
     }

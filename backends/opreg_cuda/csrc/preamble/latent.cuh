@@ -9,7 +9,7 @@
 
 namespace opreg {
 
-constexpr int kLatentThreads = 128;
+constexpr int kLatentThreads = 64;
 
 // Those of the query and the key alone.
 template <class T>
@@ -112,11 +112,10 @@ void launch_latent(const Arguments& arguments) {
       auto rotary = latent_preamble<RotaryTraits<T>>(arguments);
       rotary.parts[kValue] = {};
       const VectorGrid grid = vector_grid<kWide<T>, kHeads>(rotary);
-      const int threads = getenv("T_THREADS") ? atoi(getenv("T_THREADS")) : kLatentThreads;
-      const bool guesses = p.tokens <= (getenv("T_GUESS") ? atoi(getenv("T_GUESS")) : 16 * device.count_sms());
-      const uint32_t latent_blocks = ceil_div(p.tokens, threads / 32);
-      const unsigned blocks = latent_blocks + (kCarriesKey<T> ? 0 : ceil_div(grid.threads, threads));
-      return device.launch<latent_write<T, kHeads>>(blocks, threads, p, rotary, grid, latent_blocks, guesses);
+      const bool guesses = p.tokens <= 16 * device.count_sms();
+      const uint32_t latent_blocks = ceil_div(p.tokens, kLatentThreads / 32);
+      const unsigned blocks = latent_blocks + (kCarriesKey<T> ? 0 : ceil_div(grid.threads, kLatentThreads));
+      return device.launch<latent_write<T, kHeads>>(blocks, kLatentThreads, p, rotary, grid, latent_blocks, guesses);
     }
   }
   launch_general(device, p);

@@ -2,8 +2,8 @@
 // launched before it. Work is counted in steps of T::kKeys keys.
 //
 // Sequences are of two kinds. A decode has so few rows that it is bound by memory; verification of draft tokens counts
-// too. A prefill has many tiles, which share its keys through L2. Each kind starts on a share of the blocks in
-// proportion to its work, so that memory and tensor cores are busy at once.
+// too. A prefill has many tiles, which share its keys through L2. So that memory and tensor cores are busy at once,
+// the blocks take turns at the decodes, or each kind starts on a share of the blocks in proportion to its work.
 #pragma once
 
 #include "arch/signal.cuh"
@@ -39,18 +39,10 @@ struct Counters {
   int splits_done[1];  // one for each partial result; a tile counts in that of its last split
 };
 
-// When all blocks take turns at both kinds of sequence: the fewest tiles that the prefills then have for each block,
-// and their least share of the work.
-struct TurnRule {
-  float tiles = atof(getenv("T_TILES") ? getenv("T_TILES") : "1");
-  float share = atof(getenv("T_SHARE") ? getenv("T_SHARE") : ".5");
-};
-
 template <class T>
 struct Batch : JobParams<T> {
   int decode_tiles;  // a sequence with more tiles for each KV head is a prefill
   Counters* counters;
-  TurnRule turn_rule;
 
   Batch(const Arguments& arguments, int blocks)
       : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
@@ -238,8 +230,8 @@ struct Plan {
     const float decoding = static_cast<float>(all.decode_steps) * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;
     const int share = __float2int_rn(__fdividef(blocks * prefilling, prefilling + decoding));
-    // Equal shares of both kinds are safer than this estimate of their costs.
-    const bool takes_turns = all.tiles >= blocks * p.turn_rule.tiles && share >= blocks * p.turn_rule.share;
+    // Where prefills dominate and have a tile for each block, equal shares are safer than this estimate of the costs.
+    const bool takes_turns = all.tiles >= blocks && 2 * share >= blocks;
     const int prefill_blocks = all.tiles == 0                    ? 0
                                : all.decodes == 0 || takes_turns ? blocks
                                                                  : max(min(share, blocks - 1), 1);
