@@ -13,7 +13,10 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
+from opreg.cli.tuning import DRAFTS
 from opreg.core import machine
+from opreg.core.spec import metadata_of
+from opreg.core.workload import Workload
 from opreg.kit import kernel
 from opreg.ops.attention.cases import dense, paged
 from opreg.runtime.state import state
@@ -103,6 +106,18 @@ def test_the_builds_cover_both_sides_of_each_switch(variant):
     assert all(values == {True, False} for values in switches.values()), switches
     assert {build["dtype"] for build in builds} == {float16, bfloat16}
     assert {build["cache_dtype"].itemsize for build in builds} == {1, 2}
+
+
+@pytest.mark.parametrize("op", ["attention", "paged_attention"])
+@pytest.mark.parametrize("heads", [(32, 8), (4, 1), (32, 32), (64, 4)])
+def test_warmups_draft_tokens_reach_the_build_for_one_tile(op, heads):
+    spec, builds = state.catalog.spec(op), []
+    for sequences, queries in DRAFTS:
+        arguments = spec.workload(Inputs("meta", bfloat16), Workload(*heads, tokens=sequences, queries=queries))
+        call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
+        with machine.imagining(machine.KNOWN_GPUS["h100"]):
+            builds += [hopper.defines(call)] if decode.declines(call) else []
+    assert any(build["reads_once"] for build in builds)
 
 
 @pytest.fixture

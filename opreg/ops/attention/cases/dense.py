@@ -196,5 +196,6 @@ def model_options(inputs: Inputs, model: Workload) -> Arguments:
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
     heads, sizes = (model.query_heads, model.kv_heads), (model.head_size, model.head_size)
-    keys = max(model.tokens, model.context)
-    return call(inputs, model.tokens, keys, heads, sizes) | model_options(inputs, model)
+    batch, queries = ([model.tokens], model.queries) if model.queries > 1 else ([], model.tokens)
+    keys = max(queries, model.context)
+    return call(inputs, queries, keys, heads, sizes, batch=batch) | model_options(inputs, model)

@@ -251,5 +251,6 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         block_size=model.block_size,
         cache_dtype=model.cache_dtype,
         layout=model.layout,
+        hints=model.queries > 1,  # without them, any sequence might have most of the queries
     )
     return arguments | dense.model_options(inputs, model)
