@@ -23,20 +23,6 @@ struct KeyRange {
   OPREG_INLINE KeyRange relative_to(int origin) const { return {first - origin, last - origin}; }
 };
 
-// A run of tiles of keys. Every query sees every key of those from `first_unmasked` to before `stop_unmasked`.
-struct TileRange {
-  int count;
-  int first_unmasked;
-  int stop_unmasked;
-};
-
-// The tiles that some consecutive queries must visit: at least one, so that their rows are always finished.
-struct KeyTiles {
-  int start;  // the first key of tile 0
-  int stop;   // no query sees this key or a later one
-  TileRange range;
-};
-
 // A sequence's queries are its last tokens. `lengths` is anything with the members `queries` and `keys`.
 struct Mask {
   int window;  // the most keys that a query sees, itself included
@@ -52,17 +38,6 @@ struct Mask {
   template <class Lengths>
   OPREG_INLINE KeyRange keys_of_all(const Lengths& lengths) const {
     return {keys_of(lengths, 0).first, lengths.keys - 1};
-  }
-
-  // Tiles of kTileKeys from a multiple of kAlignment, for the queries from the one that sees `top` to the one
-  // that sees `bottom`. With `reads_none`, they stop at key 0.
-  template <int kTileKeys, int kAlignment>
-  OPREG_INLINE static KeyTiles tiles(KeyRange top, KeyRange bottom, bool reads_none) {
-    const int start = top.first / kAlignment * kAlignment;
-    const int stop = reads_none ? 0 : bottom.last + 1;
-    const int count = (stop - start + kTileKeys - 1) / kTileKeys;
-    const int first_unmasked = (bottom.first - start + kTileKeys - 1) / kTileKeys;
-    return {start, stop, {max(count, 1), first_unmasked, (top.last + 1 - start) / kTileKeys}};
   }
 };
 

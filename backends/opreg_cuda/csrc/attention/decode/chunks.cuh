@@ -1,5 +1,5 @@
-// Where a warp's chunks of keys lie. With T::kHasSmallBlocks a chunk may span blocks, and lane i holds that of key i
-// % 16.
+// Where a warp's chunks of keys lie. With T::kHasSmallBlocks a chunk may span blocks, and lane i holds the block of
+// key i % 16.
 #pragma once
 
 #include "attention/paged_kv.cuh"

@@ -1,5 +1,4 @@
 // Builds Hopper's kernel for the traits that hopper.py gives as macros.
-
 #include "attention/hopper/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {

@@ -1,5 +1,4 @@
 // Builds the latent kernel for the traits that latent.py gives as macros.
-
 #include "attention/latent/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {

@@ -1,5 +1,4 @@
-// What a block's consumers find out for its scheduler, in shared memory. They have the threads and the registers for
-// it.
+// What a block's consumers find out for its scheduler, in shared memory. They have the threads and the registers.
 #pragma once
 
 #include "attention/persistent/plan.cuh"

@@ -313,8 +313,7 @@ class Scheduler {
     state_ |= kHasCheckedIn | (is_last && before >= Counters::kOneLeft ? kCombinesForOthers : 0);
   }
 
-  // Among the keys that only some of its tiles see; the loaders find the others. It is looked up once for a run of
-  // jobs.
+  // Among the keys that only some of its tiles see; the loaders find the others. A run of jobs looks only once.
   __device__ bool lacks_a_block(const Sequence& s) {
     if (s.index != checked_) {
       const KeyRange seen = p_.mask().keys_of_all(s);
