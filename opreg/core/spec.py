@@ -61,12 +61,15 @@ class Gradient:
     is_linear: the values of `of` play no part, so they are not kept, and `compute` gets only their shapes
     backward: the name of an operator for the backward pass, which backends implement like any other.
         `compute` gets it as a fourth argument
+    reuses: options under which the operator returns all that `compute` calls it for, such as `return_lse=True`.
+        Autograd then sets them in the forward call, and that call's results are given to `compute` again
     """
 
     of: Sequence[str]
     compute: Callable[..., Sequence[Tensor | None]]
     is_linear: bool = False
     backward: str | None = None
+    reuses: Mapping[str, object] | None = None
 
 
 def two_roundings(call: Call, output: str) -> Tolerance:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from opreg.core.call import Bundle, as_tuple, named_tensors
-from opreg.core.errors import InvalidInputError
+from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
 from opreg.runtime import transforms
 from opreg.runtime.schema import Inexpressible, Schema
@@ -45,7 +45,9 @@ class LibraryOp:
             self._functional_op = _define(f"{spec.name}_functional", parameters, results + len(spec.writes), *twins)
         if spec.gradient:
             # Not as a list, over which torch could not map the backward pass.
-            gradients = "".join(f"Tensor gradient_{number}, " for number in range(results))
+            kinds = ("gradient", "result") if spec.gradient.reuses else ("gradient",)
+            self._leading = len(kinds) * results
+            gradients = "".join(f"Tensor {kind}_{number}, " for kind in kinds for number in range(results))
             parameters, results = gradients + parameters, len(spec.gradient.of)
             self._backward_op = _define(
                 f"{spec.name}_gradients", parameters, results, self._backward, self._fake_backward
@@ -75,9 +77,15 @@ class LibraryOp:
                 return self._record_apart(backend, arguments, _copies)
         elif spec.apart and len(caches) > 1 and any(map(transforms.is_functional, caches)):
             return self._record_apart(backend, arguments, lambda rows: [tensor.clone() for tensor in rows])
-        if learnt and spec.gradient and not spec.gradient.is_linear and spec.destinations(arguments):
-            return self._record(backend, arguments, kept=self._differentiable)
-        return self._record(backend, arguments)
+        if not (learnt and spec.gradient):
+            return self._record(backend, arguments)
+        kept = self._differentiable if not spec.gradient.is_linear and spec.destinations(arguments) else ()
+        if spec.gradient.reuses:
+            try:
+                return self._record(backend, arguments, kept, spec.gradient.reuses)
+            except NoBackendError:  # the chosen backend may still take the call as the user made it
+                pass
+        return self._record(backend, arguments, kept)
 
     def _record_apart(self, backend: str | None, arguments: Arguments, copy: Callable[..., list[Tensor]]) -> None:
         """The rows to store may come from the caches, so all are read before the first part writes."""
@@ -89,10 +97,10 @@ class LibraryOp:
             arguments = arguments | dict(zip(rows, copy([given[name] for name in rows]), strict=True))
         spec.apart(partial(self._record_part, backend), arguments)
 
-    def _record(self, backend: str | None, arguments: Arguments, kept: Sequence[str] = ()) -> Any:
+    def _record(self, backend: str | None, arguments: Arguments, kept: Sequence[str] = (), options: Mapping[str, object] | None = None) -> Any:
         """`kept` for the backward pass are copies, since the results may overwrite the arguments."""
         return through_temporaries(
-            self._spec, arguments, self._caches, lambda given: self._call_op(backend, with_copies(given, kept))
+            self._spec, arguments, self._caches, lambda given: self._call_op(backend, with_copies(given, kept), options)
         )
 
     def apart(self, backend: str | None, arguments: Arguments) -> None:
@@ -115,9 +123,10 @@ class LibraryOp:
         named = backend if backend is None or other is self else backend.partition("/")[0]
         return other, named, {name: value for name, value in given.items() if name in other._names}
 
-    def _call_op(self, backend: str | None, arguments: Arguments) -> Any:
-        spec = self._spec
-        values = [*self.schema.flatten(arguments), *(_token_of(arguments[name]) for name in self.schema.bundles)]
+    def _call_op(self, backend: str | None, arguments: Arguments, options: Mapping[str, object] | None) -> Any:
+        """Results that only `options` ask for are not returned."""
+        spec, given = self._spec, {**arguments, **(options or {})}
+        values = [*self.schema.flatten(given), *(_token_of(arguments[name]) for name in self.schema.bundles)]
         written = [arguments[name] for name in spec.writes]
         if not torch.compiler.is_dynamo_compiling() and any(
             x is not None and transforms.is_functional(x) for x in written
@@ -181,6 +190,8 @@ class LibraryOp:
         for index, slot in enumerate(self.schema.slots, start=1):
             if self._spec.gradient.is_linear and slot.name in self._differentiable and values[index] is not None:
                 values[index] = values[index].new_empty(()).expand(values[index].shape)
+        if self._spec.gradient.reuses:  # copies, since the caller may change a result in place
+            values[:0] = (result.detach().clone() for result in as_tuple(output))
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
         ctx.others = [None if isinstance(value, Tensor) else value for value in values]
 
@@ -191,18 +202,21 @@ class LibraryOp:
         return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
     def _backward(self, *values: Any) -> Any:
-        """`values` are the results' gradients, and then those of the forward call."""
+        """`values` are the results' gradients, the results if they are reused, and then those of the forward call."""
         gradient, by_name = self._spec.gradient, dict(zip(self._spec.results, values, strict=False))
         assert gradient
         transforms.refuse_tangents(self._spec)
-        backend, arguments = values[len(by_name)], self.schema.unflatten(values[len(by_name) + 1 :])
+        backend, arguments = values[self._leading], self.schema.unflatten(values[self._leading + 1 :])
+        results = values[len(by_name) : self._leading]
+        is_known = gradient.reuses and all(arguments[name] == value for name, value in gradient.reuses.items())
+        forward = (lambda **_: results if len(results) > 1 else results[0]) if is_known else self.fetch(backend)
         backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
         with torch.no_grad():
-            found = gradient.compute(self.fetch(backend), arguments, by_name, *backward)
+            found = gradient.compute(forward, arguments, by_name, *backward)
         return self._padded(tuple(found), len(self._differentiable), arguments)
 
     def _fake_backward(self, *values: Any) -> Any:
-        arguments = self.schema.unflatten(values[len(self._spec.results) + 1 :])
+        arguments = self.schema.unflatten(values[self._leading + 1 :])
         inputs = (arguments[name] for name in self._differentiable)
         empties = tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
         return self._padded(empties, len(self._differentiable), arguments)

@@ -119,3 +119,29 @@ def test_autograd_notices_a_write(op, case, written, device):
         registry.get(op)(**arguments)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             product.backward()
+
+
+def test_attentions_backward_pass_does_not_run_the_forward_pass_again(scratch_registry):
+    calls = []
+
+    @scratch_registry.implement("attention", backend="counting", devices=["cpu"], dtypes=[torch.float32])
+    def counting(query, key, value, *, causal=False, return_lse=False):
+        calls.append(return_lse)
+        return opreg_reference.attention(query, key, value, causal=causal, return_lse=return_lse)
+
+    query = torch.randn(5, 2, 8, requires_grad=True)
+    output = scratch_registry.get("attention", backend="counting")(query, query, query, causal=True)
+    output *= 2  # which must not reach the kept result
+    expected = 2 * opreg_reference.attention(query, query, query, causal=True)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), query) for each in (output, expected)))
+    assert calls == [True]
+
+
+def test_a_backend_without_an_lse_still_serves_a_query_that_requires_a_gradient(scratch_registry):
+    @scratch_registry.implement("attention", backend="plain", devices=["cpu"], dtypes=[torch.float32])
+    def plain(query, key, value, *, causal=False):
+        return opreg_reference.attention(query, key, value, causal=causal)
+
+    query = torch.randn(5, 2, 8, requires_grad=True)
+    output = scratch_registry.get("attention", backend="plain")(query, query, query)
+    torch.testing.assert_close(output, opreg_reference.attention(query, query, query))

@@ -13,7 +13,8 @@ LARGE_SCALE = 16  # a prefill fuses the scale with the row max, which overflows 
 def declines(call: Call, extent: Extent) -> str | None:
     if call.scale is not None and call.scale <= 0:
         return "takes a row's maximum before scaling, so needs a positive scale"
-    return extent.excess() or native.declines_scale(call) or declines_strides(call, "query", *stored(extent), "out")
+    rows = [name for name in ("query", *stored(extent), "out") if name in call.arguments]
+    return extent.excess() or native.declines_scale(call) or declines_strides(call, *rows)
 
 
 def may_have_large_scores(call: Call, fuses_scale: bool = True) -> bool:

@@ -34,6 +34,13 @@ struct Mask {
     return {max(0, position - window + 1), causal ? position : lengths.keys - 1};
   }
 
+  // The reverse: the queries that see a key.
+  template <class Lengths>
+  OPREG_INLINE KeyRange queries_of(const Lengths& lengths, int key) const {
+    const int own = key - lengths.keys + lengths.queries;
+    return {causal ? max(own, 0) : 0, own + min(window, lengths.keys - key) - 1};
+  }
+
   // What any query of the sequence sees. Other keys, and their values, may hold NaN.
   template <class Lengths>
   OPREG_INLINE KeyRange keys_of_all(const Lengths& lengths) const {

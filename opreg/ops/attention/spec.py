@@ -120,7 +120,7 @@ ATTENTION = OpSpec(
     tokens=lambda call: math.prod(call.query.shape[:-2]),
     workload=dense.workload,
     allocate=lambda query, value, return_lse, **_: allocate(query, value, return_lse),
-    gradient=Gradient(DIFFERENTIABLE, _gradients, backward="attention_backward"),
+    gradient=Gradient(DIFFERENTIABLE, _gradients, backward="attention_backward", reuses={"return_lse": True}),
     head_dims=lambda arguments: HEAD_DIMS | {"key": -2, "value": -2},
     symbolic=True,
 )

@@ -52,9 +52,10 @@ def load(signature, source, architecture, defines):
 
 
 def implementations(op):
-    """By variant. An operator with one kernel counts as `general`."""
+    """By variant. An operator with one kernel counts as the variant whose GPU it needs."""
     variants = state.catalog.variants(state.catalog.spec(op), "cuda")
-    return {each.variant or "general": each for each in variants if (each.variant or "general") in GPUS}
+    names = [each.variant or ("hopper" if op == "attention_backward" else "general") for each in variants]
+    return {name: each for name, each in zip(names, variants, strict=True) if name in GPUS}
 
 
 def bind(op, arguments, variant="general"):

@@ -24,6 +24,9 @@ struct Pipeline {
   __device__ void release(uint32_t step) {
     if (threadIdx.x % 32 == 0) empty[step % kStages].arrive();
   }
+
+  // The same, where `init` counted each thread. That orders the threads' own reads, and not only their wgmmas'.
+  __device__ void release_all(uint32_t step) { empty[step % kStages].arrive(); }
 };
 
 }  // namespace opreg

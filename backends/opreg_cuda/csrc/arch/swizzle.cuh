@@ -9,6 +9,14 @@ namespace opreg {
 // result's columns, as with values.
 enum Major : int { kKMajor, kNMajor };
 
+// The narrowest wgmma that has at least so many columns.
+constexpr int wgmma_columns(int least) {
+  for (int columns : {32, 64, 80, 96, 128, 160, 192}) {
+    if (columns >= least) return columns;
+  }
+  return 256;
+}
+
 // A matrix of 16-bit elements, in panels 64 columns wide. In each row of a panel, the 16 bytes of vector i lie at
 // place i ^ (row % 8): the 128-byte swizzle.
 template <int kRows, int kColumns>

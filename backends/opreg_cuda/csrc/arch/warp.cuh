@@ -16,6 +16,16 @@ __device__ T sum_over(T value, unsigned members = kAllLanes) {
   return value;
 }
 
+// The sum over this lane and those below it.
+__device__ inline int sum_up_to_lane(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value += before;
+  }
+  return value;
+}
+
 // The maximum over each quad: the four lanes that hold one row of an MMA's accumulator.
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, 1));

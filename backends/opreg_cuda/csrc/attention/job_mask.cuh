@@ -31,14 +31,16 @@ class JobMask {
     unmasked_ = unmasked_.within(keys);
   }
 
-  // By any row. Other keys are not read: they may hold NaN, or lie in no block.
+  // By any row, or at least by another query of the sequence. Other keys are not read: they may hold NaN, or lie in no block.
   __device__ bool is_seen(const JobParams<T>& p, const Job& job, int key) const {
     if (key > keys.last) return false;
     if (!T::kHasTokenMasks || surely_seen_.contains(key)) return true;
-    bool is_seen = false;
+    if (key < surely_seen_.first) return false;
+    const int own = key - first_in_tree(p, job);  // a draft token nearly always sees itself
+    bool is_seen = own >= 0 && sees(p, job, own, key);
 #pragma unroll 1
     for (int token = p.token_of(job, job.rows - 1); !is_seen && token >= p.token_of(job, 0); --token) {
-      is_seen = range_of(p, job, token).contains(key) && tree_allows(p, job, token, key);
+      is_seen = sees(p, job, token, key);
     }
     return is_seen;
   }
@@ -120,6 +122,10 @@ class JobMask {
     return key < first || p.masks.tree_allows(outer_of(p, job.sequence), job.sequence.q_start + token, key - first);
   }
 
+  __device__ static bool sees(const JobParams<T>& p, const Job& job, int token, int key) {
+    return range_of(p, job, token).contains(key) & tree_allows(p, job, token, key);
+  }
+
   // A bit for each of this lane's keys. The loop is rolled, so it needs few registers, and skips the older keys.
   __device__ static uint32_t hidden_by_tree(const JobParams<T>& p, const Job& job, int token, int first_key) {
     static_assert(!T::kHasTokenMasks || T::kKeys / 4 <= 32);
@@ -135,7 +141,7 @@ class JobMask {
   }
 
   KeyRange unmasked_;     // every row sees all of these
-  KeyRange surely_seen_;  // with token masks: some row sees each of these
+  KeyRange surely_seen_;  // with token masks: some row sees each of these, and none an earlier key
 };
 
 }  // namespace opreg

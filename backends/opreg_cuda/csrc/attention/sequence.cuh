@@ -109,12 +109,7 @@ struct Cursor {
   __device__ void advance_to(int unit, Units units_of) {
     const int lane = threadIdx.x % 32;
     for (int passed = 32; passed == 32; sequence += passed) {
-      int end = units_of(sequence + lane);
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const int before = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane >= distance) end += before;
-      }
+      const int end = sum_up_to_lane(units_of(sequence + lane));
       passed = __popc(__ballot_sync(kAllLanes, start + end <= unit));
       start += __reduce_max_sync(kAllLanes, lane < passed ? end : 0);
     }

@@ -18,7 +18,7 @@ class CopyLoader {
   static constexpr unsigned kStepUnits = 2 * kTileUnits;
 
  public:
-  static constexpr int kArrivals = (T::kQuantised ? 1 : 32) * kTileUnits;
+  static constexpr int kArrivals = 32 * kTileUnits;
 
   __device__ CopyLoader(const Batch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
 
@@ -108,8 +108,7 @@ class CopyLoader {
       T::KeyCopier::widen(staging_of(unit), place_of(unit, shared_.keys));
     }
     fence_async_proxy();
-    __syncwarp();
-    pipeline.full[unit / kStepUnits % T::kStages].arrive_if(threadIdx.x % 32 == 0);
+    pipeline.full[unit / kStepUnits % T::kStages].arrive();
   }
 
   const Batch<T>& p_;

@@ -16,14 +16,6 @@ constexpr int kConsumerRows = 64;  // of one wgmma
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kConsumerWarps = kConsumerThreads / 32;
 
-// The narrowest wgmma that has at least so many columns.
-constexpr int wgmma_columns(int least) {
-  for (int columns : {32, 64, 80, 96, 128, 160, 192}) {
-    if (columns >= least) return columns;
-  }
-  return 256;
-}
-
 template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_,
           bool kHasTokenMasks_>
 struct Traits : Base {

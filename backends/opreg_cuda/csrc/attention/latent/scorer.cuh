@@ -60,10 +60,7 @@ class Scorer {
     shared_.front_pipeline.await_full(tile_);
   }
 
-  __device__ void hand_over(uint32_t tile) const {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) shared_.scored[tile % T::kStages].arrive();
-  }
+  __device__ void hand_over(uint32_t tile) const { shared_.scored[tile % T::kStages].arrive(); }
 
   // A fragment's words are of the thread's first and second row in turn.
   __device__ void take_queries(const Job& job) {

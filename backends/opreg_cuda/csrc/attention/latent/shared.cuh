@@ -95,7 +95,7 @@ struct Shared {
     constexpr int kArrivals = T::kUsesTma ? 1 : 2 * 32;
     front_pipeline.init(kArrivals, 4 * kAdders);
     back_pipeline.init(2 * kArrivals, 4 * kAdders);
-    for (Mbarrier& barrier : scored) barrier.init(4);
+    for (Mbarrier& barrier : scored) barrier.init(kWarpgroupThreads);
     jobs.init();
   }
 

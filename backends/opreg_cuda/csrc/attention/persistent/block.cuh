@@ -38,8 +38,7 @@ class Block {
       sync();
       if (uniform(thread) == 0) {
         census_.plan(p_, thread, orders_);
-        __syncwarp();
-        jobs_.is_planned.arrive_if(thread == 0);
+        jobs_.is_planned.arrive();
       }
       if (!is_guess) break;
       await_inputs();

@@ -39,7 +39,7 @@ struct JobQueue {
   __device__ void init() {
     for (Mbarrier& barrier : published) barrier.init(1);
     for (Mbarrier& barrier : nearly_loaded) barrier.init(1);
-    is_planned.init(1);
+    is_planned.init(32);
     is_settled.init(1);
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/job.cuh"
+#include "attention/store_row.cuh"
 
 namespace opreg::persistent {
 
@@ -21,26 +22,16 @@ struct RowSums {
   }
 
  private:
-  using Element = typename T::Element;
   static constexpr int kChannels = std::min(2 * N, T::kValueSize);
 
-  // Neighbouring lanes swap halves, so that each store fills whole sectors.
   __device__ void store_result(const JobParams<T>& p, const Job& job, int row) const {
     const int t = fresh_thread_index() & 3;
     const int real_row = min(row, job.rows - 1);
     const bool stores_lse = row < job.rows && t == 0 && first_channel == 0;
     const int token = p.token_of(job, real_row);
     const float factor = finish_row(p, job.sequence, token, p.head_of(job, real_row), max, sum, stores_lse);
-    Element* to = p.row_of(p.out, job, real_row) + first_channel + t % 2 * 8 + t / 2 * 4;
-#pragma unroll
-    for (int j = 0; 16 * j < kChannels; ++j) {
-      const float* own = sums + 8 * j + 2 * r;
-      const uint32_t near = pack<Element>(own[0] * factor, own[1] * factor);
-      const uint32_t far = pack<Element>(own[4] * factor, own[5] * factor);
-      const uint32_t other = __shfl_xor_sync(kAllLanes, t % 2 ? near : far, 1);
-      const Vector<Element, 4> quad{{t % 2 ? other : near, t % 2 ? far : other}};
-      store_if(row < job.rows && (16 * j + 8 < kChannels || t % 2 == 0), to + 16 * j, quad);
-    }
+    store_row<kChannels>(row < job.rows, p.row_of(p.out, job, real_row) + first_channel,
+                         [&](int i) { return sums[i + 2 * r] * factor; });
   }
 
   __device__ void store_partial(SplitResult<T, T::kRows>& result, int row, bool is_invalid) const {

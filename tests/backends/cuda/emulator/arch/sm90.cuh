@@ -10,10 +10,10 @@ namespace opreg {
 constexpr int kWarpgroupThreads = 128;
 
 struct Mbarrier {
-  uint8_t arrivals, missing, phase;
+  uint32_t arrivals : 12, missing : 12, phase : 8;
   int32_t bytes;
 
-  void init(int count) { *this = {static_cast<uint8_t>(count), static_cast<uint8_t>(count), 0, 0}; }
+  void init(int count) { *this = {static_cast<uint32_t>(count), static_cast<uint32_t>(count), 0, 0}; }
   void arrive() { arrive_and_expect(0); }
 
   void arrive_if(bool arrives) {

@@ -1,0 +1,81 @@
+"""Small random checkpoints with real models' heads, since vLLM's own kernels take no others."""
+
+import copy
+
+import torch
+import transformers
+
+# vLLM then reports nothing, downloads nothing and listens only to this machine.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+VOCABULARY = 512
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 512,
+    "intermediate_size": 768,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.05,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 128}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [1 + i / 8 for i in range(64)]}
+# name: (model_type, keys). Caps and windows are small enough to matter.
+FAMILIES = {
+    "llama": (
+        "llama",
+        {"rope_scaling": STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    "gemma2": ("gemma2", {"head_dim": 128, "sliding_window": 48, "attn_logit_softcapping": 2.0}),
+    "qwen2_vl": ("qwen2_vl", {"rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}),
+    "deepseek": (
+        "deepseek_v3",
+        {
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "q_lora_rank": 256,
+            "first_k_dense_replace": 2,
+            "rope_scaling": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
+        },
+    ),
+    "phi3": ("phi3", {"original_max_position_embeddings": 128, "rope_scaling": LONG_ROPE}),
+    "bloom": ("bloom", {}),  # ALiBi
+    "modernbert": ("modernbert", {"local_attention": 32, "cls_token_id": 1, "sep_token_id": 2}),  # an encoder
+}
+LOADERS = {"qwen2_vl": transformers.AutoModelForImageTextToText, "modernbert": transformers.AutoModel}
+
+
+def save(family, folder):
+    """Returns the model too. Its norms and biases are neither 0 nor 1."""
+    torch.manual_seed(0)
+    model_type, keys = FAMILIES[family]
+    keys = copy.deepcopy(SMALL | keys)
+    if family in ("bloom", "modernbert"):
+        del keys["num_key_value_heads"]
+    if family == "qwen2_vl":
+        tower = {"depth": 1, "embed_dim": 128, "num_heads": 2, "hidden_size": 512}
+        keys = {"text_config": keys, "vision_config": tower, "image_token_id": 3, "video_token_id": 4}
+    loader = LOADERS.get(family, transformers.AutoModelForCausalLM)
+    model = loader.from_config(transformers.AutoConfig.for_model(model_type, **keys), attn_implementation="eager")
+    for weight in model.state_dict().values():
+        if weight.dim() == 1:
+            weight += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def engine_options(family):
+    return {"dtype": "float16", "max_model_len": 1024, "skip_tokenizer_init": True} | {
+        "gemma2": {"dtype": "bfloat16"},  # vLLM refuses float16
+        "qwen2_vl": {"language_model_only": True},
+        "modernbert": {"runner": "pooling"},
+    }.get(family, {})
