@@ -8,7 +8,7 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-xla lint format
+.PHONY: declines demo test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-vllm test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -47,6 +47,10 @@ test-tritons: $(TRITONS:%=build/triton-%/.installed)
 test-families: $(VENV)/.installed
 	$(PYTEST) tests/layers/sweep_families.py
 
+# The plug-in, in the real vLLM. Without a GPU, its models run on CPU tensors.
+test-vllm: .venv-vllm/.installed
+	.venv-vllm/bin/pytest -q tests/engines/vllm_plugin/$$(nvidia-smi -L >/dev/null 2>&1 && echo with || echo without)_gpu.py
+
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
 
@@ -75,6 +79,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # Triton 3.6's interpreter fails on NumPy 2.4.
 build/triton-%/.installed: | $(VENV)/.installed
 	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) triton==$* $(if $(filter 3.6.%,$*),'numpy<2.4')
+	touch $@
+
+.venv-vllm/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install -q pytest -e '.[vllm]'
 	touch $@
 
 .venv-xla/.installed: pyproject.toml

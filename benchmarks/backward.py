@@ -24,7 +24,7 @@ from opreg.core import machine
 from opreg.runtime.comparison import largest_error
 from opreg.tuning.timing import device_time, sets_needed
 
-LOOP = 8  # the fewest calls between two synchronisations
+LOOP = 4  # the fewest calls between two synchronisations
 TOLERANCE = Tolerance(rtol=2**-5, atol=2**-7)  # the operator's, in bfloat16
 NORM_TOLERANCE = 2**-6  # of a whole gradient, since most elements of a long sequence's lie under `atol`
 
@@ -42,6 +42,11 @@ class Row:
 
     def __str__(self) -> str:
         return f"{self.name} {self.sequences}x{self.tokens}"
+
+    @property
+    def is_plain(self) -> bool:
+        """SDPA takes these rows, and FlexAttention the others."""
+        return not (self.model.soft_cap or self.window or self.has_sinks)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -86,14 +91,10 @@ def ours(row: Row, device: torch.device) -> Gradients:
     return partial(by_autograd, attend)
 
 
-def operators(library: Any, row: Row, device: torch.device) -> Gradients:
-    """The two operators, called directly. Autograd calls the first one twice, since it does not keep the lse."""
-
-    def gradients(grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None) -> Any:
-        output, lse = library.attention(query, key, value, sinks=sinks, return_lse=True, **row.options)
-        return library.attention_backward(query, key, value, output, lse, grad_output, sinks=sinks, **row.options)
-
-    return gradients
+def reference(row: Row, grad_output: Tensor, query: Tensor, key: Tensor, value: Tensor, sinks: Any = None) -> Any:
+    options = row.options | {"sinks": sinks}
+    output, lse = opreg_reference.attention(query, key, value, return_lse=True, **options)
+    return opreg_reference.attention_backward(query, key, value, output, lse, grad_output, **options)
 
 
 def sdpa(kernel: SDPBackend, row: Row, device: torch.device) -> Gradients | None:
@@ -105,11 +106,13 @@ def sdpa(kernel: SDPBackend, row: Row, device: torch.device) -> Gradients | None
             )
         return output.transpose(1, 2)
 
-    return None if row.model.soft_cap or row.window or row.has_sinks else partial(by_autograd, attend)
+    return partial(by_autograd, attend) if row.is_plain else None
 
 
-def flex(row: Row, device: torch.device) -> Gradients:
+def flex(row: Row, device: torch.device) -> Gradients | None:
     cap, window = row.model.soft_cap, row.window
+    if row.is_plain:
+        return None
 
     def sees(sequence: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return key <= query if window is None else (key <= query) & (query - key < window)
@@ -129,7 +132,7 @@ def flex(row: Row, device: torch.device) -> Gradients:
     return partial(by_autograd, torch.compile(attend, fullgraph=True, dynamic=False))
 
 
-OURS: dict[str, Entrant] = {"opreg": ours, "operators": partial(operators, opreg)}
+OURS: dict[str, Entrant] = {"opreg": ours}
 PEERS: dict[str, Entrant] = {
     "cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION),
     "FlashAttention": partial(sdpa, SDPBackend.FLASH_ATTENTION),
@@ -154,17 +157,19 @@ def measure(row: Row, entrants: dict[str, Entrant], device: torch.device) -> dic
     first = row.make(device)
     moved_bytes = 2 * sum(x.nbytes for x in first)  # each has a result of its size
     sets = [first, *(row.make(device) for _ in range(sets_needed(moved_bytes) - 1))]
-    expected = operators(opreg_reference, row, device)(*first)
-    times, faults = {}, {}
+    expected = reference(row, *first)
+    loops, faults = {}, {}
     for name, entrant in entrants.items():
         try:
             if gradients := entrant(row, device):
                 check(gradients(*first), expected)
-                calls = [partial(gradients, *sets[turn % len(sets)]) for turn in range(max(LOOP, len(sets)))]
-                times[name] = device_time(calls, device, capture=False).median
+                loops[name] = [partial(gradients, *sets[turn % len(sets)]) for turn in range(max(LOOP, len(sets)))]
         except Exception as error:  # a wrong or crashing kernel gets no time
             faults[name] = f"{type(error).__name__}: {str(error)[:300]}"
             print(f"{row}: {name}: {faults[name]}", file=sys.stderr)
+    times = dict.fromkeys(loops, 0.0)
+    for name in [*loops, *reversed(loops)]:  # in both orders, as the card heats
+        times[name] += device_time(loops[name], device, capture=False).median / 2
     return {"row": str(row), "bytes": moved_bytes, "times": times, "peers": list(PEERS), "faults": faults}
 
 

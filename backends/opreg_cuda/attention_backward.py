@@ -84,7 +84,10 @@ def defines(call: Call) -> dict[str, Any]:
     macros = {"dtype": call.dtype, "head_size": head_size, "value_size": value_size, "capped": bool(call.soft_cap)}
     # A step's scores, dP and rounded weights take the registers that the gradients leave.
     channels = _channels(head_size) + _channels(value_size)
-    steps = {"keys": 96 if channels <= 128 else 64 if channels <= 256 else 32, "queries": 128 if channels <= 256 else 64}
+    steps = {
+        "keys": 96 if channels <= 128 else 64 if channels <= 256 else 32,
+        "queries": 128 if channels <= 256 else 64,
+    }
     row_bytes = sum(-(-size // 64) * 128 for size in (head_size, value_size))
     rows = (gpu_of(call.device).shared_bytes - OTHER_SHARED_BYTES) // row_bytes
     for side, step in steps.items():

@@ -37,10 +37,11 @@ def rms_norm_backward(
     grad_output: Tensor,
     grad_summed: Tensor | None = None,
     *,
+    residual: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    unit, gradient = _float_rows(x), _float_rows(grad_output)
+    unit, gradient = _float_rows(x if residual is None else x + residual), _float_rows(grad_output)
     factor = _inverse_rms(unit, eps)
     unit *= factor
     grad_weight = (gradient * unit).view(-1, x.shape[-1]).sum(dim=0)

@@ -69,6 +69,7 @@ def rms_norm_backward(
     grad_output: Tensor,
     grad_summed: Tensor | None = None,
     *,
+    residual: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
@@ -76,6 +77,7 @@ def rms_norm_backward(
     programs = min(kernel.count_tiles(rows), BACKWARD_PROGRAMS_PER_SM * kernel.target.processors)
     grad_x = _new(x)
     partial_sums = x.new_empty((programs, size), dtype=torch.float32)
-    inputs = (rows_of(x), vector(weight), rows_of(grad_output), None if grad_summed is None else rows_of(grad_summed))
+    added, grad_added = (None if each is None else rows_of(each) for each in (residual, grad_summed))
+    inputs = (rows_of(x), added, vector(weight), rows_of(grad_output), grad_added)
     kernel.launch(programs, rows, (*inputs, rows_of(grad_x), partial_sums, float(eps), float(weight_offset)))
     return grad_x, partial_sums.sum(dim=0).to(weight.dtype)

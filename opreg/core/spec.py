@@ -63,6 +63,7 @@ class Gradient:
         `compute` gets it as a fourth argument
     reuses: options under which the operator returns all that `compute` calls it for, such as `return_lse=True`.
         Autograd then sets them in the forward call, and that call's results are given to `compute` again
+    twins: arguments whose gradient is another's, by name. `compute` returns None for them, which spares a copy
     """
 
     of: Sequence[str]
@@ -70,6 +71,7 @@ class Gradient:
     is_linear: bool = False
     backward: str | None = None
     reuses: Mapping[str, object] | None = None
+    twins: Mapping[str, str] = field(default_factory=dict)
 
 
 def two_roundings(call: Call, output: str) -> Tolerance:

@@ -30,6 +30,7 @@ class LibraryOp:
         self._spec, self.fetch, self._others = spec, fetch, others
         self._names, self._caches = tuple(spec.signature.parameters), tuple(caches_of(spec))
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
+        self._twins = spec.gradient.twins if spec.gradient else {}
         try:
             self.schema = Schema(spec)
         except Inexpressible as error:
@@ -97,7 +98,13 @@ class LibraryOp:
             arguments = arguments | dict(zip(rows, copy([given[name] for name in rows]), strict=True))
         spec.apart(partial(self._record_part, backend), arguments)
 
-    def _record(self, backend: str | None, arguments: Arguments, kept: Sequence[str] = (), options: Mapping[str, object] | None = None) -> Any:
+    def _record(
+        self,
+        backend: str | None,
+        arguments: Arguments,
+        kept: Sequence[str] = (),
+        options: Mapping[str, object] | None = None,
+    ) -> Any:
         """`kept` for the backward pass are copies, since the results may overwrite the arguments."""
         return through_temporaries(
             self._spec, arguments, self._caches, lambda given: self._call_op(backend, with_copies(given, kept), options)
@@ -198,6 +205,7 @@ class LibraryOp:
     def _differentiate(self, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
         values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
         found = dict(zip(self._differentiable, as_tuple(self._backward_op(*gradients, *values)), strict=True))
+        found |= {name: found[twin] for name, twin in self._twins.items()}
         names = dict(enumerate((slot.name for slot in self.schema.slots), start=1))
         return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
@@ -217,7 +225,7 @@ class LibraryOp:
 
     def _fake_backward(self, *values: Any) -> Any:
         arguments = self.schema.unflatten(values[self._leading + 1 :])
-        inputs = (arguments[name] for name in self._differentiable)
+        inputs = (None if name in self._twins else arguments[name] for name in self._differentiable)
         empties = tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
         return self._padded(empties, len(self._differentiable), arguments)
 

@@ -64,21 +64,23 @@ def rms_norm_backward(
     grad_output: Tensor,
     grad_summed: Tensor | None = None,
     *,
+    residual: Tensor | None = None,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `rms_norm` and `add_rms_norm`. Autograd calls it; the options are theirs.
 
     Args:
-        x: What was normalised: the `x` of `rms_norm`, or the `summed` of `add_rms_norm`.
+        x: As in the forward call.
         weight: As in the forward call.
         grad_output: The gradient of the normed result, like `x`.
         grad_summed: The gradient of `summed`, like `x`; or None.
+        residual: As in `add_rms_norm`; or None.
         eps: As in the forward call.
         weight_offset: As in the forward call.
 
     Returns:
-        The gradients of `x` and of `weight`, in their dtypes.
+        The gradients of `x` and of `weight`, in their dtypes. That of `residual` is that of `x`.
 
     Example:
         >>> import torch, opreg
@@ -86,6 +88,8 @@ def rms_norm_backward(
         >>> [gradient.tolist() for gradient in opreg.rms_norm_backward(x, torch.ones(2), grad_output, eps=0.0)]
         [[[1.0, 1.0]], [4.0, 0.0]]
     """
+    if residual is not None:
+        x = x + residual
     factor = torch.rsqrt(x.double().square().mean(dim=-1, keepdim=True) + eps)
     unit = x * factor
     grad_unit = grad_output * (weight_offset + weight.double())

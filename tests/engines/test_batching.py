@@ -14,13 +14,13 @@ from opreg import InvalidInputError
 PROMPTS = [[5, 9, 2], list(range(10, 33)), [7], list(range(40, 50))]
 
 
-def settings():
+def settings(**options):
     """Small enough that long prompts are prefilled in pieces, beside others' decodes."""
     page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
     return {
         "generation_config": transformers.GenerationConfig(max_new_tokens=8, do_sample=False, eos_token_id=-1),
         "continuous_batching_config": transformers.ContinuousBatchingConfig(
-            num_blocks=64, max_batch_tokens=16, **{page: 4}
+            num_blocks=64, max_batch_tokens=16, **{page: 4}, **options
         ),
     }
 
@@ -30,7 +30,8 @@ def test_generate_batch_gives_eagers_tokens(model_type, device, scratch_registry
     eager, model = pair(model_type, device)
     prompts = [torch.tensor([prompt], device=device) for prompt in PROMPTS]
     expected = [eager.generate(x, max_new_tokens=8, do_sample=False)[0, x.shape[1] :].tolist() for x in prompts]
-    results = model.generate_batch(PROMPTS, **settings(), progress_bar=False)
+    options = {"use_cuda_graph": False} if model_type == "gpt_oss" else {}  # its float32 experts cannot be captured
+    results = model.generate_batch(PROMPTS, **settings(**options), progress_bar=False)
     assert [result.generated_tokens for result in results.values()] == expected
     assert {why.op for why in scratch_registry.report()} >= {"attention"}
     assert_same([eager, model], lambda model: model(prompts[1]).logits)

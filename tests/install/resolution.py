@@ -70,4 +70,4 @@ def test_the_xla_environment_resolves():
 def test_opreg_and_its_extras_replace_nothing_that_vllm_brought():
     installed = resolve(["vllm==0.35.0"])
     assert {"torch", "triton", "apache-tvm-ffi", "flashinfer-python", "transformers"} <= installed.keys()
-    assert resolve(pins(installed), OPREG, *USER_EXTRAS).items() >= installed.items()
+    assert resolve(pins(installed), OPREG, *USER_EXTRAS, "--extra=vllm").items() >= installed.items()

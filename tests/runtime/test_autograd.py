@@ -127,7 +127,7 @@ def test_attentions_backward_pass_does_not_run_the_forward_pass_again(scratch_re
     @scratch_registry.implement("attention", backend="counting", devices=["cpu"], dtypes=[torch.float32])
     def counting(query, key, value, *, causal=False, return_lse=False):
         calls.append(return_lse)
-        return opreg_reference.attention(query, key, value, causal=causal, return_lse=return_lse)
+        return tuple(map(torch.clone, opreg_reference.attention(query, key, value, causal=causal, return_lse=True)))
 
     query = torch.randn(5, 2, 8, requires_grad=True)
     output = scratch_registry.get("attention", backend="counting")(query, query, query, causal=True)

@@ -47,12 +47,13 @@ def norm(
 def _add(
     x: tl.tuple, residual: tl.tuple, summed: tl.tuple, row: tl.tuple, channels: tl.tensor, TRAITS: tl.constexpr
 ) -> Any:
-    """A tile of what is normalised: of `x`, or of the rounded sums, which it also stores."""
+    """A tile of what is normalised: of `x`, or of the rounded sums, which it also stores in any `summed`."""
     exists = inside(row, channels, TRAITS.size)
     values = load_tile(x, row, channels, exists)
     if residual is not None:
         sums = (values + load_tile(residual, row, channels, exists)).to(x.data.dtype.element_ty)
-        tl.store(tile_at(summed, row, channels), sums, exists)
+        if summed is not None:
+            tl.store(tile_at(summed, row, channels), sums, exists)
         values = sums.to(tl.float32)
     return values
 
@@ -92,6 +93,7 @@ def _scale(
 @triton.jit(do_not_specialize=COUNTS)
 def norm_backward(
     x: tl.tuple,
+    residual: tl.tuple,
     weight: tl.tuple,
     grad_output: tl.tuple,
     grad_summed: tl.tuple,
@@ -111,14 +113,16 @@ def norm_backward(
     for tile in range(tl.program_id(0), tl.cdiv(count, TRAITS.rows), tl.num_programs(0)):
         row = index_rows(tile, count, middles, inners, TRAITS)
         exists = inside(row, channels, TRAITS.size)
-        values = load_tile(x, row, channels, exists)
+        values = _add(x, residual, None, row, channels, TRAITS)
         gradient = load_tile(grad_output, row, channels, exists)
+        if grad_summed is not None:
+            passed_on = load_tile(grad_summed, row, channels, exists)
         factor = tl.rsqrt(tl.sum(values * values, 1) / TRAITS.size + eps)[:, None]
         unit = tl.where(exists, values * factor, 0)  # with no eps, the factor of a row past the end is infinite
         grad_weight += gradient * unit
         grad_unit = gradient * _weights(weight, weight_offset, channels, TRAITS)
         result = factor * (grad_unit - unit * (tl.sum(grad_unit * unit, 1) / TRAITS.size)[:, None])
         if grad_summed is not None:
-            result += load_tile(grad_summed, row, channels, exists)
+            result += passed_on
         tl.store(tile_at(grad_x, row, channels), result, exists)
     tl.store(partial_sums + tl.program_id(0) * TRAITS.size + channels, tl.sum(grad_weight, 0), channels < TRAITS.size)

@@ -96,7 +96,9 @@ class Impl(AttentionImpl):
             "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
         }
 
-    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
+    def do_kv_cache_update(
+        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
+    ) -> None:
         if self.is_cached and kv_cache.numel():  # a run that measures memory has no cache yet
             keys, values, storage = self._caches(layer, kv_cache)
             operators.kv_cache_write(key, value, keys, values, slot_mapping[: len(key)], **storage)
@@ -158,7 +160,9 @@ class Backend(AttentionBackend):
         return Builder
 
     @classmethod
-    def supports_combination(cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any) -> str | None:
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
+    ) -> str | None:
         if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
             return f"a {kv_cache_dtype} cache needs a {kv_cache_dtype} model"
         return None

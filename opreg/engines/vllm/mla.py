@@ -61,7 +61,9 @@ class Impl(common.MLACommonImpl):
         skip_scale: bool = False,
     ) -> None:
         if kv_cache.numel():  # a run that measures memory has no cache yet
-            cache, scale = (kv_cache.view(torch.float8_e4m3fn), k_scale) if kv_cache_dtype in FLOAT8 else (kv_cache, None)
+            cache, scale = (
+                (kv_cache.view(torch.float8_e4m3fn), k_scale) if kv_cache_dtype in FLOAT8 else (kv_cache, None)
+            )
             slots = slot_mapping.flatten()[: len(k_pe)]
             operators.mla_cache_write(kv_c_normed, k_pe.squeeze(1), cache, slots, scale=scale)
 

@@ -15,7 +15,9 @@ from opreg.engines.vllm import SWITCH
 
 class OpregPlatform(CudaPlatform):
     @classmethod
-    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None) -> Any:
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> Any:
         from opreg.engines.vllm import attention, mla
 
         if selected_backend is not None:

@@ -93,7 +93,7 @@ ADD_RMS_NORM = (
 
 RMS_NORM_BACKWARD = (
     *_cases(partial(call, names=("x", "grad_output"))),
-    Case("after an addition", partial(call, shape=(300, SIZE), names=("x", "grad_output", "grad_summed"))),
+    Case("after an addition", partial(call, shape=(300, SIZE), names=("x", "residual", "grad_output", "grad_summed"))),
     Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(6, SIZE)}),
 )
 

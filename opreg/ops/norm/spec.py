@@ -41,12 +41,10 @@ def _gradients(_: Any, arguments: Arguments, gradients: Mapping[str, Tensor], ba
 
 def _fused_gradients(
     _: Any, arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]
-) -> tuple[Tensor, Tensor, Tensor]:
-    summed = arguments["x"] + arguments["residual"]
-    grad_x, grad_weight = backward(
-        summed, arguments["weight"], gradients["x"], gradients["residual"], **_options(arguments)
-    )
-    return grad_x, grad_x.clone(), grad_weight  # an operator's results may not share memory
+) -> tuple[Tensor, None, Tensor]:
+    x, weight, options = arguments["x"], arguments["weight"], _options(arguments) | {"residual": arguments["residual"]}
+    grad_x, grad_weight = backward(x, weight, gradients["x"], gradients["residual"], **options)
+    return grad_x, None, grad_weight
 
 
 RMS_NORM = OpSpec(
@@ -74,7 +72,9 @@ ADD_RMS_NORM = replace(
     tolerance=lambda call, output: replace(two_roundings(call, output), same_bits=output == "residual"),
     workload=cases.fused_workload,
     allocate=lambda x, **_: (x.new_empty(x.shape), x.new_empty(x.shape)),
-    gradient=Gradient(("x", "residual", "weight"), _fused_gradients, backward="rms_norm_backward"),
+    gradient=Gradient(
+        ("x", "residual", "weight"), _fused_gradients, backward="rms_norm_backward", twins={"residual": "x"}
+    ),
     may_alias=(),
 )
 

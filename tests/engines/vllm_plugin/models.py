@@ -28,13 +28,11 @@ SMALL = {
     "pad_token_id": 0,
 }
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 128}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 64, "long_factor": [1 + i / 8 for i in range(64)]}
+LLAMA_3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 # name: (model_type, keys). Caps and windows are small enough to matter.
 FAMILIES = {
-    "llama": (
-        "llama",
-        {"rope_scaling": STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
-    ),
+    "llama": ("llama", {"rope_scaling": LLAMA_3}),  # vLLM runs transformers' code for it, with transformers' RoPE
+    "qwen3": ("qwen3", {"rope_scaling": LLAMA_3}),
     "gemma2": ("gemma2", {"head_dim": 128, "sliding_window": 48, "attn_logit_softcapping": 2.0}),
     "qwen2_vl": ("qwen2_vl", {"rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}),
     "deepseek": (
@@ -47,7 +45,6 @@ FAMILIES = {
             "rope_scaling": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
         },
     ),
-    "phi3": ("phi3", {"original_max_position_embeddings": 128, "rope_scaling": LONG_ROPE}),
     "bloom": ("bloom", {}),  # ALiBi
     "modernbert": ("modernbert", {"local_attention": 32, "cls_token_id": 1, "sep_token_id": 2}),  # an encoder
 }

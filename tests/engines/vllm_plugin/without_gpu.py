@@ -6,7 +6,6 @@ for its scheduler and model runner. with_gpu.py runs the whole engine.
 
 import ctypes
 import inspect
-import os
 import subprocess
 from types import SimpleNamespace
 from unittest import mock
@@ -18,7 +17,9 @@ from engines.vllm_plugin import models
 from opreg import ConfigError, PagedBatch, registry
 
 BLOCK = 16
-DRIVER = "int cuGetProcAddress_v2, cuPointerGetAttribute, cuTensorMapEncodeTiled;"  # what vLLM's library links to
+# What vLLM's library links to. Each answers CUDA_ERROR_NO_DEVICE.
+CALLS = "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled"
+DRIVER = "".join(f"int {name}() {{ return 100; }}" for name in CALLS)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,13 +34,13 @@ def _pretended_gpu(tmp_path_factory):
             patch.setenv(name, value)
         patch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
         patch.setattr("vllm.platforms.cuda_platform_plugin", lambda: "pretended")
+        patch.setattr("vllm.platforms.current_platform.dispatch_key", "CPU")  # of the operators that vLLM defines
         patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
         patch.setattr("vllm.model_executor.layers.attention.mla_attention.PIN_MEMORY", False)
         from vllm import distributed
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.platforms import current_platform
 
-        patch.setattr(current_platform, "opaque_attention_op", lambda: False)  # those operators take only GPU tensors
         with set_current_vllm_config(VllmConfig()), mock.patch.object(current_platform, "is_cuda_alike", bool):
             distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
             distributed.initialize_model_parallel()
@@ -107,6 +108,16 @@ def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_deco
         assert_close(model.step(texts, spans, padding=3), model.expected(texts, spans), share)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_model_that_vllm_compiles_equals_transformers(family, scratch_registry, tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    model = Model(family, tmp_path, enforce_eager=False, optimization_level=0, compilation_config={"mode": 3})
+    texts = torch.randint(5, models.VOCABULARY, (2, 60))
+    for spans in ([(0, 20), (0, 50)], [(20, 21), (50, 51)]):
+        assert_close(model.step(texts, spans), model.expected(texts, spans), 0.04)
+    assert {each.op for each in scratch_registry.report()} >= {"rope", "add_rms_norm", "act_and_mul"}
+
+
 def test_an_encoder_with_two_sided_windows_equals_transformers(tmp_path):
     model, spans = Model("modernbert", tmp_path), [(0, 70), (0, 9)]
     texts = [torch.randint(5, models.VOCABULARY, (end,)) for _, end in spans]
@@ -116,9 +127,9 @@ def test_an_encoder_with_two_sided_windows_equals_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("family", "operators"),
     [
-        ("llama", "rope kv_cache_write paged_attention rms_norm add_rms_norm act_and_mul"),
+        ("llama", "kv_cache_write paged_attention rms_norm act_and_mul"),
+        ("qwen3", "rope add_rms_norm"),
         ("qwen2_vl", "mrope"),
-        ("phi3", "rope"),
         ("deepseek", "rope mla_cache_write attention paged_attention"),
     ],
 )
@@ -128,7 +139,7 @@ def test_the_report_shows_what_ran(family, operators, scratch_registry, tmp_path
 
 
 def test_a_cache_that_opreg_cannot_read_is_refused_at_start_up(tmp_path):
-    with pytest.raises(ConfigError, match="kv_cache_dtype not supported.*--attention-backend"):
+    with pytest.raises(ConfigError, match=r"kv_cache_dtype not supported.*--attention-backend"):
         Model("llama", tmp_path, kv_cache_dtype="int8_per_token_head")
 
 
@@ -155,6 +166,21 @@ def test_mrope_with_three_different_axes_equals_vllms(interleaved):
     torch.testing.assert_close(layer(*arguments), layer.forward_native(*arguments))
 
 
+@pytest.mark.parametrize("longest", [64, 256])
+def test_long_rope_takes_the_table_that_the_longest_sequence_needs(longest, monkeypatch):
+    from vllm.model_executor.layers.rotary_embedding import phi3_long_rope_scaled_rope as module
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    config = SimpleNamespace(model_config=SimpleNamespace(max_model_len=longest))
+    monkeypatch.setattr(module, "get_current_vllm_config", lambda: config)
+    layer = module.Phi3LongRoPEScaledRotaryEmbedding(2, 2, 256, 64, 1e4, True, torch.float32, [1.0], [4.0], 1.0, 1.0)
+    query, _ = layer(torch.tensor([3]), torch.tensor([[1.0, 0.0]]), torch.zeros(1, 2))
+    angle = torch.tensor(3 / (4 if longest > 64 else 1))
+    torch.testing.assert_close(query[0], torch.stack([angle.cos(), angle.sin()]))
+    assert layer.forward.__module__.startswith("opreg")
+
+
 def test_each_override_takes_the_arguments_that_vllm_declares():
     from opreg.engines.vllm import attention, mla, platform
 
@@ -172,4 +198,4 @@ def test_each_override_takes_the_arguments_that_vllm_declares():
 def test_the_switch_names_a_compiled_model():
     from vllm import envs
 
-    assert os.environ["VLLM_USE_OPREG"] and "VLLM_USE_OPREG" in envs.compile_factors()
+    assert "VLLM_USE_OPREG" in envs.compile_factors()

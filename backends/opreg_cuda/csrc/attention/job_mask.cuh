@@ -31,7 +31,8 @@ class JobMask {
     unmasked_ = unmasked_.within(keys);
   }
 
-  // By any row, or at least by another query of the sequence. Other keys are not read: they may hold NaN, or lie in no block.
+  // By any row, or at least by another query of the sequence. Other keys are not read: they may hold NaN, or lie in no
+  // block.
   __device__ bool is_seen(const JobParams<T>& p, const Job& job, int key) const {
     if (key > keys.last) return false;
     if (!T::kHasTokenMasks || surely_seen_.contains(key)) return true;

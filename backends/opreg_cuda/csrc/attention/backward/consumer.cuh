@@ -61,7 +61,8 @@ class Consumer {
       const int last = first + T::kStep - 1;
       const KeyRange top = partners(job, job.first + first_row_);
       const KeyRange bottom = partners(job, job.first + first_row_ + kConsumerRows - 1);
-      const bool is_idle = uniform(job.first + first_row_ >= count_owned(job) || last < top.first || first > bottom.last);
+      const bool is_idle =
+          uniform(job.first + first_row_ >= count_owned(job) || last < top.first || first > bottom.last);
       const bool is_masked = uniform(first < bottom.first || last > top.last);
 #pragma unroll 1
       for (int left = T::kOwnsKeys ? p_.group : 1; left > 0; --left) {
@@ -137,7 +138,8 @@ class Consumer {
     wgmma_fence();
 #pragma unroll
     for (int at = 0; at < kSize; at += 16) {
-      wgmma_ss<Element, kKMajor>(products, left + Owned::column_offset(at), right + Streamed::column_offset(at), at > 0);
+      wgmma_ss<Element, kKMajor>(products, left + Owned::column_offset(at), right + Streamed::column_offset(at),
+                                 at > 0);
     }
     wgmma_commit();
   }

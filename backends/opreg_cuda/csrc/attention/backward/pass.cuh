@@ -69,8 +69,8 @@ struct Pass {
   }
 };
 
-// Its steps go through the streamed rows `first + i * T::kStep`. In the keys' pass, each is taken for all query heads of
-// the group (GQA), and i falls, so that the jobs of a sequence read the same queries at about the same time.
+// Its steps go through the streamed rows `first + i * T::kStep`. In the keys' pass, each is taken for all query heads
+// of the group (GQA), and i falls, so that the jobs of a sequence read the same queries at about the same time.
 struct Job : Tile {
   int head, part;
   int first_streamed, steps;  // -1 steps end the block's work

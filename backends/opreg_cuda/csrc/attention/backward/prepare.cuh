@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kPrepareThreads) prepare(const __grid_constant
   await_inputs();
   if (blockIdx.x == 0 && threadIdx.x / 32 == 0) list_tiles<kOfKeys>(p);
   if (blockIdx.x == 0 && threadIdx.x / 32 == 1) list_tiles<kOfQueries>(p);
-  work_out_terms(p, blockIdx.x * (kPrepareThreads / kLanesPerRow<T>) + threadIdx.x / kLanesPerRow<T>);
+  work_out_terms(p, blockIdx.x * (kPrepareThreads / kLanesPerRow<T>)+threadIdx.x / kLanesPerRow<T>);
 }
 
 }  // namespace opreg::backward

@@ -1,0 +1,104 @@
+"""The whole vLLM engine with and without the plug-in, on random weights of a real model's shape.
+
+Two engines share the GPU, each in a process of its own, and take turns.
+"""
+
+import math
+import multiprocessing
+import os
+import random
+import statistics
+import tempfile
+import time
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Annotated, Any
+
+import transformers
+import typer
+
+ROUNDS = 3  # one more comes first, and is not counted
+SHAPE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 32768}
+MODELS = {
+    "llama": SHAPE | {"num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256},  # Llama 3 8B
+    "qwen3": SHAPE | {"num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936},  # Qwen3 8B
+}
+
+Requests = list[tuple[int, int]]  # the tokens of each prompt and of its answer
+
+
+def mixed(count: int) -> Requests:
+    dice = random.Random(0)
+
+    def size(least: int, most: int) -> int:
+        return round(math.exp(dice.uniform(math.log(least), math.log(most))))
+
+    return [(size(32, 4096), size(16, 256)) for _ in range(count)]
+
+
+WORKLOADS: dict[str, Requests] = {
+    "64 tokens after 512, batch 1": [(512, 64)],
+    "64 tokens after 8192, batch 1": [(8192, 64)],
+    "64 requests: 16 to 256 tokens after 32 to 4096": mixed(64),
+}
+
+
+def serve(switch: str, options: dict[str, Any], pipe: Connection) -> None:
+    """Answers each workload with its seconds, and the first request's first logprob."""
+    os.environ["VLLM_USE_OPREG"] = switch
+    vllm = import_module("vllm")
+    engine = vllm.LLM(**options)
+    while requests := pipe.recv():
+        dice = random.Random(0)
+        prompts = [{"prompt_token_ids": dice.choices(range(100, 10000), k=length)} for length, _ in requests]
+        greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False}
+        sampling = [vllm.SamplingParams(max_tokens=count, **greedy) for _, count in requests]
+        start = time.perf_counter()
+        results = engine.generate(prompts, sampling, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        assert [len(each.outputs[0].token_ids) for each in results] == [count for _, count in requests]
+        check = engine.generate(prompts[0], vllm.SamplingParams(max_tokens=1, logprobs=0, **greedy), use_tqdm=False)
+        pipe.send((seconds, check[0].outputs[0].cumulative_logprob))
+
+
+def compare(options: dict[str, Any]) -> None:
+    context, pipes = multiprocessing.get_context("spawn"), []
+    for switch in ("1", "0"):
+        ours, theirs = context.Pipe()
+        context.Process(target=serve, args=(switch, options, theirs)).start()
+        theirs.close()
+        pipes.append(ours)
+    try:
+        print("| Workload | opreg, ms | vLLM, ms | Ratio |\n|---|--:|--:|--:|")
+        for name, requests in WORKLOADS.items():
+            rounds = [[_ask(pipe, requests) for pipe in pipes] for _ in range(ROUNDS + 1)]
+            assert math.isclose(*(logprob for _, logprob in rounds[0]), abs_tol=0.1), f"the results differ: {rounds[0]}"
+            on, off = (statistics.median(seconds for seconds, _ in each) for each in zip(*rounds[1:], strict=True))
+            print(f"| {name} | {on * 1e3:.1f} | {off * 1e3:.1f} | {on / off:.3f} |", flush=True)
+    finally:
+        for pipe in pipes:
+            pipe.send(None)
+
+
+def _ask(pipe: Connection, requests: Requests) -> tuple[float, float]:
+    pipe.send(requests)
+    answer: tuple[float, float] = pipe.recv()
+    return answer
+
+
+def main(
+    model: Annotated[str, typer.Option(help=f"One of {', '.join(MODELS)}.")] = "llama",
+    compiled: Annotated[bool, typer.Option(help="As by default. Without it, vLLM only captures CUDA graphs.")] = True,
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.AutoConfig.for_model(model, **MODELS[model])
+        config.architectures = [f"{model.capitalize()}ForCausalLM"]
+        config.save_pretrained(folder)
+        options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
+        options |= {"dtype": "bfloat16", "max_model_len": 16384, "max_num_seqs": 64, "enable_prefix_caching": False}
+        options |= {"kv_cache_memory_bytes": 12 << 30, "gpu_memory_utilization": 0.1}
+        compare(options if compiled else options | {"compilation_config": {"mode": 0}})
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,39 @@
+"""python -m engines.vllm_plugin.engine OPTIONS RESULT: one vLLM engine's answers to fixed prompts, as JSON."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+from engines.vllm_plugin.models import VOCABULARY
+
+
+def prompts():
+    """The long ones take several chunks, share a prefix, and repeat themselves, so that n-grams are proposed."""
+    story = random.Random(0).choices(range(5, VOCABULARY), k=300)
+    return [{"prompt_token_ids": ids} for ids in ([5, 6, 7], story[:40] * 3, [*story, 9], [*story, *story[:200]])]
+
+
+def served(worker):
+    import opreg
+
+    return sorted({f"{why.op} {why.backend}" for why in opreg.registry.report()})
+
+
+def answer(result):
+    output = result.outputs[0]
+    logprobs = [{token: each.logprob for token, each in step.items()} for step in output.logprobs]
+    return {"tokens": list(output.token_ids), "logprobs": logprobs, "cached": result.num_cached_tokens}
+
+
+if __name__ == "__main__":
+    import vllm
+
+    options = json.loads(sys.argv[1])
+    engine = vllm.LLM(**options)
+    if options.get("runner") == "pooling":
+        answers = [each.outputs.embedding for each in engine.embed(prompts(), use_tqdm=False)]
+    else:
+        greedy = vllm.SamplingParams(temperature=0, max_tokens=24, logprobs=5, ignore_eos=True, detokenize=False)
+        answers = [answer(each) for _ in range(2) for each in engine.generate(prompts(), greedy, use_tqdm=False)]
+    Path(sys.argv[2]).write_text(json.dumps({"answers": answers, "served": engine.collective_rpc(served)[0]}))

@@ -1,0 +1,71 @@
+"""The whole vLLM engine with the plug-in, against the same engine without. `make test-vllm` runs this file."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from engines.vllm_plugin import models
+from support import ROOT
+
+SMALL = {"max_num_batched_tokens": 256, "max_num_seqs": 4, "kv_cache_memory_bytes": 2**27}
+SMALL |= {"gpu_memory_utilization": 0.01}
+GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}  # of mixed batches too, where a backend can
+N_GRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}}
+# The family, the engine's options, the difference allowed in a logprob, and operators that `cuda` must have served.
+RUNS = {
+    "llama, compiled": ("llama", {}, 0.03, "paged_attention kv_cache_write rms_norm act_and_mul"),
+    "qwen3, compiled, n-grams": ("qwen3", N_GRAMS, 0.03, "paged_attention rope add_rms_norm"),
+    "qwen3, float8": ("qwen3", {"enforce_eager": True, "kv_cache_dtype": "fp8"}, 0.6, "paged_attention"),
+    "gemma2": ("gemma2", GRAPHS, 0.15, "paged_attention rope add_rms_norm act_and_mul"),
+    "qwen2_vl": ("qwen2_vl", GRAPHS, 0.03, "mrope"),
+    "deepseek, n-grams": ("deepseek", GRAPHS | N_GRAMS, 0.03, "attention paged_attention mla_cache_write rope"),
+}
+
+
+def run(switch, options, folder):
+    environment = os.environ | models.ENVIRONMENT | {"VLLM_USE_OPREG": switch, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
+    result = folder / f"{switch}.json"
+    command = [sys.executable, "-m", "engines.vllm_plugin.engine", json.dumps(options), result]
+    done = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, f"VLLM_USE_OPREG={switch}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    return json.loads(result.read_text())
+
+
+def on_and_off(family, options, folder):
+    models.save(family, folder / "model")
+    options = models.engine_options(family) | SMALL | options | {"model": str(folder / "model")}
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda switch: run(switch, options, folder), "10"))
+
+
+def count_agreeing(ours, theirs, tolerance):
+    """Steps are compared until the tokens part, which they may only where vLLM's best two are nearly tied."""
+    for step, (own, other) in enumerate(zip(ours["logprobs"], theirs["logprobs"], strict=True)):
+        assert max(abs(own[token] - other[token]) for token in own.keys() & other.keys()) < tolerance
+        if (token := ours["tokens"][step]) != theirs["tokens"][step]:
+            assert max(other.values()) - other[str(token)] < tolerance
+            return step
+    return len(ours["tokens"])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_greedy_tokens_and_logprobs_are_vllms_own(name, tmp_path):
+    family, options, tolerance, operators = RUNS[name]
+    on, off = on_and_off(family, options, tmp_path)
+    agreeing = [count_agreeing(*pair, tolerance) for pair in zip(on["answers"], off["answers"], strict=True)]
+    print(name, "agreeing tokens:", agreeing, on["served"])
+    assert sum(agreeing) >= 24
+    assert on["answers"][-1]["cached"] >= 256
+    assert set(on["served"]) >= {f"{op} cuda" for op in operators.split()}
+    assert off["served"] == []
+
+
+def test_an_encoders_embeddings_are_vllms_own(tmp_path):
+    on, off = on_and_off("modernbert", {"enforce_eager": True, "max_num_batched_tokens": 1024}, tmp_path)
+    torch.testing.assert_close(torch.tensor(on["answers"]), torch.tensor(off["answers"]), rtol=0, atol=2e-3)
+    assert "attention cuda" in on["served"]
