@@ -1,7 +1,7 @@
 """The tile sizes of attention's backward pass.
 
-None has been timed. Hopper's for heads of 128 is FlexAttention's. The others were chosen by compiling for sm_80,
-sm_90 and gfx942: large tiles whose unmasked loop spills few registers or none.
+Hopper's for heads of 256 was the fastest of six on an H100, and that for 128 is FlexAttention's. The others were chosen
+by compiling for sm_80, sm_90 and gfx942: large tiles whose unmasked loop spills few registers or none.
 """
 
 from collections.abc import Iterator
@@ -56,6 +56,7 @@ def _candidates(channels: int, is_wide: bool, target: Target) -> Iterator[Backwa
             yield BackwardTiling(128, 64, 8, 3)
         elif channels <= 320:
             yield BackwardTiling(128, 32, 8, 3)
+        yield BackwardTiling(128, 32, 8, 3, has_two_passes=True)
         yield BackwardTiling(128, 32, 8, 2, has_two_passes=True)
     elif channels <= 512:
         if channels <= 256:

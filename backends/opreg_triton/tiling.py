@@ -45,7 +45,7 @@ def key_channels(head_size: int) -> tuple[int, int]:
 
 
 def value_channels(shape: Shape) -> int:
-    """Under 64 only if the keys are too. On an H100, Triton 3.6 gave wrong results for 32 beside keys of 96."""
+    """Under 64 only if the keys are too. On an H100, Triton 3.6 miscompiles 32 beside keys of 96."""
     return max(16, power_of_two(shape.value_size), min(power_of_two(shape.head_size), 64))
 
 

@@ -196,7 +196,7 @@ class LibraryOp:
         values = list(inputs)
         for index, slot in enumerate(self.schema.slots, start=1):
             if self._spec.gradient.is_linear and slot.name in self._differentiable and values[index] is not None:
-                values[index] = values[index].new_empty(()).expand(values[index].shape)
+                values[index] = placeholder_for(values[index])
         if self._spec.gradient.reuses:  # copies, since the caller may change a result in place
             values[:0] = (result.detach().clone() for result in as_tuple(output))
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
@@ -209,19 +209,36 @@ class LibraryOp:
         names = dict(enumerate((slot.name for slot in self.schema.slots), start=1))
         return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
 
-    def _backward(self, *values: Any) -> Any:
-        """`values` are the results' gradients, the results if they are reused, and then those of the forward call."""
-        gradient, by_name = self._spec.gradient, dict(zip(self._spec.results, values, strict=False))
+    def backward(
+        self, backend: str | None, arguments: Arguments, gradients: Sequence[Any], results: Sequence[Tensor]
+    ) -> dict[str, Tensor | None]:
+        """The arguments' gradients. `results` are those under the options of `Gradient.reuses`, or none."""
+        gradient = self._spec.gradient
         assert gradient
         transforms.refuse_tangents(self._spec)
-        backend, arguments = values[self._leading], self.schema.unflatten(values[self._leading + 1 :])
-        results = values[len(by_name) : self._leading]
-        is_known = gradient.reuses and all(arguments[name] == value for name, value in gradient.reuses.items())
-        forward = (lambda **_: results if len(results) > 1 else results[0]) if is_known else self.fetch(backend)
+        forward = (lambda **_: tuple(results) if len(results) > 1 else results[0]) if results else self.fetch(backend)
         backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
+        found = gradient.compute(forward, arguments, dict(zip(self._spec.results, gradients, strict=False)), *backward)
+        return dict(zip(self._differentiable, found, strict=True))
+
+    def record_backward(
+        self, backend: str | None, arguments: Arguments, gradients: Sequence[Any], results: Sequence[Tensor]
+    ) -> dict[str, Tensor]:
+        """The same, where torch can see it."""
+        count = len(self._spec.results)
+        leading = [x for each in (gradients, results) for x in as_tuple(self._padded(tuple(each), count, arguments))]
+        found = self._backward_op(*leading[: self._leading], backend, *self.schema.flatten(arguments))
+        return dict(zip(self._differentiable, as_tuple(found), strict=True))
+
+    def _backward(self, *values: Any) -> Any:
+        """`values` are the results' gradients, the results if they are reused, and then those of the forward call."""
+        assert self._spec.gradient
+        count, reuses = len(self._spec.results), self._spec.gradient.reuses or {}
+        backend, arguments = values[self._leading], self.schema.unflatten(values[self._leading + 1 :])
+        has_results = all(arguments[name] == value for name, value in reuses.items())
         with torch.no_grad():
-            found = gradient.compute(forward, arguments, by_name, *backward)
-        return self._padded(tuple(found), len(self._differentiable), arguments)
+            found = self.backward(backend, arguments, values[:count], values[count : self._leading] if has_results else ())
+        return self._padded(tuple(found.values()), len(found), arguments)
 
     def _fake_backward(self, *values: Any) -> Any:
         arguments = self.schema.unflatten(values[self._leading + 1 :])
@@ -231,6 +248,11 @@ class LibraryOp:
 
     def _refuse_second_order(self, ctx: Any, *gradients: Tensor) -> None:
         raise InvalidInputError(f"{self._spec.name}: its gradient has no gradient")
+
+
+def placeholder_for(tensor: Tensor) -> Tensor:
+    """Its shape, without its memory."""
+    return tensor.new_empty(()).expand(tensor.shape)
 
 
 def _define(name: str, parameters: str, results: int | None, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -20,7 +20,7 @@ from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, metadata_of
 from opreg.core.tracing import Question, Trace, TracedCall
 from opreg.core.validation import is_plain
-from opreg.runtime import fastpath, metadata, sharding, staging, transforms, verification
+from opreg.runtime import autograd, fastpath, metadata, sharding, staging, transforms, verification
 from opreg.runtime.fastpath import Layout, Precedent, Route, Routes, Run
 from opreg.runtime.implementation import REFERENCE, Implementation, qualified
 from opreg.runtime.library import LibraryOp
@@ -70,7 +70,7 @@ class Router:
         if len(self.memory.kinds) > fastpath.MOST_KINDS:
             self.memory.forget()
         if transforms.must_see(tensor for _, tensor in named_tensors(arguments)):
-            route = Route(self._by_name(self.through_torch))
+            route = Route(self._by_name(self._watched(arguments)))
             if sizes:  # any will do
                 routes.add(Precedent(Trace(array("q", sizes)).close(), route))
             return routes.keep(sizes, route)
@@ -101,6 +101,12 @@ class Router:
         if any(pair <= set(caches_of(self.spec)) for pair in overlaps) and not self._writes_at_once(arguments):
             arguments = with_copies(arguments, caches_of(self.spec))
         return verification.bounded(self._build(policy, call)[0], arguments)
+
+    def _watched(self, arguments: Arguments) -> Callable[[Arguments], Any]:
+        if self._library.obstacle or not autograd.takes(self.spec, arguments):
+            return self.through_torch
+        self.spec.describe(arguments)  # which names a wrong argument
+        return autograd.Recorder(self.spec, self._library, self._named, arguments)
 
     def _by_reference(self, arguments: Arguments) -> Any:
         if not torch.compiler.is_dynamo_compiling() and not transforms.has_symbolic_sizes(arguments):

@@ -58,7 +58,7 @@ def _fit(macros: dict[str, Any], shared_bytes: int) -> dict[str, int]:
     key_bytes, value_bytes = (-(-size // 64) * 128 for size in (macros["head_size"], value_size))
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
     most_keys = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
-    if macros["token_masks"] or not uses_tma:
+    if not uses_tma:
         most_keys = min(most_keys, 128)
     for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64):
         # A second warpgroup of loaders takes registers from the consumers. It pays where they wait for the loaders.

@@ -67,11 +67,11 @@ class JobMask {
       if (first_key + T::kKeys <= first_in_tree(p, job)) return;
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const uint32_t hidden = hidden_by_tree(p, job, token_of(r), first_key);
+        const KeyBits hidden = hidden_by_tree(p, job, token_of(r), first_key);
 #pragma unroll
         for (int i = 0; i < T::kKeys / 4; ++i) {
           // It is -inf, or else a quiet NaN, which fminf passes over. A select for each score would spill predicates.
-          const float limit = __uint_as_float(__float_as_uint(-INFINITY) | (~hidden >> i & 1) << 22);
+          const float limit = __uint_as_float(__float_as_uint(-INFINITY) | static_cast<uint32_t>(~hidden >> i & 1) << 22);
           float& score = scores[i / 2 * 4 + 2 * r + i % 2];
           score = fminf(score, limit);
         }
@@ -80,6 +80,8 @@ class JobMask {
   }
 
  private:
+  using KeyBits = std::conditional_t<T::kKeys <= 128, uint32_t, uint64_t>;
+
   // Both surveys set what every row sees, and return what any row sees. Causal masks and windows only move forward.
   __device__ KeyRange survey_ends(const JobParams<T>& p, const Job& job) {
     const KeyRange top = range_of(p, job, p.token_of(job, 0));
@@ -128,15 +130,14 @@ class JobMask {
   }
 
   // A bit for each of this lane's keys. The loop is rolled, so it needs few registers, and skips the older keys.
-  __device__ static uint32_t hidden_by_tree(const JobParams<T>& p, const Job& job, int token, int first_key) {
-    static_assert(!T::kHasTokenMasks || T::kKeys / 4 <= 32);
+  __device__ static KeyBits hidden_by_tree(const JobParams<T>& p, const Job& job, int token, int first_key) {
     const int own_first = first_key + fresh_thread_index() % 4 * 2;
     const int stop = min(job.sequence.keys - own_first, T::kKeys);
-    uint32_t hidden = 0;
+    KeyBits hidden = 0;
 #pragma unroll 1
     for (int at = max(first_in_tree(p, job) - first_key, 0) / 8 * 8; at < stop; at += 8) {
-      hidden |= uint32_t{!tree_allows(p, job, token, own_first + at)} << at / 4;
-      hidden |= uint32_t{at + 1 < stop && !tree_allows(p, job, token, own_first + at + 1)} << (at / 4 + 1);
+      hidden |= KeyBits{!tree_allows(p, job, token, own_first + at)} << at / 4;
+      hidden |= KeyBits{at + 1 < stop && !tree_allows(p, job, token, own_first + at + 1)} << (at / 4 + 1);
     }
     return hidden;
   }

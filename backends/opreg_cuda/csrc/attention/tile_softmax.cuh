@@ -7,9 +7,6 @@
 
 namespace opreg {
 
-// A row max is raised only when a score passes it by this many bits, so the accumulator is seldom rescaled.
-constexpr float kSlack = 8;
-
 template <class T, int kKeys>
 struct TileSoftmax {
   using Scores = float[kKeys / 2];
@@ -50,10 +47,12 @@ struct TileSoftmax {
       largest[r] = quad_max(fmaxf(even, odd));
       tile_max[r] = T::kCapped ? capped(p, scale[r], largest[r]) : __fmul_rn(largest[r], scale[r]);
     }
-    const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] + kSlack || tile_max[1] > row_max[1] + kSlack);
+    // Raising it only for much larger scores would save 2% of a prefill. But the largest weight would not be exactly 1,
+    // and its rounding doubles the error of a row in which it dominates.
+    const bool rises = __any_sync(kAllLanes, tile_max[0] > row_max[0] || tile_max[1] > row_max[1]);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float new_max = rises ? fmaxf(row_max[r], tile_max[r]) : row_max[r];
+      const float new_max = fmaxf(row_max[r], tile_max[r]);
       rescale[r] = exp2_fast(row_max[r] - new_max);
       row_max[r] = new_max;
       row_sum[r] *= rescale[r];
