@@ -8,10 +8,14 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-vllm test-xla lint format
+.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-vllm test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
+
+# The manual as a site, in build/site. Any warning fails it.
+docs: $(VENV)/.installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 # Triton either compiles or interprets in one process, so the interpreter gets a run of its own.
 test: $(VENV)/.installed
@@ -54,8 +58,9 @@ test-vllm: .venv-vllm/.installed
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
 
-# Rewrites the table of the parity cells that each backend declines.
+# Rewrites what comes from the backends' claims: the parity cells that each declines, and docs/support.md.
 declines: $(VENV)/.installed
+	$(BIN)/python tests/support_page.py
 	$(BIN)/python tests/declines.py
 	TRITON_INTERPRET=1 $(BIN)/python tests/declines.py
 

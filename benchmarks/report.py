@@ -56,19 +56,22 @@ def table(results: Results, backends: list[str]) -> str:
 
 
 def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
+    """A line for each row or, where rows have kinds, for each kind."""
     from matplotlib.figure import Figure
 
-    width = 5.5 + 0.08 * max((len(result["row"]) for result in results), default=0)  # inches, with room for the names
-    figure = Figure(figsize=(width, 1.2 + 0.22 * len(results)), layout="constrained")
+    lines = [result["kind"] or result["row"] for result in results]
+    width = 6.5 + 0.08 * max(map(len, lines), default=0)  # inches, with room for the names
+    figure = Figure(figsize=(width, 1.4 + 0.22 * len(set(lines))), layout="constrained")
     axes = figure.subplots()
     for backend, marker in zip(backends, "oxs^v", strict=False):
         values = [ratio(result, backend) or float("nan") for result in results]
-        axes.plot(values, [result["row"] for result in results], marker, label=backend)
+        axes.plot(values, lines, marker, label=backend, alpha=0.7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(title=title, xlabel="time / fastest peer's time (less is better)", xlim=(0, None))
+    axes.margins(y=0.5 / max(len(set(lines)), 1))
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.legend(loc="upper left")
     figure.savefig(path, dpi=90)
 
 

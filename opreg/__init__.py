@@ -38,7 +38,7 @@ from opreg.runtime.operators import (
     rope_mla_write,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Call",

@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+import support_page
 from opreg import registry
 from opreg.runtime.state import state
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -19,6 +20,11 @@ def blocks(page, language):
 def test_a_pages_python_runs(page, scratch_registry):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), namespace := {"__name__": "manual"})
     assert "torch" in namespace
+
+
+def test_the_page_of_what_runs_where_is_what_the_backends_claim():
+    """If a change is meant, run `make declines` and read the difference."""
+    assert support_page.PAGE.read_text(encoding="utf-8") == support_page.text()
 
 
 def test_the_example_config_loads(scratch_registry, tmp_path):

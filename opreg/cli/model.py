@@ -46,6 +46,9 @@ class _Layer(BaseModel):
     sliding_window: Whole = 0
     use_sliding_window: bool = True
     kv_lora_rank: Count | None = None
+    q_lora_rank: Whole | None = None
+    qk_nope_head_dim: Whole | None = None
+    v_head_dim: Count | None = None
     hidden_size: Count | None = None
     intermediate_size: Any = None  # a list in a few families
     hidden_act: Any = None
@@ -53,14 +56,17 @@ class _Layer(BaseModel):
     dtype: str | None = None
     torch_dtype: str = "bfloat16"
 
-    def beyond_attention(self) -> dict[str, Any]:
-        """The fields of a workload that the config settles."""
+    def beyond_attention(self, head_size: int, qk_norm: bool) -> dict[str, Any]:
+        """The fields of a workload that the config settles. With MLA, `head_size` is that of the rotated part."""
+        is_latent = self.kv_lora_rank and self.v_head_dim
         names = (str(name) for name in (self.hidden_activation, self.hidden_act))
         found = {
             "hidden_size": self.hidden_size,
             "intermediate_size": self.intermediate_size if isinstance(self.intermediate_size, int) else None,
             "activation": next((ACTIVATIONS[name] for name in names if name in ACTIVATIONS), None),
             "latent_size": self.kv_lora_rank,
+            "expanded_sizes": is_latent and ((self.qk_nope_head_dim or 0) + head_size, self.v_head_dim),
+            "inner_norms": tuple(filter(None, (self.q_lora_rank, self.kv_lora_rank, qk_norm * head_size))),
         }
         return {name: value for name, value in found.items() if value}
 
@@ -131,7 +137,7 @@ def _from_config(path: Path) -> Model:
 
 def _layers(config: ModelConfig, attention: _Layer) -> Iterator[Workload]:
     window = (attention.use_sliding_window and attention.sliding_window) or None
-    tables = config.tables()
+    tables, qk_norm = config.tables(), config.model_type.startswith(("qwen3", "gemma3"))
     # A workload has no angles, so a config need not settle them.
     length = None if config.max_position_embeddings else 1
     angles = {} if config.family.pairing else {"base": 10000, "rope_scaling": {}}
@@ -147,9 +153,9 @@ def _layers(config: ModelConfig, attention: _Layer) -> Iterator[Workload]:
                 is_neox=rope.is_neox_style,
                 sections=rope.mrope_section,
                 interleaved=rope.mrope_interleaved,
-                qk_norm=config.model_type.startswith(("qwen3", "gemma3")),
+                qk_norm=qk_norm,
                 soft_cap=attention.attn_logit_softcapping,
                 window=window if "sliding" in kind else None,
                 sinks=config.model_type == "gpt_oss",
-                **attention.beyond_attention(),
+                **attention.beyond_attention(rope.head_size, qk_norm),
             )

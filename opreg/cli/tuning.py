@@ -1,7 +1,7 @@
 """`opreg warmup`, `opreg tune` and `opreg bench`: the commands that run a model's calls."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,6 +43,7 @@ def warmup(
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""
     steps = _steps(model, shared.device_of(device), dtype, op, tokens, DRAFTS)
+    steps += [inner for step in steps if step.spec.name == "rms_norm" and (inner := _inner_norms(step)).workloads]
     reports = machine.side_by_side(_warm, steps)
     ready = dict.fromkeys(
         (why.op, why.device, why.dtype, str(why.backend))
@@ -129,9 +130,16 @@ def _is_read(path: Path, named: str | None) -> bool:
         return False
 
 
+def _inner_norms(step: Step) -> Step:
+    """A norm has a build for each width."""
+    layers = [replace(layer, hidden_size=width) for layer in step.workloads for width in layer.inner_norms]
+    return replace(step, workloads=layers)
+
+
 def _warm(step: Step) -> Report:
-    """In place and not, since those are different kernels."""
+    """In place and not, and MRoPE on text alone too, since those are different kernels."""
     calls = step.calls()
+    calls += [call | {"positions": call["positions"][0]} for call in calls if call.get("sections")]
     calls += [call | {INPLACE: not call[INPLACE]} for call in calls if INPLACE in call]
     return registry.warmup((step.spec.name, call) for call in calls)
 

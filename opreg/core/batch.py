@@ -17,11 +17,12 @@ from opreg.core.validation import naming
 class PagedBatch(Bundle):
     """Where each sequence's keys lie, for all layers of one step. After changing a tensor, make a new one.
 
-    block_table: [B, max_blocks]
-    kv_lens: [B], the new tokens included
-    cu_seqlens_q: [B + 1], where each sequence's queries begin and end; None for one query each
-    max_q_len, max_kv_len: upper bounds that help a launch
-    plans: where a backend keeps what it derives from this step, under keys that begin with its name
+    Attributes:
+        block_table: `[B, max_blocks]`.
+        kv_lens: `[B]`, the new tokens included.
+        cu_seqlens_q: `[B + 1]`, where each sequence's queries begin and end; None for one query each.
+        max_q_len, max_kv_len: Upper bounds that help a launch.
+        plans: Where a backend keeps what it derives from this step, under keys that begin with its name.
     """
 
     block_table: Tensor
@@ -56,7 +57,7 @@ class PagedBatch(Bundle):
             q_lens: Each sequence's number of new tokens; None for one each.
             device: By default, torch's default device.
 
-        Example:
+        Examples:
             >>> import opreg
             >>> batch = opreg.PagedBatch.from_lists([[7, 2], [5]], kv_lens=[6, 3], q_lens=[1, 3])
             >>> batch.block_table.tolist(), batch.cu_seqlens_q.tolist()
@@ -81,7 +82,7 @@ class PagedBatch(Bundle):
             Positions and slots, int64 `[num_tokens]`. Padding gets position 0 and slot -1, and so does the row of a
             sequence without keys. A token that has no block raises on the CPU, and elsewhere gets slot -1.
 
-        Example:
+        Examples:
             >>> import opreg
             >>> batch = opreg.PagedBatch.from_lists([[7, 2], [5]], kv_lens=[6, 3], q_lens=[1, 3])
             >>> [each.tolist() for each in batch.locate(5, block_size=4)]

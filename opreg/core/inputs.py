@@ -31,13 +31,16 @@ class Inputs:
         return buffer[MARGIN_BYTES : MARGIN_BYTES + size].view(dtype).view(shape)
 
     def tensor(self, values: Tensor | Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+        """A copy of `values`, by default in the case's dtype."""
         source = torch.as_tensor(values)
         return self.empty(*source.shape, dtype=dtype).copy_(source)
 
     def indices(self, values: Tensor | Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        """The same, by default as int64."""
         return self.tensor(values, dtype)
 
     def normal(self, *shape: int, std: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        """Random values with a mean of 0."""
         values = torch.randn(shape, generator=self._generator, device=self._home)
         return self.tensor(values.mul_(std), dtype)
 

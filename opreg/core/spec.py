@@ -56,14 +56,15 @@ class Case:
 class Gradient:
     """An operator's backward pass.
 
-    of: the arguments that have a gradient
-    compute: takes the operator, a call's arguments, and its results' gradients by name; returns those of `of`
-    is_linear: the values of `of` play no part, so they are not kept, and `compute` gets only their shapes
-    backward: the name of an operator for the backward pass, which backends implement like any other.
-        `compute` gets it as a fourth argument
-    reuses: options under which the operator returns all that `compute` calls it for, such as `return_lse=True`.
-        Autograd then sets them in the forward call, and that call's results are given to `compute` again
-    twins: arguments whose gradient is another's, by name. `compute` returns None for them, which spares a copy
+    Attributes:
+        of: The arguments that have a gradient.
+        compute: Takes the operator, a call's arguments, and its results' gradients by name; returns those of `of`.
+        is_linear: The values of `of` play no part, so they are not kept, and `compute` gets only their shapes.
+        backward: The name of an operator for the backward pass, which backends implement like any other. `compute` gets
+            it as a fourth argument.
+        reuses: Options under which the operator returns all that `compute` calls it for, such as `return_lse=True`.
+            Autograd then sets them in the forward call, and that call's results are given to `compute` again.
+        twins: Arguments whose gradient is another's, by name. `compute` returns None for them, which spares a copy.
     """
 
     of: Sequence[str]
@@ -85,36 +86,37 @@ def two_roundings(call: Call, output: str) -> Tolerance:
 class OpSpec:
     """An operator. Its signature, annotations included, is that of `reference`.
 
-    primary: the argument whose device and dtype choose the backend
-    cases: the parity cases; the first is the plainest call and serves as the example
-    dtypes: those that the primary argument may have
-    opt_in_dtypes: those of `dtypes` that only an implementation which lists them gets
-    anywhere: the arguments that may lie on another device than the primary
-    validate: raises InvalidInputError for a call whose metadata is wrong
-    check_indices: takes the arguments by name, and raises InvalidInputError for an index out of range
-    results: names for the tensors that it returns
-    writes: the arguments that every call changes
-    caches: those of `writes` whose shapes never change. torch.compile writes them in place; other arguments go
-        through a temporary, so that their token count may vary
-    tolerance: how far a result or a written argument may lie from the reference's
-    required: options that no implementation may leave out
-    features: further kinds of input that an implementation must opt in to
-    tokens: how many tokens a call has, for rules with bounds
-    workload: the arguments with which a model calls it, for tuning and warm-up; None if it never would
-    compact: an equivalent call without the parts of a huge written argument that it does not touch
-    allocate: takes the arguments by name, and returns empty results; by default torch.compile runs `reference`
-    out_sets_dtype: given the arguments or their metadata, whether the result would have another dtype without `out`.
-        This needs `allocate`
-    apart: has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
-        overlap and, under torch.compile, those that are views of one tensor
-    caches_agree: given the arguments, whether caches that overlap get the same values wherever they do
-    may_alias: two arguments, one of them written, that every implementation takes as the very same view. Other
-        overlaps go through temporaries
-    gradient: the backward pass, for an operator without `writes`
-    head_dims: given the arguments, the dimension of heads in each argument and result that has one
-    bundles: the class of each argument that is a bundle
-    is_backward: it is another operator's backward pass, so `strict` and `disable` only move backends to the end
-    symbolic: `validate`, `features` and `tokens` may get symbolic sizes, as `Registry.implement` explains
+    Attributes:
+        primary: The argument whose device and dtype choose the backend.
+        cases: The parity cases; the first is the plainest call and serves as the example.
+        dtypes: Those that the primary argument may have.
+        opt_in_dtypes: Those of `dtypes` that only an implementation which lists them gets.
+        anywhere: The arguments that may lie on another device than the primary.
+        validate: Raises InvalidInputError for a call whose metadata is wrong.
+        check_indices: Takes the arguments by name, and raises InvalidInputError for an index out of range.
+        results: Names for the tensors that it returns.
+        writes: The arguments that every call changes.
+        caches: Those of `writes` whose shapes never change. torch.compile writes them in place; other arguments go
+            through a temporary, so that their token count may vary.
+        tolerance: How far a result or a written argument may lie from the reference's.
+        required: Options that no implementation may leave out.
+        features: Further kinds of input that an implementation must opt in to.
+        tokens: How many tokens a call has, for rules with bounds.
+        workload: The arguments with which a model calls it, for tuning and warm-up; None if it never would.
+        compact: An equivalent call without the parts of a huge written argument that it does not touch.
+        allocate: Takes the arguments by name, and returns empty results; by default torch.compile runs `reference`.
+        out_sets_dtype: Given the arguments or their metadata, whether the result would have another dtype without
+            `out`. This needs `allocate`.
+        apart: Has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
+            overlap and, under torch.compile, those that are views of one tensor.
+        caches_agree: Given the arguments, whether caches that overlap get the same values wherever they do.
+        may_alias: Two arguments, one of them written, that every implementation takes as the very same view. Other
+            overlaps go through temporaries.
+        gradient: The backward pass, for an operator without `writes`.
+        head_dims: Given the arguments, the dimension of heads in each argument and result that has one.
+        bundles: The class of each argument that is a bundle.
+        is_backward: It is another operator's backward pass, so `strict` and `disable` only move backends to the end.
+        symbolic: `validate`, `features` and `tokens` may get symbolic sizes, as `Registry.implement` explains.
     """
 
     name: str

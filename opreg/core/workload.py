@@ -30,4 +30,6 @@ class Workload:
     intermediate_size: int = 14336
     activation: str = "silu"
     latent_size: int | None = None  # of MLA's cache, beside a key of `rotary_dim`
+    expanded_sizes: tuple[int, int] | None = None  # of the keys and values that MLA rebuilds for a prefill
+    inner_norms: tuple[int, ...] = ()  # the widths of the norms besides `hidden_size`
     queries: int = 1  # of each decoded sequence; more with draft tokens

@@ -9,6 +9,7 @@ VECTOR_BYTES = 16
 
 
 def declines_strides(call: Call, *names: str) -> str | None:
+    """A reason to decline, if the rows of one of these arguments do not begin at multiples of 16 bytes."""
     for name in names:
         if tensor := call.arguments[name]:
             *outer, lane = tensor.strides
@@ -18,6 +19,7 @@ def declines_strides(call: Call, *names: str) -> str | None:
 
 
 def is_aligned(tensor: Tensor) -> bool:
+    """Whether it starts at a multiple of 16 bytes."""
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 

@@ -25,9 +25,10 @@ def load_kernel(
 ) -> _Kernel:
     """The function `opreg::run` of `source`, compiled now unless the cache has it.
 
-    signature: a Protocol class. The parameters of its `__call__` become the fields of `opreg::Arguments`
-    defines: each becomes a macro OPREG_NAME; a bool is 0 or 1, and a dtype its name without "torch."
-    includes: further folders of headers
+    Args:
+        signature: A Protocol class. The parameters of its `__call__` become the fields of `opreg::Arguments`.
+        defines: Each becomes a macro OPREG_NAME; a bool is 0 or 1, and a dtype its name without "torch.".
+        includes: Further folders of headers.
     """
     macros = tuple(f"-DOPREG_{name.upper()}={_literal(value)}" for name, value in (defines or {}).items())
     module = _module(signature, Path(source), toolchain, macros, tuple(includes), machine.cache_folder())

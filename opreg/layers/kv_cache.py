@@ -9,9 +9,10 @@ from opreg.runtime.operators import kv_cache_write
 def reshape_and_cache(key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
     """Store each token's key and value at its slot. A negative slot is padding.
 
-    key, value: [T, H, D]
-    kv_cache: [2, blocks, H, block_size, D], keys then values
-    slot_mapping: [T] or shorter
+    Args:
+        key, value: `[T, H, D]`.
+        kv_cache: `[2, blocks, H, block_size, D]`, keys then values.
+        slot_mapping: `[T]` or shorter.
     """
     if not isinstance(kv_cache, Tensor) or kv_cache.dim() != 5 or kv_cache.shape[0] != 2:
         came = list(kv_cache.shape) if isinstance(kv_cache, Tensor) else type(kv_cache).__name__

@@ -39,10 +39,11 @@ def mrope_positions(
 ) -> tuple[Tensor, int]:
     """Each token's time, height and width, as from transformers' `get_rope_index` for Qwen2-VL and its successors.
 
-    config: the whole model's, in any form that `RotaryEmbedding.from_config` takes
-    input_ids: one sequence [T], with a placeholder for each token of an image or a video
-    image_grid_thw, video_grid_thw: [N, 3], the frames, rows and columns of patches in each, from the processor
-    second_per_grid_ts: [videos], for Qwen2.5-VL: the seconds from one frame of a grid to the next; 1 by default
+    Args:
+        config: The whole model's, in any form that `RotaryEmbedding.from_config` takes.
+        input_ids: One sequence `[T]`, with a placeholder for each token of an image or a video.
+        image_grid_thw, video_grid_thw: `[N, 3]`, the frames, rows and columns of patches in each, from the processor.
+        second_per_grid_ts: `[videos]`, for Qwen2.5-VL: the seconds from one frame of a grid to the next; 1 by default.
 
     Returns int64 positions [3, T] on the device of `input_ids`, and `delta`: a token that is generated at index `i`
     has the position `i + delta` on all axes. The work is done on the host.

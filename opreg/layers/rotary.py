@@ -90,10 +90,11 @@ class RotaryEmbedding(nn.Module):
     ) -> "RotaryEmbedding":
         """The RoPE that a model was trained with; an `MRotaryEmbedding` if it has several position axes.
 
-        config: a transformers config, a dict, or the path of a config.json or of its folder
-        layer_type: such as "sliding_attention", for a model whose layers differ; "vision" for its vision tower
-        max_position: the longest sequence to serve; dynamic NTK and LongRoPE choose their angles by it
-        head_size, rotary_dim, base, is_neox_style, rope_scaling: in place of what the config says or leaves open
+        Args:
+            config: A transformers config, a dict, or the path of a config.json or of its folder.
+            layer_type: Such as "sliding_attention", for a model whose layers differ; "vision" for its vision tower.
+            max_position: The longest sequence to serve; dynamic NTK and LongRoPE choose their angles by it.
+            head_size, rotary_dim, base, is_neox_style, rope_scaling: In place of what the config says or leaves open.
         """
         with opened(config) as whole:
             model = tower_of(whole, layer_type) or ModelConfig.of(text_keys(whole))
@@ -117,8 +118,9 @@ class RotaryEmbedding(nn.Module):
     ) -> tuple[Tensor, Key]:
         """Rotate `query` and `key` by the angles at `positions + offsets`, on the registry's backend.
 
-        positions: [T] or [B, S]; with MRoPE [3, T], [3, B, S], or [T] for text alone
-        query, key: a row for each token, [..., H * head_size] or [..., H, head_size]; key may be None
+        Args:
+            positions: `[T]` or `[B, S]`; with MRoPE `[3, T]`, `[3, B, S]`, or `[T]` for text alone.
+            query, key: A row for each token, `[..., H * head_size]` or `[..., H, head_size]`; key may be None.
         """
         return self._rotate(_OPERATORS[self._operator], positions, query, key, offsets, inplace)
 

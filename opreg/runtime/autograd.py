@@ -37,12 +37,11 @@ class Recorder:
     def __call__(self, arguments: Arguments) -> Any:
         if torch._C._are_functorch_transforms_active():  # within vmap's rule, which a call's kind does not show
             return self._library(self._backend, arguments)
-        return _Call.apply(self, arguments, *(arguments[name] for name in self._names))
+        return _Call.apply(self, arguments, *(arguments[name] for name in self._names))  # type: ignore[no-untyped-call]
 
     def forward(self, ctx: Any, arguments: Arguments) -> Any:
-        gradient, results, kept = self._gradient, None, []
-        if gradient.reuses:
-            results, kept = self._with_reused(arguments)
+        gradient = self._gradient
+        results, kept = self._with_reused(arguments) if gradient.reuses else (None, [])
         if not kept:
             results = self._operator(**arguments)
         unread = gradient.of if gradient.is_linear else ()

@@ -237,7 +237,9 @@ class LibraryOp:
         backend, arguments = values[self._leading], self.schema.unflatten(values[self._leading + 1 :])
         has_results = all(arguments[name] == value for name, value in reuses.items())
         with torch.no_grad():
-            found = self.backward(backend, arguments, values[:count], values[count : self._leading] if has_results else ())
+            found = self.backward(
+                backend, arguments, values[:count], values[count : self._leading] if has_results else ()
+            )
         return self._padded(tuple(found.values()), len(found), arguments)
 
     def _fake_backward(self, *values: Any) -> Any:

@@ -63,8 +63,9 @@ class Registry:
     ) -> Operator:
         """Return the operator, which picks a backend from each call's tensors.
 
-        backend, variant: use this backend, or this kernel of it, or raise NoBackendError, whatever the config says
-        device, dtype: raise NoBackendError now if nothing serves these
+        Args:
+            backend, variant: Use this backend, or this kernel of it, or raise NoBackendError, whatever the config says.
+            device, dtype: Raise NoBackendError now if nothing serves these.
         """
         if not torch.compiler.is_dynamo_compiling():
             state.editor.discover()  # an installed plugin may shadow a built-in name
@@ -126,9 +127,10 @@ class Registry:
     ) -> None:
         """Say more of a backend than its name. `implement` works without this.
 
-        rank: its place in the built-in order, lowest first; 50 is after the fast built-in ones
-        unavailable: what the machine lacks for it to run on a device, and how to get it; or None
-        version: what it is built on, for `opreg info` and tuned profiles
+        Args:
+            rank: Its place in the built-in order, lowest first; 50 is after the fast built-in ones.
+            unavailable: What the machine lacks for it to run on a device, and how to get it; or None.
+            version: What it is built on, for `opreg info` and tuned profiles.
         """
         state.editor.add_backend(Backend(name, rank, unavailable, version))
 
@@ -150,18 +152,19 @@ class Registry:
     ) -> Callable[[_Function], _Function]:
         """Register the decorated function. It never gets an option that its signature lacks.
 
-        variant: a name, if the backend has several kernels for the operator. The first registered is asked first
-        devices, dtypes: by default, all but the spec's `opt_in_dtypes`
-        features: the unusual input that it reads rightly: "strided", "float8_cache", "value_size"
-        graph_safe: it may be captured in a CUDA graph and replayed on changed contents
-        same_bits: it gives the reference's very bits wherever the operator defines them
-        declines: returns a reason for not serving a call, or None
-        prepare: runs once for each shape of call, to import, build and plan. The function receives its result as an
-            extra first argument. If it raises, this implementation is reported and skipped
-        symbolic: `declines` and `prepare` get sizes that compute like ints and note each comparison. Their results
-            are reused for all sizes that compare alike, so a new token count costs nothing. `int(size)` ties the
-            results to that value; keep no size in any other form
-        rechecks: has no effect. The registry compares each call's metadata itself
+        Args:
+            variant: A name, if the backend has several kernels for the operator. The first registered is asked first.
+            devices, dtypes: By default, all but the spec's `opt_in_dtypes`.
+            features: The unusual input that it reads rightly: "strided", "float8_cache", "value_size".
+            graph_safe: It may be captured in a CUDA graph and replayed on changed contents.
+            same_bits: It gives the reference's very bits wherever the operator defines them.
+            declines: Returns a reason for not serving a call, or None.
+            prepare: Runs once for each shape of call, to import, build and plan. The function receives its result as an
+                extra first argument. If it raises, this implementation is reported and skipped.
+            symbolic: `declines` and `prepare` get sizes that compute like ints and note each comparison. Their results
+                are reused for all sizes that compare alike, so a new token count costs nothing. `int(size)` ties the
+                results to that value; keep no size in any other form.
+            rechecks: Has no effect. The registry compares each call's metadata itself.
         """
         spec = state.catalog.spec(op)
 

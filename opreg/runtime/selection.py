@@ -19,8 +19,9 @@ from opreg.runtime.implementation import Implementation
 class Explanation:
     """The backend that serves a call, or None, and why each of the others does not.
 
-    variant: which of the backend's kernels serves, if they have names
-    rejected_variants: why its earlier ones declined
+    Attributes:
+        variant: Which of the backend's kernels serves, if they have names.
+        rejected_variants: Why its earlier ones declined.
     """
 
     op: str

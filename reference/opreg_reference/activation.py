@@ -24,7 +24,7 @@ def act_and_mul(x: Tensor, activation: Activation = "silu", *, out: Tensor | Non
     Returns:
         `[..., I]`, rounded once. It has a gradient.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> x = torch.tensor([[0.0, 50.0, 7.0, 2.0]])
         >>> opreg.act_and_mul(x).tolist()
@@ -46,7 +46,7 @@ def act_and_mul_backward(x: Tensor, grad_output: Tensor, activation: Activation 
     Returns:
         The gradient of `x`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> x = torch.tensor([[0.0, 6.0]])
         >>> opreg.act_and_mul_backward(x, torch.ones(1, 1)).tolist()

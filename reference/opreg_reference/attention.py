@@ -66,7 +66,7 @@ def attention(
         The output, of shape `query.shape[:-1] + (Dv,)`, or with `return_lse` the pair `(output, lse)`.
         A row that sees no key gives 0. `query`, `key`, `value` and `sinks` have gradients.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> zeros, value = torch.zeros(4, 1, 8), torch.arange(4.0).view(4, 1, 1)  # equal scores give means
         >>> opreg.attention(zeros, zeros, value, causal=True, window=2).flatten().tolist()
@@ -130,7 +130,7 @@ def attention_backward(
     Returns:
         The gradients of `query`, `key`, `value` and `sinks`; the last is None without sinks.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> query, key, value = torch.zeros(1, 1, 8), torch.zeros(2, 1, 8), torch.ones(2, 1, 1)
         >>> output, lse = opreg.attention(query, key, value, return_lse=True)
@@ -226,7 +226,7 @@ def paged_attention(
         The output `[T, Hq, Dv]`, or with `return_lse` the pair `(output, lse)`. A row that sees no key gives 0.
         It has the query's dtype. For a float8 query it is bfloat16, or float16 if `out` is.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> key_cache, value_cache = torch.zeros(3, 2, 1, 8), torch.arange(6.0).view(3, 2, 1, 1)
         >>> batch = opreg.PagedBatch(block_table=torch.tensor([[2, 0]]), kv_lens=torch.tensor([3]))
@@ -274,7 +274,7 @@ def merge_attention(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) 
     Returns:
         The output and the log-sum-exp over both sets.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> lse = torch.zeros(1)  # the two parts weigh the same
         >>> opreg.merge_attention(torch.tensor([[1.0]]), lse, torch.tensor([[3.0]]), lse)

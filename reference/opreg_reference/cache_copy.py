@@ -32,7 +32,7 @@ def kv_cache_read(
     Returns:
         The keys `[T, H, D]` and the values `[T, H, Dv]`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> cache = torch.arange(8.0).view(2, 4, 1, 1)  # 2 blocks of 4 tokens
         >>> opreg.kv_cache_read(cache, cache, torch.tensor([5, -1, 2]))[0].flatten().tolist()
@@ -78,7 +78,7 @@ def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0) 
             block `pairs[i, 1]` of `target`.
         dim: The dimension of blocks. With 2, one call serves all layers of a cache `[layers, 2, blocks, ...]`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> cache = torch.arange(6.0).view(3, 2)
         >>> opreg.copy_blocks(cache, cache, torch.tensor([[0, 2]]))

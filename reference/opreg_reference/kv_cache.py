@@ -31,7 +31,7 @@ def kv_cache_write(
             or a float32 tensor `[1]` or `[H]`. The default is 1.
         v_scale: The same for the values.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> key_cache, value_cache = torch.zeros(2, 2, 4, 1, 1)  # 2 blocks of 4 tokens
         >>> rows = torch.tensor([7.0, 8.0]).view(2, 1, 1)

@@ -20,7 +20,7 @@ def mla_cache_write(
         scale: Only for float8, which stores `row / scale`, clamped to its finite range. A positive number, or a
             float32 tensor of one. The default is 1.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> cache = torch.zeros(1, 2, 3)  # one block of two tokens
         >>> opreg.mla_cache_write(torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0]]), cache, torch.tensor([1]))
@@ -62,7 +62,7 @@ def rope_mla_write(
         eps: Added to the latent's mean square.
         scale: As for `mla_cache_write`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> table = torch.tensor([[1.0, 0.0], [0.0, 1.0]])  # position 1 turns a quarter of a circle
         >>> query_pe, latent, key_pe = torch.tensor([[[1.0, 2.0]]]), torch.tensor([[7.0]]), torch.tensor([[3.0, 4.0]])

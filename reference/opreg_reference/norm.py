@@ -19,7 +19,7 @@ def rms_norm(
     Returns:
         `x / sqrt(mean(x * x) + eps) * (weight_offset + weight)`, like `x`. It has gradients for `x` and `weight`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> x = torch.tensor([[2.0, -2.0]])
         >>> opreg.rms_norm(x, torch.tensor([3.0, 5.0]), eps=0.0).tolist()
@@ -47,7 +47,7 @@ def add_rms_norm(
         `(normed, summed)`. `summed` is `x + residual`, and `normed` is `rms_norm(summed)` to the bit. They have
         gradients for `x`, `residual` and `weight`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> x, residual = torch.tensor([[1.0, 1.0]]), torch.tensor([[1.0, -3.0]])
         >>> [result.tolist() for result in opreg.add_rms_norm(x, residual, torch.ones(2), eps=0.0)]
@@ -82,7 +82,7 @@ def rms_norm_backward(
     Returns:
         The gradients of `x` and of `weight`, in their dtypes. That of `residual` is that of `x`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> x, grad_output = torch.tensor([[2.0, -2.0]]), torch.tensor([[4.0, 0.0]])
         >>> [gradient.tolist() for gradient in opreg.rms_norm_backward(x, torch.ones(2), grad_output, eps=0.0)]

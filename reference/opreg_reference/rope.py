@@ -31,7 +31,7 @@ def rope(
     Returns:
         The rotated query and key. Both have gradients.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> table = torch.tensor([[1.0, 0.0], [0.0, 1.0]])  # position 1 turns a quarter of a circle
         >>> query, _ = opreg.rope(torch.tensor([0, 1]), torch.tensor([[3.0, 4.0], [3.0, 4.0]]), None, 2, table)
@@ -71,7 +71,7 @@ def mrope(
     Returns:
         The rotated query and key. Both have gradients.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> table = torch.tensor([[1.0, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]])
         >>> positions = torch.tensor([[0], [1], [0]])  # only the height is 1, so only the second pair turns

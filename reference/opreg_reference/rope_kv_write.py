@@ -55,7 +55,7 @@ def rope_kv_write(
         k_scale: As for `kv_cache_write`.
         v_scale: As for `kv_cache_write`.
 
-    Example:
+    Examples:
         >>> import torch, opreg
         >>> table = torch.tensor([[1.0, 0.0], [0.0, 1.0]])
         >>> query, key, value = torch.tensor([[[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]]).split(1, dim=1)

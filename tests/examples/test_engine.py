@@ -8,6 +8,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opreg import registry
+from opreg.kit import kernel
+from opreg.runtime.state import state
 
 pytest.importorskip("transformers")
 from checkpoints import FAMILIES, IMAGE, VOCABULARY, greedy, random_model, random_tokens
@@ -67,6 +69,22 @@ def test_a_checkpoint_gives_transformers_logits_and_tokens(family, device, tmp_p
         engine.assert_equals(source.to(device), request)
     assert [1, 23] in engine.steps  # a decode beside a chunk of a prompt
     assert [1, 1, 1] in engine.steps  # three decodes, padded to four
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen2_vl", "deepseek_v3"])
+def test_warmup_leaves_nothing_to_compile_for_a_model(family, device, opreg_command, tmp_path, monkeypatch):
+    dtype = "bfloat16" if device.type == "cuda" else "float32"
+    random_model(family).save_pretrained(tmp_path)
+    builds, real_module = [], kernel._module
+    monkeypatch.setattr(kernel, "_module", lambda *build: builds.append(build[1:4:2]) or real_module(*build))
+    options = "--model-config", tmp_path, "--device", device, "--dtype", dtype, "--tokens", "1,300"
+    assert opreg_command("warmup", *options).status == 0
+    warmed = set(builds)
+    builds.clear()
+    state.forget()
+    engine = Engine(model_of(load(str(tmp_path), getattr(torch, dtype)).to(device)), 64, max_batch=4, speculate=3)
+    engine.generate([Request(random_tokens(length) * 2, 6) for length in (2, 150, 9)])
+    assert builds and set(builds) <= warmed, set(builds) - warmed
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])

@@ -118,7 +118,7 @@ class Impl(AttentionImpl):
         """vLLM passes the last two only to a backend that offers to quantise its output."""
         if (step := attn_metadata) is None:  # the run that measures memory
             return output.zero_()
-        options = self.scoring | {"causal": step.causal, "out": output}
+        options: dict[str, Any] = self.scoring | {"causal": step.causal, "out": output}
         if step.causal:
             options["window"] = self.window
         elif self.window is not None:

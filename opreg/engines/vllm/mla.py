@@ -40,7 +40,7 @@ class Builder(common.MLACommonMetadataBuilder):
     ) -> Absorbed:
         hints = {"max_q_len": int(query_start_loc_cpu.diff().max()), "max_kv_len": int(max_seq_len)}
         batch = PagedBatch(block_table_tensor, seq_lens_device, query_start_loc_device, **hints)
-        return Absorbed(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, batch)  # type: ignore[call-arg, arg-type]
+        return Absorbed(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, batch)
 
 
 class Impl(common.MLACommonImpl):
@@ -133,7 +133,7 @@ class Prefill(MLAPrefillBackend):
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, queries: Any, cu_seqlens_k: Tensor, max_kv_len: int, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        return operators.attention(
+        output, lse = operators.attention(
             q,
             k,
             v,
@@ -145,3 +145,4 @@ class Prefill(MLAPrefillBackend):
             return_lse=True,
             **options,
         )
+        return output, lse

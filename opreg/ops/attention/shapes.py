@@ -48,6 +48,7 @@ class Extent:
 
     @classmethod
     def of(cls, call: Call) -> "Extent":
+        """Of a call of `attention`, `paged_attention` or `attention_backward`."""
         return cls(call)
 
     @property

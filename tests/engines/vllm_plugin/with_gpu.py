@@ -31,8 +31,9 @@ def run(switch, options, folder):
     environment = os.environ | models.ENVIRONMENT | {"VLLM_USE_OPREG": switch, "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
     result = folder / f"{switch}.json"
     command = [sys.executable, "-m", "engines.vllm_plugin.engine", json.dumps(options), result]
-    done = subprocess.run(command, cwd=ROOT / "tests", env=environment, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, f"VLLM_USE_OPREG={switch}\n{done.stdout[-6000:]}\n{done.stderr[-6000:]}"
+    with (log := result.with_suffix(".log")).open("w") as file:
+        done = subprocess.run(command, cwd=ROOT / "tests", env=environment, stdout=file, stderr=file, timeout=900)
+    assert done.returncode == 0, f"{log}:\n{log.read_text()[-4000:]}"
     return json.loads(result.read_text())
 
 

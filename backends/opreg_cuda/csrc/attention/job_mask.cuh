@@ -71,7 +71,8 @@ class JobMask {
 #pragma unroll
         for (int i = 0; i < T::kKeys / 4; ++i) {
           // It is -inf, or else a quiet NaN, which fminf passes over. A select for each score would spill predicates.
-          const float limit = __uint_as_float(__float_as_uint(-INFINITY) | static_cast<uint32_t>(~hidden >> i & 1) << 22);
+          const float limit =
+              __uint_as_float(__float_as_uint(-INFINITY) | static_cast<uint32_t>(~hidden >> i & 1) << 22);
           float& score = scores[i / 2 * 4 + 2 * r + i % 2];
           score = fminf(score, limit);
         }

@@ -240,17 +240,19 @@ PAGED_ATTENTION = (
 
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
-    is_decode = model.tokens <= LARGEST_DECODE
+    is_decode, latent = model.tokens <= LARGEST_DECODE, model.latent_size
     q_lens = [model.queries] * model.tokens if is_decode else [model.tokens]
     arguments = call(
         inputs,
         [max(queries, model.context) for queries in q_lens],
         None if max(q_lens) == 1 else q_lens,
-        (model.query_heads, model.kv_heads),
-        (model.head_size, model.head_size),
+        (model.query_heads, 1 if latent else model.kv_heads),
+        (latent + model.rotary_dim, 1) if latent else (model.head_size, model.head_size),
         block_size=model.block_size,
         cache_dtype=model.cache_dtype,
         layout=model.layout,
         hints=model.queries > 1,  # without them, any sequence might have most of the queries
     )
+    if latent:
+        arguments["value_cache"] = arguments["key_cache"][..., :latent]
     return arguments | dense.model_options(inputs, model)

@@ -1,0 +1,128 @@
+"""docs/support.md, from the backends' own claims. Run as a script, it rewrites that page."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+
+from opreg import Inputs
+from opreg.core import machine
+from opreg.core.spec import metadata_of
+from opreg.ops.attention.cases import backward, dense, paged
+from opreg.runtime.implementation import qualified
+from opreg.runtime.state import state
+from support import ROOT
+
+PAGE = ROOT / "docs" / "support.md"
+GPUS = {"a100": "A100", "l40s": "L40S", "h100": "H100", "b200": "B200", "rtx5090": "RTX 5090", "mi300x": "MI300X"}
+NOT_ON_AMD = ("cuda", "flashinfer")
+BACKENDS = ("cuda", "triton", "flashinfer", "cpp", "torch")
+INTRODUCTION = """# What runs where
+
+Each cell lists the backends that take a call, in the order in which they are asked, so the first one serves. `torch`
+takes all of these calls everywhere, and is named only where no other does. A name after a slash is one of `cuda`'s
+[attention kernels](backends.md#cuda).
+
+The tables come from the backends' own claims, and assume that their [compilers and libraries](backends.md) are
+installed. Only an H100 and the CPU have run the kernels. For a call of your own, use
+[`opreg explain --gpu`](selection.md#commands).
+
+Unless a row says otherwise, the calls are in bfloat16, and paged attention has 32 query heads and 8 KV heads of 128.
+`attention` has the same kernels as `paged_attention`.
+"""
+
+
+def step(inputs, queries=1, heads=(32, 8), **options):
+    return paged.call(inputs, [4096] * 8, [queries] * 8, heads, hints=True, **options)
+
+
+def with_option(name, *shape, dtype):
+    return lambda inputs: step(inputs, 4) | {name: inputs.empty(*shape, dtype=dtype)}
+
+
+def latent(inputs):
+    arguments = step(inputs, heads=(128, 1), sizes=(576, 1))
+    return arguments | {"value_cache": arguments["key_cache"][..., :512]}
+
+
+def float8_query(inputs):
+    arguments = step(inputs, 512, cache_dtype=torch.float8_e4m3fn)
+    return arguments | {"query": arguments["query"].to(torch.float8_e4m3fn)}
+
+
+def gradients(**options):
+    return partial(backward.with_gradients, partial(dense.call, queries=512, keys=512, causal=True, **options))
+
+
+STEPS = {
+    "Decode": step,
+    "4 draft tokens": partial(step, queries=4),
+    "Prefill": partial(step, queries=512),
+    "Prefill in float32": lambda inputs: step(Inputs("meta", torch.float32), 512),
+    "Soft cap and window": partial(step, queries=512, soft_cap=50.0, window=1024),
+    "Sinks": partial(step, queries=512, sinks=True),
+    "Head size 80": partial(step, queries=512, sizes=(80, 80)),
+    "Head size 512": partial(step, sizes=(512, 512), heads=(8, 4)),
+    "Blocks of 1 token": partial(step, queries=512, block_size=1),
+    "e4m3 cache": partial(step, queries=512, cache_dtype=torch.float8_e4m3fn),
+    "e5m2 cache": partial(step, queries=512, cache_dtype=torch.float8_e5m2),
+    "e4m3 query": float8_query,
+    "MLA decode": latent,
+    "`key_range`": with_option("key_range", 32, 2, dtype=torch.int32),
+    "`tree_mask`": with_option("tree_mask", 32, 4, dtype=torch.bool),
+    "`alibi_slopes`": with_option("alibi_slopes", 32, dtype=torch.float32),
+    "`batch_invariant`": partial(step, batch_invariant=True),
+}
+GRADIENTS = {
+    "Head size 128": gradients(),
+    "Soft cap, window and sinks": gradients(soft_cap=50.0, window=128, sinks=True),
+    "Head size 256": gradients(sizes=(256, 256)),
+    "`key_range`": lambda inputs: gradients()(inputs) | {"key_range": inputs.empty(512, 2, dtype=torch.int32)},
+}
+
+
+def takers(spec, arguments, gpu):
+    device = torch.device("cuda:0" if gpu else "cpu")
+    call = metadata_of(spec, arguments, device)
+    left_out = NOT_ON_AMD if gpu == "mi300x" else () if gpu else ("triton",)  # whose interpreter is only for tests
+    names = []
+    with machine.imagining(machine.KNOWN_GPUS[gpu]) if gpu else nullcontext():
+        for backend in (name for name in BACKENDS if name not in left_out):
+            variants = state.catalog.variants(spec, backend)
+            taking = (
+                each for each in variants if not (each.declines_all(device, call.dtype) or each.declines_call(call))
+            )
+            if first := next(taking, None):
+                names.append(qualified(backend, first.variant))
+    assert names[-1] == "torch"
+    return ", ".join(names[:-1]) or "torch"
+
+
+def table(title, calls):
+    """GPUs that agree in every row share a column."""
+    bound = [(spec, spec.bind(**make(Inputs("meta", torch.bfloat16)))) for spec, make in calls.values()]
+    columns = {}
+    for gpu, name in (GPUS | {None: "CPU"}).items():
+        columns.setdefault(tuple(takers(*call, gpu) for call in bound), []).append(name)
+    rows = [
+        ["Call", *map(", ".join, columns.values())],
+        ["---"] * (len(columns) + 1),
+        *zip(calls, *columns, strict=True),
+    ]
+    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def text():
+    specs = {name: spec for name, spec in state.catalog.specs().items() if state.catalog.is_built_in(spec)}
+    others = {f"`{name}`": (spec, spec.cases[0].make) for name, spec in specs.items() if "attention" not in name}
+    others["`merge_attention`"] = specs["merge_attention"], specs["merge_attention"].cases[0].make
+    return (
+        INTRODUCTION
+        + table("`paged_attention`", {name: (specs["paged_attention"], make) for name, make in STEPS.items()})
+        + table("`attention_backward`", {name: (specs["attention_backward"], make) for name, make in GRADIENTS.items()})
+        + table("The other operators", others)
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(text(), encoding="utf-8")
