@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import transformers
 import typer
 
-ROUNDS = 3  # one more comes first, and is not counted
+ROUNDS = 2  # one more comes first, and is not counted
 SHAPE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 32768}
 MODELS = {
     "llama": SHAPE | {"num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256},  # Llama 3 8B
@@ -59,6 +59,7 @@ def serve(switch: str, options: dict[str, Any], pipe: Connection) -> None:
         assert [len(each.outputs[0].token_ids) for each in results] == [count for _, count in requests]
         check = engine.generate(prompts[0], vllm.SamplingParams(max_tokens=1, logprobs=0, **greedy), use_tqdm=False)
         pipe.send((seconds, check[0].outputs[0].cumulative_logprob))
+    engine.llm_engine.engine_core.shutdown()  # or this process would wait for that one for ever
 
 
 def compare(options: dict[str, Any]) -> None:
@@ -87,7 +88,7 @@ def _ask(pipe: Connection, requests: Requests) -> tuple[float, float]:
 
 
 def main(
-    model: Annotated[str, typer.Option(help=f"One of {', '.join(MODELS)}.")] = "llama",
+    model: Annotated[str, typer.Option(help=f"One of {', '.join(MODELS)}.")] = "qwen3",
     compiled: Annotated[bool, typer.Option(help="As by default. Without it, vLLM only captures CUDA graphs.")] = True,
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:

@@ -22,6 +22,13 @@ __device__ Vector<T, N> load_piece(const T* row, int64_t stride, int64_t first, 
   return piece;
 }
 
+// An aligned piece that is not read again, so the caches drop it first.
+template <class T>
+__device__ Vector<T, kPiece<T>> load_piece_once(const T* from) {
+  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+  return {{words.x, words.y, words.z, words.w}};
+}
+
 template <bool kAligned, class T, int N>
 __device__ void store_piece(const Vector<T, N>& piece, T* row, int64_t stride, int64_t first, int64_t size) {
   if constexpr (kAligned) return piece.store(row + first);

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,9 +19,9 @@ from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.core.workload import Workload
 from opreg.kit import kernel
-from opreg.ops.attention.cases import dense, paged
+from opreg.ops.attention.cases import backward, dense, paged
 from opreg.runtime.state import state
-from opreg_cuda import nvcc, preamble
+from opreg_cuda import attention_backward, nvcc, preamble
 from opreg_cuda.variants import decode, general, hopper, latent
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
@@ -174,6 +175,17 @@ def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, instructi
     assert all(loop.count("R2UR") <= 40 for loop in loops), "the wgmmas' descriptors have left the uniform registers"
     # Short of registers, ptxas waits for each wgmma before it issues the next, and only mentions it.
     assert all(opcodes.count("WARPGROUP") <= max(opcodes.count("HGMMA"), 12) for opcodes in kernels)
+
+
+@pytest.mark.parametrize(("sizes", "soft_cap"), [((128, 128), 30), ((64, 64), None), ((192, 128), None)], ids=str)
+def test_the_backward_pass_compiles_and_spills_no_register(sizes, soft_cap, instructions):
+    arguments = backward.with_gradients(partial(dense.call, sizes=sizes, soft_cap=soft_cap), Inputs("meta", bfloat16))
+    spec = state.catalog.spec("attention_backward")
+    with machine.imagining(machine.KNOWN_GPUS["h100"]):
+        defines = attention_backward.defines(metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0)))
+    kernels = instructions(attention_backward.BackwardKernel, attention_backward.SOURCE, "90a", defines).values()
+    assert [spills(opcodes) for opcodes in kernels] == [0, 0, 0]
+    assert all(opcodes.count("WARPGROUP") <= 8 for opcodes in kernels)
 
 
 @pytest.mark.parametrize(("op", "case", "signature", "architecture"), PREAMBLE_BUILDS)

@@ -16,7 +16,8 @@ from support import case_arguments
         ("act_and_mul", "odd width"),
         ("kv_cache_read", "bad slots"),
         ("copy_blocks", "bad blocks"),
+        ("attention_backward", "tile edges"),
     ],
 )
 def test_a_kernel_agrees_with_the_reference(op, case):
-    emulated.check(op, case_arguments(op, case, dtype=torch.bfloat16))
+    emulated.check(op, case_arguments(op, case, dtype=torch.bfloat16), *emulated.implementations(op))

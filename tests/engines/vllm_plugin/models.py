@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 
@@ -67,6 +68,9 @@ def save(family, folder):
         if weight.dim() == 1:
             weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder)
+    if family == "modernbert":  # vLLM's pooling needs one, even for prompts of tokens
+        words = tokenizers.models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0")
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     return model.eval()
 
 
@@ -74,5 +78,5 @@ def engine_options(family):
     return {"dtype": "float16", "max_model_len": 1024, "skip_tokenizer_init": True} | {
         "gemma2": {"dtype": "bfloat16"},  # vLLM refuses float16
         "qwen2_vl": {"language_model_only": True},
-        "modernbert": {"runner": "pooling"},
+        "modernbert": {"runner": "pooling", "skip_tokenizer_init": False},
     }.get(family, {})

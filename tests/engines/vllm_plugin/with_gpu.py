@@ -20,7 +20,12 @@ N_GRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3
 RUNS = {
     "llama, compiled": ("llama", {}, 0.03, "paged_attention kv_cache_write rms_norm act_and_mul"),
     "qwen3, compiled, n-grams": ("qwen3", N_GRAMS, 0.03, "paged_attention rope add_rms_norm"),
-    "qwen3, float8": ("qwen3", {"enforce_eager": True, "kv_cache_dtype": "fp8"}, 0.6, "paged_attention"),
+    "qwen3, float8": (
+        "qwen3",
+        {"enforce_eager": True, "kv_cache_dtype": "fp8", "dtype": "bfloat16"},
+        0.6,
+        "paged_attention",
+    ),
     "gemma2": ("gemma2", GRAPHS, 0.15, "paged_attention rope add_rms_norm act_and_mul"),
     "qwen2_vl": ("qwen2_vl", GRAPHS, 0.03, "mrope"),
     "deepseek, n-grams": ("deepseek", GRAPHS | N_GRAMS, 0.03, "attention paged_attention mla_cache_write rope"),

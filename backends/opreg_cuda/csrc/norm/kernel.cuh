@@ -34,7 +34,6 @@ struct NormParams {
   Rows<typename T::Weight> weight;
   RowGrid rows;
   float eps, weight_offset;
-  uint32_t early_blocks;  // that may start before the previous kernel ends
 };
 
 // The sum over a row's threads, in all of them.
@@ -53,7 +52,8 @@ __device__ float sum_over_row(float value) {
   return value;
 }
 
-template <class T, bool kAdds, bool kAligned>
+// With kFlat, the rows lie along one dimension, which spares a short launch 7% of its time on an H100.
+template <class T, bool kAdds, bool kAligned, bool kFlat = false>
 __global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ NormParams<T> p) {
   constexpr int kWidth = T::kWidth;
   constexpr int kAtOnce = T::kIsKept ? T::kOwned : 2;
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ Norm
   using Weights = Vector<typename T::Weight, kWidth>;
   admit_next_kernel();
   const uint32_t number = blockIdx.x * (T::kThreads / T::kThreadsPerRow) + threadIdx.x / T::kThreadsPerRow;
-  const RowIndex row = p.rows.index_of(number);
+  const RowIndex row = kFlat ? RowIndex{0, 0, number} : p.rows.index_of(number);
   const auto first_of = [&](int owned) {
     return (owned * T::kThreadsPerRow + threadIdx.x % T::kThreadsPerRow) * kWidth;
   };
@@ -71,19 +71,15 @@ __global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ Norm
     if (!exists(owned)) return Piece{};
     return load_piece<kWidth, kAligned>(rows.at(row), rows.element_stride, first_of(owned), T::kSize);
   };
+  const auto load_input = [&](const auto& rows, int owned) {
+    if (!kAligned || !T::kIsKept || !exists(owned)) return load(rows, owned);
+    return load_piece_once(rows.at(row) + first_of(owned));
+  };
   const auto store = [&](const Elements& piece, const auto& rows, int owned) {
     if (exists(owned)) store_piece<kAligned>(piece, rows.at(row), rows.element_stride, first_of(owned), T::kSize);
   };
 
-  if (kHasPdl && kAligned && blockIdx.x < p.early_blocks) {
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (!exists(i)) continue;
-      prefetch(p.weight.data + first_of(i));
-      prefetch(p.x.at(row) + first_of(i));
-      if (kAdds) prefetch(p.residual.at(row) + first_of(i));
-    }
-  }
+  // On an H100, a prefetch here gains 17% after another norm, but loses 7% after a product, as in a model.
   await_inputs();
 
   Elements x[kAtOnce];
@@ -93,8 +89,8 @@ __global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ Norm
     Elements residual[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      x[i] = load(p.x, start + i);
-      if constexpr (kAdds) residual[i] = load(p.residual, start + i);
+      x[i] = load_input(p.x, start + i);
+      if constexpr (kAdds) residual[i] = load_input(p.residual, start + i);
       if constexpr (T::kIsKept) weights[i] = load(p.weight, i);
     }
 #pragma unroll
@@ -143,13 +139,14 @@ void launch_norm(const Arguments& arguments) {
                         Rows<typename T::Weight>::of(arguments.weight),
                         rows,
                         static_cast<float>(arguments.eps),
-                        static_cast<float>(arguments.weight_offset),
-                        static_cast<uint32_t>(device.count_sms() * (kMostThreadsPerSm / T::kThreads))};
+                        static_cast<float>(arguments.weight_offset)};
   const unsigned blocks = ceil_div(rows.count, T::kThreads / T::kThreadsPerRow);
   if constexpr (T::kSize % T::kWidth == 0) {
     bool is_aligned = p.weight.has_vectors_of(kPiece<typename T::Weight>);
     const Data* const all[] = {&p.x, &p.residual, &p.out, &p.summed};
     for (const Data* each : all) is_aligned &= each->has_vectors_of(T::kWidth);
+    const bool is_flat = rows.inners.value == rows.count;
+    if (is_aligned && is_flat) return device.launch<norm<T, kAdds, true, true>>(blocks, T::kThreads, p);
     if (is_aligned) return device.launch<norm<T, kAdds, true>>(blocks, T::kThreads, p);
   }
   device.launch<norm<T, kAdds, false>>(blocks, T::kThreads, p);

@@ -78,6 +78,11 @@ inline bool __syncthreads_and(bool vote) {
 }
 
 template <class T>
+T __ldcs(const T* from) {
+  return *from;
+}
+
+template <class T>
 T __ldcg(const T* from) {
   return *from;
 }
