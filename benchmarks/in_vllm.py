@@ -10,6 +10,7 @@ import random
 import statistics
 import tempfile
 import time
+from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Annotated, Any
@@ -78,7 +79,8 @@ def compare(options: dict[str, Any]) -> None:
             print(f"| {name} | {on * 1e3:.1f} | {off * 1e3:.1f} | {on / off:.3f} |", flush=True)
     finally:
         for pipe in pipes:
-            pipe.send(None)
+            with suppress(OSError):  # that engine has died
+                pipe.send(None)
 
 
 def _ask(pipe: Connection, requests: Requests) -> tuple[float, float]:

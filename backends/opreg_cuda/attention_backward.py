@@ -10,11 +10,11 @@ from torch import Tensor
 from opreg import Call
 from opreg.kit import MOST_KEYS, Extent, aligned, gpu_of
 from opreg_cuda import claims, nvcc
-from opreg_cuda.variants import limits
+from opreg_cuda.variants import hopper, limits
 
 SOURCE = "attention/backward/backward.cu"
 OWNED_ROWS = 128  # of a job
-TILE_BYTES = 32  # in the workspace; the kernel checks the sum
+COUNTS_BYTES, TERMS_BYTES, TILE_BYTES = 16, 8, 32  # the workspace's parts in call.cuh, which checks their sum
 MOST_CHANNELS = 320  # of a key and a value, whose gradients share a thread's registers
 SMALLEST_CAP = 2**-20  # the kernel raises a smaller one, which changes no weight, but would change its derivative
 OTHER_SHARED_BYTES = 3072  # barriers, jobs, and the terms of streamed queries
@@ -67,7 +67,7 @@ def declines(call: Call) -> str | None:
     if nvcc.architecture(call.device) != "90a":
         return "needs Hopper"
     if any(size % 8 for size in sizes) or sum(map(_channels, sizes)) > MOST_CHANNELS or max(sizes) > 192:
-        return f"takes head sizes that are multiples of 8, up to 192 and {MOST_CHANNELS} together"
+        return f"takes head sizes that are multiples of 8, each at most 192, and at most {MOST_CHANNELS} in sum"
     if limits.may_have_large_scores(call) or 0 < (call.soft_cap or 0) < SMALLEST_CAP:
         return "has no build for an extreme scale or soft_cap"
     if not (call.query.numel() > 0 and call.key.numel() > 0):
@@ -89,7 +89,7 @@ def defines(call: Call) -> dict[str, Any]:
         "keys": 96 if channels <= 128 else 64 if channels <= 256 else 32,
         "queries": 128 if channels <= 256 else 64,
     }
-    row_bytes = sum(-(-size // 64) * 128 for size in (head_size, value_size))
+    row_bytes = hopper.panel_bytes(head_size) + hopper.panel_bytes(value_size)
     rows = (gpu_of(call.device).shared_bytes - OTHER_SHARED_BYTES) // row_bytes
     for side, step in steps.items():
         owned_stages = 2 if rows >= 2 * OWNED_ROWS + 3 * step else 1
@@ -131,13 +131,15 @@ def attention_backward(
     max_kv_len: int | None = None,
     batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The hints are not needed."""
+    """`max_q_len` and `max_kv_len` are not needed, since the jobs are listed on the GPU."""
     heads, kv_heads = query.shape[-2], key.shape[-2]
     tokens, keys = math.prod(query.shape[:-2]), math.prod(key.shape[:-2])
     batch = math.prod(query.shape[:-3])
     sequences = batch if cu_seqlens_q is None else cu_seqlens_q.numel()
     most_tiles = (tokens + keys) // OWNED_ROWS + 2 * sequences + 2
-    workspace = query.new_empty(16 + 8 * tokens * heads + TILE_BYTES * most_tiles, dtype=torch.uint8)
+    workspace = query.new_empty(
+        COUNTS_BYTES + TERMS_BYTES * tokens * heads + TILE_BYTES * most_tiles, dtype=torch.uint8
+    )
 
     # Where the keys' tiles are too few to fill the GPU, several jobs share each, and write partial gradients.
     filling = 2 * plan.processors // (batch * -(-key.shape[-3] // OWNED_ROWS) * kv_heads)
@@ -176,5 +178,5 @@ def attention_backward(
 
 
 def _channels(size: int) -> int:
-    """A bound on the columns of the narrowest wgmma for it."""
+    """A head size, rounded up to columns that a wgmma can have."""
     return -(-size // 32) * 32

@@ -10,6 +10,7 @@ import typer
 from pydantic import BaseModel
 
 from opreg.cli import shared
+from opreg.core.dtypes import FLOAT8, dtype_name
 from opreg.core.errors import InvalidInputError, unknown
 from opreg.core.workload import Workload
 from opreg.layers.families import FULL, SLIDING
@@ -18,7 +19,7 @@ from opreg.layers.model_config import ModelConfig, reading
 from opreg.layers.table import RopeSpec
 
 MOST_TOKENS = 2**20
-CACHE_DTYPES = {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.float8_e5m2}
+CACHE_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT8}
 # By opreg's names and transformers'.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"} | dict.fromkeys(
     ("gelu_tanh", "gelu_pytorch_tanh", "gelu_new"), "gelu_tanh"
@@ -56,7 +57,7 @@ class _Layer(BaseModel):
     dtype: str | None = None
     torch_dtype: str = "bfloat16"
 
-    def beyond_attention(self, head_size: int, qk_norm: bool) -> dict[str, Any]:
+    def beyond_attention(self, head_size: int) -> dict[str, Any]:
         """The fields of a workload that the config settles. With MLA, `head_size` is that of the rotated part."""
         is_latent = self.kv_lora_rank and self.v_head_dim
         names = (str(name) for name in (self.hidden_activation, self.hidden_act))
@@ -66,7 +67,7 @@ class _Layer(BaseModel):
             "activation": next((ACTIVATIONS[name] for name in names if name in ACTIVATIONS), None),
             "latent_size": self.kv_lora_rank,
             "expanded_sizes": is_latent and ((self.qk_nope_head_dim or 0) + head_size, self.v_head_dim),
-            "inner_norms": tuple(filter(None, (self.q_lora_rank, self.kv_lora_rank, qk_norm * head_size))),
+            "query_latent_size": self.q_lora_rank,
         }
         return {name: value for name, value in found.items() if value}
 
@@ -80,7 +81,9 @@ def model(
     query_heads: Annotated[int | None, _option("By default 32.", min=1, max=1024)] = None,
     kv_heads: Annotated[int | None, _option("By default 8.", min=1, max=1024)] = None,
     head_size: Annotated[list[int] | None, _option("Repeat it for several. By default 128.", min=2, max=1024)] = None,
-    rotary_dim: Annotated[int | None, _option("By default the head size.", min=2, max=1024)] = None,
+    rotary_dim: Annotated[
+        int | None, _option("By default the config's share of a head, or all.", min=2, max=1024)
+    ] = None,
     gptj: Annotated[bool, _option("Pair adjacent elements.")] = False,
     sections: Annotated[str | None, _option("MRoPE's, such as 16,24,24.")] = None,
     interleaved: Annotated[bool, _option("MRoPE's axes take turns.")] = False,
@@ -123,9 +126,18 @@ def model(
         "activation": activation and ACTIVATIONS[activation.lower()],
     }
     given = {name: value for name, value in given.items() if value} | ({"is_neox": False} if gptj else {})
+    if soft_cap is not None:
+        given["soft_cap"] = soft_cap or None
     base = _from_config(model_config) if model_config else Model([Workload()], "bfloat16")
-    sizes: list[dict[str, Any]] = [{"head_size": size, "rotary_dim": size} for size in head_size or ()] or [{}]
-    return replace(base, layers=[replace(layer, **size | given) for layer in base.layers for size in sizes])
+    resized = [_resized(layer, size) for layer in base.layers for size in head_size or [layer.head_size]]
+    return replace(base, layers=[replace(layer, **given) for layer in resized])
+
+
+def _resized(layer: Workload, head_size: int) -> Workload:
+    """The same share of a head is rotated."""
+    return replace(
+        layer, head_size=head_size, rotary_dim=max(layer.rotary_dim * head_size // layer.head_size // 2, 1) * 2
+    )
 
 
 def _from_config(path: Path) -> Model:
@@ -157,5 +169,5 @@ def _layers(config: ModelConfig, attention: _Layer) -> Iterator[Workload]:
                 soft_cap=attention.attn_logit_softcapping,
                 window=window if "sliding" in kind else None,
                 sinks=config.model_type == "gpt_oss",
-                **attention.beyond_attention(rope.head_size, qk_norm),
+                **attention.beyond_attention(rope.head_size),
             )

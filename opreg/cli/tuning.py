@@ -1,6 +1,6 @@
 """`opreg warmup`, `opreg tune` and `opreg bench`: the commands that run a model's calls."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,8 @@ from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import ConfigError, NoBackendError
 from opreg.core.spec import INPLACE
+from opreg.core.workload import Workload
+from opreg.ops.attention.cases.paged import LARGEST_DECODE
 from opreg.runtime.operators import registry
 from opreg.runtime.selection import Report
 from opreg.runtime.state import state
@@ -27,7 +29,7 @@ from opreg.tuning.measure import Contest, Entry, Step
 DRAFTS = ((64, 4), (64, 16))
 
 Tokens = Annotated[
-    str, typer.Option(help="Token counts, with commas between. Up to 256 are decodes; more, one prompt.")
+    str, typer.Option(help=f"Token counts, with commas between. Up to {LARGEST_DECODE} are decodes; more, one prompt.")
 ]
 
 
@@ -42,8 +44,9 @@ def warmup(
     as_json: shared.Json = False,
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""
-    steps = _steps(model, shared.device_of(device), dtype, op, tokens, DRAFTS)
-    steps += [inner for step in steps if step.spec.name == "rms_norm" and (inner := _inner_norms(step)).workloads]
+    steps = _steps(model, shared.device_of(device), dtype, op, tokens)
+    one_of_each = {(step.spec, step.dtype): step for step in steps}.values()
+    steps += [replace(step, workloads=layers) for step in one_of_each for layers in _further(step.spec.name, model)]
     reports = machine.side_by_side(_warm, steps)
     ready = dict.fromkeys(
         (why.op, why.device, why.dtype, str(why.backend))
@@ -130,10 +133,14 @@ def _is_read(path: Path, named: str | None) -> bool:
         return False
 
 
-def _inner_norms(step: Step) -> Step:
-    """A norm has a build for each width."""
-    layers = [replace(layer, hidden_size=width) for layer in step.workloads for width in layer.inner_norms]
-    return replace(step, workloads=layers)
+def _further(op: str, model: Model) -> Iterator[list[Workload]]:
+    """The calls that have builds of their own, though no count of tokens leads to them."""
+    if op in ("attention", "paged_attention"):
+        for size in DRAFTS:  # a long context would only take memory
+            yield [replace(layer, context=Workload.context) for layer in model.at(*size)]
+    for layer in model.layers if op == "rms_norm" else ():
+        widths = layer.query_latent_size, layer.latent_size, layer.qk_norm * layer.head_size
+        yield [replace(layer, hidden_size=width) for width in widths if width]
 
 
 def _warm(step: Step) -> Report:
@@ -145,19 +152,14 @@ def _warm(step: Step) -> Report:
 
 
 def _steps(
-    model: Model,
-    device: torch.device,
-    dtypes: list[str] | None,
-    ops: list[str] | None,
-    tokens: str,
-    further: Sequence[tuple[int, int]] = (),
+    model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
 ) -> list[Step]:
-    sizes = [(count, 1) for count in sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))]
+    counts = sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))
     return [
-        Step(spec, device, dtype, model.at(*size))
+        Step(spec, device, dtype, model.at(count))
         for spec in shared.specs_of(ops)
         for dtype in model.dtypes(dtypes)
-        for size in (*sizes, *further)
+        for count in counts
     ]
 
 

@@ -31,5 +31,5 @@ class Workload:
     activation: str = "silu"
     latent_size: int | None = None  # of MLA's cache, beside a key of `rotary_dim`
     expanded_sizes: tuple[int, int] | None = None  # of the keys and values that MLA rebuilds for a prefill
-    inner_norms: tuple[int, ...] = ()  # the widths of the norms besides `hidden_size`
+    query_latent_size: int | None = None  # to which MLA compresses the query
     queries: int = 1  # of each decoded sequence; more with draft tokens

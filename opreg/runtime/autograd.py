@@ -1,6 +1,5 @@
 """Eager autograd's short cut. Through `torch.ops`, recording a call takes longer than most kernels do."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from opreg.core.call import as_tuple, named_tensors
 from opreg.core.errors import NoBackendError
 from opreg.core.spec import Arguments, OpSpec
 from opreg.runtime import transforms
-from opreg.runtime.library import LibraryOp, placeholder_for
+from opreg.runtime.library import LibraryOp
 
 
 def takes(spec: OpSpec, arguments: Arguments) -> bool:
@@ -40,13 +39,10 @@ class Recorder:
         return _Call.apply(self, arguments, *(arguments[name] for name in self._names))  # type: ignore[no-untyped-call]
 
     def forward(self, ctx: Any, arguments: Arguments) -> Any:
-        gradient = self._gradient
-        results, kept = self._with_reused(arguments) if gradient.reuses else (None, [])
+        results, kept = self._with_reused(arguments) if self._gradient.reuses else (None, [])
         if not kept:
             results = self._operator(**arguments)
-        unread = gradient.of if gradient.is_linear else ()
-        tensors = (placeholder_for(arguments[name]) if name in unread else arguments[name] for name in self._names)
-        ctx.save_for_backward(*tensors, *kept)
+        ctx.save_for_backward(*(self._library.backward.to_keep(name, arguments[name]) for name in self._names), *kept)
         ctx.recorder, ctx.options = self, {name: x for name, x in arguments.items() if name not in self._names}
         return results
 
@@ -54,10 +50,11 @@ class Recorder:
         saved = ctx.saved_tensors
         arguments, kept = ctx.options | dict(zip(self._names, saved, strict=False)), saved[len(self._names) :]
         is_watched = torch.is_grad_enabled() or transforms.must_see(each for each in gradients if each is not None)
-        differentiate: Callable[..., Any] = self._library.record_backward if is_watched else self._library.backward
-        found = differentiate(self._backend, arguments, gradients, kept)
+        backward = self._library.backward
+        differentiate = backward.record if is_watched else backward.compute
+        found = backward.by_name(differentiate(self._backend, arguments, gradients, kept))
         needed = zip(self._names, ctx.needs_input_grad[2:], strict=True)
-        return [found[self._gradient.twins.get(name, name)] if is_needed else None for name, is_needed in needed]
+        return [found[name] if is_needed else None for name, is_needed in needed]
 
     def _with_reused(self, arguments: Arguments) -> tuple[Any, list[Tensor]]:
         """What the caller asked for, and what to keep. The caller may change the former in place."""

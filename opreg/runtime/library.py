@@ -5,7 +5,6 @@ Its kernel is the ordinary eager call, so checks and selection happen when it ru
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from opreg.core.call import Bundle, as_tuple, named_tensors
 from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
 from opreg.runtime import transforms
+from opreg.runtime.backward import Backward
+from opreg.runtime.definitions import LIBRARY, define, padded
 from opreg.runtime.schema import Inexpressible, Schema
 from opreg.runtime.staging import through_temporaries, with_copies
-
-_LIBRARY = torch.library.Library("opreg", "FRAGMENT")
 
 
 class LibraryOp:
@@ -30,7 +29,6 @@ class LibraryOp:
         self._spec, self.fetch, self._others = spec, fetch, others
         self._names, self._caches = tuple(spec.signature.parameters), tuple(caches_of(spec))
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
-        self._twins = spec.gradient.twins if spec.gradient else {}
         try:
             self.schema = Schema(spec)
         except Inexpressible as error:
@@ -39,22 +37,15 @@ class LibraryOp:
         self.obstacle = None
         parameters, results = f"str? backend, {self.schema.declaration(())}", len(spec.results)
         writing = f"str? backend, {self.schema.declaration(spec.writes)}"
-        self.op = _define(spec.name, writing, results, self._forward, self._fake)
-        torch.library.register_vmap(self.op, self._map, lib=_LIBRARY)
+        self.op = define(spec.name, writing, results, self._forward, self._fake)
+        torch.library.register_vmap(self.op, self._map, lib=LIBRARY)
         if spec.writes:  # `torch.func.functionalize` takes no operator that writes
-            twins = (partial(self._on_copies, run) for run in (self._forward, self._fake))
-            self._functional_op = _define(f"{spec.name}_functional", parameters, results + len(spec.writes), *twins)
+            on_copies = (partial(self._on_copies, run) for run in (self._forward, self._fake))
+            self._functional_op = define(f"{spec.name}_functional", parameters, results + len(spec.writes), *on_copies)
         if spec.gradient:
-            # Not as a list, over which torch could not map the backward pass.
-            kinds = ("gradient", "result") if spec.gradient.reuses else ("gradient",)
-            self._leading = len(kinds) * results
-            gradients = "".join(f"Tensor {kind}_{number}, " for kind in kinds for number in range(results))
-            parameters, results = gradients + parameters, len(spec.gradient.of)
-            self._backward_op = _define(
-                f"{spec.name}_gradients", parameters, results, self._backward, self._fake_backward
+            self.backward = Backward(
+                spec, self.schema, self.op, parameters, fetch, lambda name: others[name].fetch(None)
             )
-            torch.library.register_autograd(self.op, self._differentiate, setup_context=self._keep, lib=_LIBRARY)
-            torch.library.register_autograd(self._backward_op, self._refuse_second_order, lib=_LIBRARY)
 
     def __call__(self, backend: str | None, arguments: Arguments) -> Any:
         """torch.compile traces this."""
@@ -152,29 +143,23 @@ class LibraryOp:
             return results[0]
         return tuple(None if empty is None else results[number] for number, empty in enumerate(form))
 
-    def _padded(self, results: Any, number: int, arguments: Arguments) -> Any:
-        """torch wants the same number of tensors from every call."""
-        primary, given = arguments[self._spec.primary], (*as_tuple(results), *[None] * number)[:number]
-        tensors = tuple(primary.new_empty(0) if result is None else result.contiguous() for result in given)
-        return tensors if number > 1 else tensors[0] if number else None
-
     def _forward(self, backend: str | None, *values: Any) -> Any:
         transforms.refuse_tangents(self._spec)
         arguments = self.schema.unflatten(values)
         with torch.no_grad():
-            return self._padded(self.fetch(backend)(**arguments), len(self._spec.results), arguments)
+            return padded(self.fetch(backend)(**arguments), len(self._spec.results), arguments[self._spec.primary])
 
     def _fake(self, backend: str | None, *values: Any) -> Any:
         spec, arguments = self._spec, self.schema.unflatten(values)
         results = (spec.allocate or spec.reference)(**arguments) if spec.results else None
-        return self._padded(results, len(spec.results), arguments)
+        return padded(results, len(spec.results), arguments[self._spec.primary])
 
     def _on_copies(self, run: Callable[..., Any], backend: str | None, *values: Any) -> Any:
         """The results, and then what the written arguments would become."""
         spec, arguments = self._spec, self.schema.unflatten(values)
         copies = {name: None if arguments[name] is None else arguments[name].clone() for name in spec.writes}
         results = as_tuple(run(backend, *self.schema.flatten(arguments | copies)))
-        return self._padded((*results, *copies.values()), len(results) + len(copies), arguments)
+        return padded((*results, *copies.values()), len(results) + len(copies), arguments[self._spec.primary])
 
     def _map(self, info: Any, dims: Sequence[Any], backend: str | None, *values: Any) -> tuple[Any, Any]:
         """vmap, as a loop over the mapped dimension."""
@@ -187,85 +172,11 @@ class LibraryOp:
         results = []
         for index in range(info.batch_size):
             arguments = self.schema.unflatten([x.select(dim, index) if type(dim) is int else x for _, x, dim in slots])
-            results.append(as_tuple(self._padded(self.fetch(backend)(**arguments), len(spec.results), arguments)))
+            results.append(
+                as_tuple(padded(self.fetch(backend)(**arguments), len(spec.results), arguments[self._spec.primary]))
+            )
         stacked = tuple(map(torch.stack, zip(*results, strict=True)))
         return (stacked, (0,) * len(stacked)) if len(stacked) > 1 else (stacked[0], 0) if stacked else (None, None)
-
-    def _keep(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        assert self._spec.gradient
-        values = list(inputs)
-        for index, slot in enumerate(self.schema.slots, start=1):
-            if self._spec.gradient.is_linear and slot.name in self._differentiable and values[index] is not None:
-                values[index] = placeholder_for(values[index])
-        if self._spec.gradient.reuses:  # copies, since the caller may change a result in place
-            values[:0] = (result.detach().clone() for result in as_tuple(output))
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
-
-    def _differentiate(self, ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        values = [other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-        found = dict(zip(self._differentiable, as_tuple(self._backward_op(*gradients, *values)), strict=True))
-        found |= {name: found[twin] for name, twin in self._twins.items()}
-        names = dict(enumerate((slot.name for slot in self.schema.slots), start=1))
-        return tuple(found[names[i]] if is_needed is True else None for i, is_needed in enumerate(ctx.needs_input_grad))
-
-    def backward(
-        self, backend: str | None, arguments: Arguments, gradients: Sequence[Any], results: Sequence[Tensor]
-    ) -> dict[str, Tensor | None]:
-        """The arguments' gradients. `results` are those under the options of `Gradient.reuses`, or none."""
-        gradient = self._spec.gradient
-        assert gradient
-        transforms.refuse_tangents(self._spec)
-        forward = (lambda **_: tuple(results) if len(results) > 1 else results[0]) if results else self.fetch(backend)
-        backward = [self._others[gradient.backward].fetch(None)] if gradient.backward else []
-        found = gradient.compute(forward, arguments, dict(zip(self._spec.results, gradients, strict=False)), *backward)
-        return dict(zip(self._differentiable, found, strict=True))
-
-    def record_backward(
-        self, backend: str | None, arguments: Arguments, gradients: Sequence[Any], results: Sequence[Tensor]
-    ) -> dict[str, Tensor]:
-        """The same, where torch can see it."""
-        count = len(self._spec.results)
-        leading = [x for each in (gradients, results) for x in as_tuple(self._padded(tuple(each), count, arguments))]
-        found = self._backward_op(*leading[: self._leading], backend, *self.schema.flatten(arguments))
-        return dict(zip(self._differentiable, as_tuple(found), strict=True))
-
-    def _backward(self, *values: Any) -> Any:
-        """`values` are the results' gradients, the results if they are reused, and then those of the forward call."""
-        assert self._spec.gradient
-        count, reuses = len(self._spec.results), self._spec.gradient.reuses or {}
-        backend, arguments = values[self._leading], self.schema.unflatten(values[self._leading + 1 :])
-        has_results = all(arguments[name] == value for name, value in reuses.items())
-        with torch.no_grad():
-            found = self.backward(
-                backend, arguments, values[:count], values[count : self._leading] if has_results else ()
-            )
-        return self._padded(tuple(found.values()), len(found), arguments)
-
-    def _fake_backward(self, *values: Any) -> Any:
-        arguments = self.schema.unflatten(values[self._leading + 1 :])
-        inputs = (None if name in self._twins else arguments[name] for name in self._differentiable)
-        empties = tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in inputs)
-        return self._padded(empties, len(self._differentiable), arguments)
-
-    def _refuse_second_order(self, ctx: Any, *gradients: Tensor) -> None:
-        raise InvalidInputError(f"{self._spec.name}: its gradient has no gradient")
-
-
-def placeholder_for(tensor: Tensor) -> Tensor:
-    """Its shape, without its memory."""
-    return tensor.new_empty(()).expand(tensor.shape)
-
-
-def _define(name: str, parameters: str, results: int | None, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """With `results` None, it returns a list."""
-    returns = "Tensor[]" if results is None else f"({', '.join(['Tensor'] * results)})"
-    names = (name.replace("-", "_") + (f"_{serial}" if serial else "") for serial in count())
-    free = next(name for name in names if not hasattr(torch.ops.opreg, name))
-    _LIBRARY.define(f"{free}({parameters}) -> {returns}", tags=[torch.Tag.pt2_compliant_tag])
-    _LIBRARY.impl(free, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"opreg::{free}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.opreg, free).default
 
 
 def _one_for_each_storage(tensors: list[Tensor]) -> Tensor:
@@ -281,11 +192,11 @@ def _contiguous_copies(tensors: list[Tensor]) -> list[Tensor]:
 
 
 # Opaque, since Inductor would compute a copy where it is used, after its source has been overwritten.
-_copies = _define("copies", "Tensor[] tensors", None, _contiguous_copies, _contiguous_copies)
+_copies = define("copies", "Tensor[] tensors", None, _contiguous_copies, _contiguous_copies)
 # Traced code cannot see storages, but it can see the length of this operator's result.
-_storages = _define("count_storages", "Tensor[] tensors", 1, _one_for_each_storage, _one_for_each_storage)
+_storages = define("count_storages", "Tensor[] tensors", 1, _one_for_each_storage, _one_for_each_storage)
 # Opaque, so that a compiler cannot give two bundles the same buffer.
-_new_token = _define("new_token", "Tensor[] tensors", 1, _empty_beside, _empty_beside)
+_new_token = define("new_token", "Tensor[] tensors", 1, _empty_beside, _empty_beside)
 
 
 def _token_of(bundle: Bundle) -> Tensor | None:

@@ -7,6 +7,7 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from opreg import registry
+from opreg.cli.model import model
 from opreg.kit import Extent
 from opreg.runtime.state import state
 from opreg.tuning.timing import Timing
@@ -18,6 +19,7 @@ SMALL = ["--device", "cpu", "--query-heads", 2, "--kv-heads", 1, "--dtype", "flo
 PLANTED = """
 import time
 import opreg_reference
+from opreg.cli.model import model
 from opreg import registry
 from opreg.runtime.state import state
 
@@ -191,3 +193,11 @@ def test_a_mistake_is_one_line_and_status_2(opreg_command, command, cause):
     run = opreg_command(*command.split())
     assert (run.status, run.err.count("\n")) == (2, 1)
     assert cause in run.err
+
+
+def test_options_override_a_config_without_losing_its_rotated_share(tmp_path):
+    sizes = {"hidden_size": 512, "num_attention_heads": 4, "max_position_embeddings": 64}
+    keys = sizes | {"model_type": "phi", "partial_rotary_factor": 0.5, "attn_logit_softcapping": 50.0}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    (layer,) = model(tmp_path, head_size=[64], soft_cap=0).layers
+    assert (layer.head_size, layer.rotary_dim, layer.soft_cap) == (64, 32, None)

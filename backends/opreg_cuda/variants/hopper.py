@@ -49,13 +49,18 @@ def prepare(call: Call) -> masked_attention.WithMasks:
     return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
 
 
+def panel_bytes(size: int) -> int:
+    """Of a row of 16-bit elements in shared memory, where it is padded to panels of 128 bytes."""
+    return -(-size // 64) * 128
+
+
 def _fit(macros: dict[str, Any], shared_bytes: int) -> dict[str, int]:
     """The most keys in a step that the registers allow and of which two steps fit.
 
-    csrc/attention/hopper/traits.cuh explains the names. Rows in shared memory are padded to panels of 128 bytes.
+    csrc/attention/hopper/traits.cuh explains the names.
     """
     value_size, is_float8, uses_tma = macros["value_size"], macros["cache_dtype"].itemsize == 1, macros["uses_tma"]
-    key_bytes, value_bytes = (-(-size // 64) * 128 for size in (macros["head_size"], value_size))
+    key_bytes, value_bytes = panel_bytes(macros["head_size"]), panel_bytes(value_size)
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
     most_keys = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
     if not uses_tma:

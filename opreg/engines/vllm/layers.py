@@ -6,6 +6,7 @@ vLLM finds a replacement by the name of the class, so subclasses with a rotation
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers import activation, layernorm
@@ -59,17 +60,23 @@ class GemmaRMSNorm(Replacement, layernorm.GemmaRMSNorm):
 
 
 class Rotation(Replacement):
-    rope_is_inplace = False
+    rope_is_inplace = False  # or DeepSeek's indexer would ignore the results
     head_size: int
     is_neox_style: bool
+    cos_sin_cache: Tensor
     _match_cos_sin_cache_dtype: Callable[[Tensor], Tensor]
+
+    def table_for(self, query: Tensor) -> Tensor:
+        """One in float32 keeps its precision."""
+        table = self.cos_sin_cache
+        is_usable = table.device == query.device and table.dtype == torch.float32
+        return table if is_usable else self._match_cos_sin_cache_dtype(query)
 
     def forward_opreg(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
     ) -> Pair:
-        table = self._match_cos_sin_cache_dtype(query)
         rows = positions if offsets is None else positions + offsets
-        return operators.rope(rows, query, key, self.head_size, table, self.is_neox_style)
+        return operators.rope(rows, query, key, self.head_size, self.table_for(query), self.is_neox_style)
 
 
 @deepseek_scaling_rope.DeepseekScalingRotaryEmbedding.register_oot
@@ -85,7 +92,7 @@ class MRotaryEmbedding(Rotation, mrope.MRotaryEmbedding):
         """vLLM's own ignores `offsets` too."""
         if positions.dim() == 1:
             return super().forward_opreg(positions, query, key)
-        table = self._match_cos_sin_cache_dtype(query)
+        table = self.table_for(query)
         axes = {"sections": self.mrope_section, "interleaved": self.mrope_interleaved}
         return operators.mrope(positions, query, key, self.head_size, table, self.is_neox_style, **axes)
 

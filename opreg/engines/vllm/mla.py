@@ -38,6 +38,7 @@ class Builder(common.MLACommonMetadataBuilder):
         max_query_len: int,
         dcp_tot_seq_lens_device: Tensor | None,
     ) -> Absorbed:
+        # `max_query_len` counts the step's prefills too.
         hints = {"max_q_len": int(query_start_loc_cpu.diff().max()), "max_kv_len": int(max_seq_len)}
         batch = PagedBatch(block_table_tensor, seq_lens_device, query_start_loc_device, **hints)
         return Absorbed(block_table_tensor, seq_lens_device, dcp_tot_seq_lens_device, batch)
@@ -48,7 +49,7 @@ class Impl(common.MLACommonImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.supports_quant_query_input = False
+        self.supports_quant_query_input = False  # so vLLM leaves the query in 16 bits
 
     def do_kv_cache_update(
         self,
@@ -60,6 +61,7 @@ class Impl(common.MLACommonImpl):
         k_scale: Tensor,
         skip_scale: bool = False,
     ) -> None:
+        """`skip_scale` says that the scale is 1."""
         if kv_cache.numel():  # a run that measures memory has no cache yet
             cache, scale = (
                 (kv_cache.view(torch.float8_e4m3fn), k_scale) if kv_cache_dtype in FLOAT8 else (kv_cache, None)

@@ -10,7 +10,8 @@
 namespace opreg::backward {
 
 // The queries' pass needs nothing of the keys'. So its blocks start as those of the keys' end, and its short jobs fill
-// the gaps between their long ones. It waits only at its end, so that the next kernel finds both complete.
+// the gaps between their long ones. One of its warps waits for that pass at its end, and so keeps the grid alive: the
+// next kernel then finds both complete.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     differentiate(const __grid_constant__ Call<typename T::Base> p, const __grid_constant__ Pass<T> pass) {
