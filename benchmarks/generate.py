@@ -19,7 +19,7 @@ import opreg.transformers
 from benchmarks.eager import DEVICE
 from opreg.core import machine
 
-ROUNDS, BATCH, NEW_TOKENS = 5, 4, 32  # one more round comes first, and is not counted
+ROUNDS, BATCH, NEW_TOKENS = 3, 4, 32  # one more round comes first, and is not counted
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION") if DEVICE.type == "cuda" else ()
 
