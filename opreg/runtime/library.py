@@ -19,6 +19,7 @@ from opreg.runtime.backward import Backward
 from opreg.runtime.definitions import LIBRARY, define, padded
 from opreg.runtime.schema import Inexpressible, Schema
 from opreg.runtime.staging import through_temporaries, with_copies
+from opreg.runtime.views import write_through_bases
 
 
 class LibraryOp:
@@ -42,6 +43,7 @@ class LibraryOp:
         if spec.writes:  # `torch.func.functionalize` takes no operator that writes
             on_copies = (partial(self._on_copies, run) for run in (self._forward, self._fake))
             self._functional_op = define(f"{spec.name}_functional", parameters, results + len(spec.writes), *on_copies)
+            write_through_bases(self.op, parameters, self._forward, self._fake)
         if spec.gradient:
             self.backward = Backward(
                 spec, self.schema, self.op, parameters, fetch, lambda name: others[name].fetch(None)
