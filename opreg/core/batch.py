@@ -80,7 +80,8 @@ class PagedBatch(Bundle):
 
         Returns:
             Positions and slots, int64 `[num_tokens]`. Padding gets position 0 and slot -1, and so does the row of a
-            sequence without keys. A token that has no block raises on the CPU, and elsewhere gets slot -1.
+            sequence without keys. A token that has no block raises in an eager call on the CPU. On a GPU, or when
+            compiled or traced, it gets slot -1.
 
         Examples:
             >>> import opreg

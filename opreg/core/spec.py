@@ -14,7 +14,7 @@ from torch import Tensor
 from opreg.core import tracing, validation
 from opreg.core.call import Bundle, Call, TensorInfo, map_tensors
 from opreg.core.dtypes import EVERY_DTYPE, FLOAT8, FLOATS
-from opreg.core.errors import ConfigError, unknown
+from opreg.core.errors import ConfigError, InvalidInputError, unknown
 from opreg.core.inputs import Inputs
 from opreg.core.workload import Workload
 
@@ -243,10 +243,20 @@ def metadata_of(spec: OpSpec, arguments: Arguments, device: torch.device | None 
     return Call(frozen[spec.primary].device, frozen[spec.primary].dtype, MappingProxyType(frozen))
 
 
+def check_values(spec: OpSpec, arguments: Arguments) -> None:
+    """This reads the indices."""
+    try:  # not `validation.naming`, which costs a microsecond of every call on the CPU
+        if spec.check_indices:
+            spec.check_indices(**arguments)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{spec.name}: {error}") from None
+
+
 def check_call(spec: OpSpec, call: Call) -> None:
     with validation.naming(spec.name):
         validation.need_dtype(spec.primary, call.tensors[spec.primary], *spec.dtypes)
         validation.check_devices(call, spec.primary, spec.anywhere)
         if spec.validate:
             tracing.ask(spec.validate, call, spec.symbolic)
-        validation.check_writable(call, spec.written(call))
+        for name in spec.written(call):
+            validation.need_writable(name, call.tensors[name])

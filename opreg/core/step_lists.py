@@ -36,7 +36,7 @@ class Step(NamedTuple):
 def pack(block_ids: Sequence[Sequence[int]], kv_lens: Sequence[int], q_lens: Sequence[int] | None) -> Step:
     keys = _integers("kv_lens", kv_lens)
     queries = None if q_lens is None else _integers("q_lens", q_lens)
-    need(hasattr(block_ids, "__len__"), "block_ids", type(block_ids).__name__, "a list of lists")
+    need(hasattr(block_ids, "__len__") and _is_ordered(block_ids), "block_ids", type(block_ids).__name__, "a list of lists")
     for name, given in (("block_ids", block_ids), ("q_lens", keys if queries is None else queries)):
         need(len(given) == len(keys), name, f"of length {len(given)}", "of length {}, like kv_lens", len(keys))
     for number, (new, length) in enumerate(zip(queries or (), keys, strict=False)):
@@ -58,11 +58,16 @@ def pack(block_ids: Sequence[Sequence[int]], kv_lens: Sequence[int], q_lens: Seq
 def _integers(name: str, values: Sequence[int], least: int = 0) -> "array[int]":
     try:
         integers = array("i", list(values))
-        if min(integers, default=least) >= least:
+        if _is_ordered(values) and min(integers, default=least) >= least:
             return integers
     except (TypeError, OverflowError):
         pass
     raise InvalidInputError(f"{name} is {reprlib.repr(values)}, but must be a list of ints from {least} to 2**31 - 1")
+
+
+def _is_ordered(values: object) -> bool:
+    """A dict would give its keys, and a set an order of its own."""
+    return not isinstance(values, (dict, set, frozenset))
 
 
 def _aligned(words: int) -> int:

@@ -29,7 +29,8 @@ def locate(
         block = torch.full_like(token, -1)
     has_block = (column < width) & (block >= 0)
     if _can_read(table):
-        _check(ends, num_tokens, (is_real & ~has_block).nonzero(), sequence, position, block_size)
+        _check_lengths(kv_lens, bounds, num_tokens)
+        _check_blocks((is_real & ~has_block).nonzero(), sequence, position, block_size)
     return position, torch.where(is_real & has_block, block * block_size + position % block_size, -1)
 
 
@@ -39,12 +40,12 @@ def _validate(table: Tensor, kv_lens: Tensor, bounds: Tensor | None, num_tokens:
         need(is_int and count >= least, name, count, "an int, at least {}", least)
     if not (isinstance(table, Tensor) and table.dim() == 2 and table.dtype in INDICES):
         raise InvalidInputError("block_table must be an int32 or int64 tensor [B, max_blocks]")
-    for name, tensor, extra in (("kv_lens", kv_lens, 0), ("cu_seqlens_q", bounds, 1)):
-        fits = isinstance(tensor, Tensor) and tensor.dtype in INDICES and tensor.device == table.device
-        if tensor is not None and not (fits and tensor.shape == (table.shape[0] + extra,)):
-            shape = f"[{table.shape[0] + extra}]"
+    for name, tensor, extra in [("kv_lens", kv_lens, 0), *([] if bounds is None else [("cu_seqlens_q", bounds, 1)])]:
+        size = table.shape[0] + extra
+        fits = isinstance(tensor, Tensor) and tensor.dtype in INDICES and tensor.shape == (size,)
+        if not (fits and tensor.device == table.device):
             raise InvalidInputError(
-                f"{name} must be an int32 or int64 tensor {shape} on {table.device}, like block_table"
+                f"{name} must be an int32 or int64 tensor [{size}] on {table.device}, like block_table"
             )
 
 
@@ -54,11 +55,17 @@ def _can_read(tensor: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() == 0 and not torch._C._are_functorch_transforms_active()
 
 
-def _check(ends: Tensor, num_tokens: int, homeless: Tensor, sequence: Tensor, position: Tensor, size: int) -> None:
-    if (ends.diff(prepend=ends.new_zeros(1)) < 0).any():
+def _check_lengths(kv_lens: Tensor, bounds: Tensor | None, num_tokens: int) -> None:
+    q_lens = torch.ones_like(kv_lens) if bounds is None else bounds.diff()
+    if bounds is not None and (bounds[0] != 0 or (q_lens < 0).any()):
         raise InvalidInputError("cu_seqlens_q must rise from 0")
-    tokens = int(ends[-1]) if len(ends) else 0
+    tokens = int(q_lens.sum())
     need(num_tokens >= tokens, "num_tokens", num_tokens, "at least the batch's {} new tokens", tokens)
+    for short in ((kv_lens < q_lens) & (kv_lens != 0)).nonzero()[:1, 0].tolist():
+        need(False, f"kv_lens[{short}]", int(kv_lens[short]), f"0, or at least its {int(q_lens[short])} new tokens")
+
+
+def _check_blocks(homeless: Tensor, sequence: Tensor, position: Tensor, size: int) -> None:
     if len(homeless):
         first = homeless[0]
         where = f"position {int(position[first])}, in blocks of {size}"

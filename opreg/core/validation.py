@@ -3,7 +3,7 @@
 import reprlib
 import types
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -88,12 +88,10 @@ def check_devices(call: Call, primary: str, anywhere: Sequence[str]) -> None:
             need(False, name, f"on {tensor.device}", f"on {call.device}, like {primary}")
 
 
-def check_writable(call: Call, written: Iterable[str]) -> None:
-    for name in written:
-        tensor = call.tensors[name]
-        if _repeats_an_element(tensor):
-            kind = "an expanded view" if 0 in tensor.strides else "a view whose elements may share memory"
-            need(False, name, kind, "writable: clone it first")
+def need_writable(name: str, tensor: TensorInfo) -> None:
+    if _repeats_an_element(tensor):
+        kind = "an expanded view" if 0 in tensor.strides else "a view whose elements may share memory"
+        need(False, name, kind, "writable: clone it first")
 
 
 def _repeats_an_element(tensor: TensorInfo) -> bool:

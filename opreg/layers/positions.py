@@ -26,7 +26,11 @@ class _Span(NamedTuple):
 
     def positions(self) -> Tensor:
         frames, rows, columns = (torch.arange(n, device="cpu") for n in (self.frames, self.rows, self.columns))
-        return torch.cartesian_prod((frames * self.interval).long(), rows, columns).T
+        # A product of integers and a Python float would take torch's default dtype.
+        times = (frames if isinstance(self.interval, Tensor) else frames.float()) * self.interval
+        if not times[-1] < 2**31:
+            raise InvalidInputError(f"second_per_grid_ts puts the last frame of {self.source} beyond position 2**31")
+        return torch.cartesian_prod(times.long(), rows, columns).T
 
 
 def mrope_positions(
@@ -118,7 +122,9 @@ def _seconds(given: Tensor | Sequence[float] | None, videos: int) -> Tensor | Se
     if seconds.shape != (videos,) or not ((seconds >= 0) & seconds.isfinite()).all():
         came = quoted(seconds.tolist())
         raise InvalidInputError(f"second_per_grid_ts must hold a duration for each of the {videos} videos, got {came}")
-    return seconds if isinstance(given, Tensor) else given
+    if not isinstance(given, Tensor):
+        return given
+    return seconds if seconds.is_floating_point() else seconds.tolist()
 
 
 def _integers(name: str, given: object, shape: str, row: tuple[int, ...]) -> list[Any]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from opreg.core.errors import ConfigError, quoted
 from opreg.layers.config_file import vision_keys
@@ -75,7 +75,7 @@ class Tower(ModelConfig):
 class _Sizes(BaseModel):
     embed_dim: Count | None = None
     hidden_size: Count | None = None
-    num_heads: Count = 16
+    num_heads: Count = Field(16, validation_alias=AliasChoices("num_attention_heads", "num_heads"))
 
 
 def tower_of(whole: Keys, layer_type: str | None) -> Tower | None:

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from opreg.core.call import Bundle, as_tuple, named_tensors
 from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
+from opreg.core.validation import is_plain
 from opreg.runtime import transforms
 from opreg.runtime.backward import Backward
 from opreg.runtime.definitions import LIBRARY, define, padded
@@ -71,10 +72,11 @@ class LibraryOp:
                 return self._record_apart(backend, arguments, _copies)
         elif spec.apart and len(caches) > 1 and any(map(transforms.is_functional, caches)):
             return self._record_apart(backend, arguments, lambda rows: [tensor.clone() for tensor in rows])
-        if not (learnt and spec.gradient):
+        may_learn = torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()  # vmap hides requires_grad
+        if not (spec.gradient and (learnt or may_learn)):
             return self._record(backend, arguments)
         kept = self._differentiable if not spec.gradient.is_linear and spec.destinations(arguments) else ()
-        if spec.gradient.reuses:
+        if learnt and spec.gradient.reuses:
             try:
                 return self._record(backend, arguments, kept, spec.gradient.reuses)
             except NoBackendError:  # the chosen backend may still take the call as the user made it
@@ -171,12 +173,16 @@ class LibraryOp:
                 raise InvalidInputError(f"{spec.name}: under vmap, {slot.name} must be mapped too, since it is written")
         if info.batch_size == 0:
             raise InvalidInputError(f"{spec.name}: vmap's dimension is empty, but must have at least one element")
-        results = []
-        for index in range(info.batch_size):
-            arguments = self.schema.unflatten([x.select(dim, index) if type(dim) is int else x for _, x, dim in slots])
-            results.append(
-                as_tuple(padded(self.fetch(backend)(**arguments), len(spec.results), arguments[self._spec.primary]))
-            )
+        calls = [
+            self.schema.unflatten([x.select(dim, index) if type(dim) is int else x for _, x, dim in slots])
+            for index in range(info.batch_size)
+        ]
+        if spec.writes and not transforms.is_recording() and all(is_plain(x) for _, x in named_tensors(calls[0])):
+            spec.describe(calls[0])
+            for arguments in calls:  # before the first writes
+                transforms.check_readable_values(spec, arguments)
+        run, count = self.fetch(backend), len(spec.results)
+        results = [as_tuple(padded(run(**arguments), count, arguments[spec.primary])) for arguments in calls]
         stacked = tuple(map(torch.stack, zip(*results, strict=True)))
         return (stacked, (0,) * len(stacked)) if len(stacked) > 1 else (stacked[0], 0) if stacked else (None, None)
 

@@ -2,7 +2,6 @@
 
 from array import array
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -17,7 +16,7 @@ from opreg.core import tracing
 from opreg.core.call import Call, TensorInfo, named_tensors
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, metadata_of
+from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, check_values, metadata_of
 from opreg.core.tracing import Question, Trace, TracedCall
 from opreg.core.validation import is_plain
 from opreg.runtime import autograd, fastpath, metadata, sharding, staging, transforms, verification
@@ -57,6 +56,7 @@ class Router:
                 return self._by_reference(arguments)
             if not transforms.is_recording():  # torch would turn True into 1, and takes no int past 64 bits
                 check_option_types(self.spec, arguments)
+                staging.check_destinations(self.spec, arguments)
                 arguments = arguments | {name: _LARGEST for name in self._counts if (arguments[name] or 0) > _LARGEST}
         try:
             return self._library(self._named, arguments)
@@ -77,12 +77,14 @@ class Router:
 
         trace, call, overlaps = self._checked(arguments)
         policy, rebuild = state.policy().on(call.device), None
+        is_frozen = any(staging.is_frozen(arguments[name]) for name in self.spec.written(call))
         if copied := self._to_copy(arguments, overlaps):
-            route = Route(self._by_name(partial(self._staged, copied)))
+            staged = self._by_name(partial(self._staged, copied))
+            route = Route(_unversioned(staged) if is_frozen else staged)
         elif self._depends_on_capture(policy, call):
             route = Route(self._branch_on_capture)
         else:
-            route, rebuild = self._served(policy, call, caches_overlap=bool(overlaps))
+            route, rebuild = self._served(policy, call, bool(overlaps), is_frozen)
         if not policy["verify"]:  # which checks each shape once
             confirm = partial(self._confirm, trace.questions, route, rebuild) if trace.questions or rebuild else None
             routes.add(Precedent(trace.close(), route, confirm))
@@ -94,7 +96,7 @@ class Router:
         call = tracing.plain(traced)
         policy = state.policy().on(call.device)
         if _reads_values(policy, call):
-            self._check_values(arguments)
+            check_values(self.spec, arguments)
         if copied := self._to_copy(arguments, overlaps):
             arguments = without_destinations(self.spec, with_copies(arguments, copied))
             call = self.spec.describe(arguments)
@@ -114,9 +116,7 @@ class Router:
             rejected = {"all others": "torch's transform cannot see into a kernel"}
             why = Explanation(self.spec.name, str(call.device), dtype_name(call.dtype), REFERENCE, rejected)
             state.served.setdefault((why.op, why.device, why.dtype, why.backend), why)
-            if call.device.type == "cpu":
-                with suppress(RuntimeError):  # under vmap, values cannot be read
-                    self._check_values(arguments)
+            transforms.check_readable_values(self.spec, arguments)
         return transforms.by_reference(self.spec, arguments)
 
     def _build(self, policy: Policy, call: Call) -> tuple[Implementation, Run]:
@@ -126,13 +126,6 @@ class Router:
                 return implementation, implementation.bind(call)
             except Exception as error:  # from an import or a compiler; no kernel has run
                 state.editor.mark_failed(implementation, f"preparing {self.spec.name}", error)
-
-    def _check_values(self, arguments: Arguments) -> None:
-        try:  # not `validation.naming`, which costs a microsecond of every call on the CPU
-            if self.spec.check_indices:
-                self.spec.check_indices(**arguments)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{self.spec.name}: {error}") from None
 
     def _checked(self, arguments: Arguments) -> tuple[Trace, TracedCall, list[set[str]]]:
         """The checked call, with a `Size` for each number that `metadata.read` gives, and its overlaps."""
@@ -193,7 +186,9 @@ class Router:
     def _branches(self) -> dict[bool, "Router"]:
         return {capturing: Router(self.selector, self._library, capturing) for capturing in (False, True)}
 
-    def _served(self, policy: Policy, call: Call, caches_overlap: bool) -> tuple[Route, Callable[[Call], Route] | None]:
+    def _served(
+        self, policy: Policy, call: Call, caches_overlap: bool, is_frozen: bool
+    ) -> tuple[Route, Callable[[Call], Route] | None]:
         """The route, and how to make that of other sizes if its `prepare` must see each."""
         implementation, run = self._build(policy, call)
         key = self.spec.name, str(call.device), dtype_name(call.dtype), implementation.name
@@ -209,10 +204,12 @@ class Router:
                 run = self._after(_until_passed(partial(verification.bounded, implementation)), run)
             if caches_overlap:
                 run = self._unless(self._writes_at_once, partial(self._library.apart, self._named), run)
+            if is_frozen:
+                run = _unversioned(run)
             if may_have_tangents:
                 run = self._unless(lambda arguments: not transforms.has_tangent(arguments), self.through_torch, run)
             if checks_values:
-                run = self._after(self._check_values, run)
+                run = self._after(partial(check_values, self.spec), run)
             return Route(run, itemgetter(*written) if written else None)
 
         is_reusable = implementation.symbolic or implementation.prepare is None
@@ -242,6 +239,16 @@ class Router:
             return run(**arguments)
 
         return self._by_name(guarded)
+
+
+def _unversioned(run: Run) -> Run:
+    """For a call that writes a frozen tensor, which torch's own operators would write and then refuse."""
+
+    def unversioned(*args: Any, **kwargs: Any) -> Any:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return run(*args, **kwargs)
+
+    return unversioned
 
 
 def _reads_values(policy: Policy, call: Call) -> bool:

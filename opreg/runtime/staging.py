@@ -7,11 +7,13 @@ then the caches are written, and then the other results are stored, each in the 
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from opreg.core import validation
 from opreg.core.call import Call, TensorInfo, as_tuple, map_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, is_typed_by_out
+from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, caches_of, is_typed_by_out
 
 
 def through_temporaries(
@@ -31,6 +33,24 @@ def through_temporaries(
         if name in destinations:
             results[number] = arguments[name].copy_(results[number])
     return tuple(results) if isinstance(returned, tuple) else results[0] if results else None
+
+
+def check_destinations(spec: OpSpec, arguments: Arguments) -> None:
+    """Refuse before anything is written what `through_temporaries` could not copy a result to."""
+    for name in (*spec.writes, *spec.destinations(arguments)):
+        if name in caches_of(spec) or not isinstance(tensor := arguments[name], Tensor):
+            continue
+        base = tensor if tensor._base is None else tensor._base
+        is_leaf = base.is_leaf and base.requires_grad and torch.is_grad_enabled()
+        with validation.naming(spec.name):
+            validation.need_writable(name, TensorInfo.of(tensor))
+            validation.need(not is_leaf, name, "a leaf that requires a gradient", "writable: clone it first")
+            validation.need(not is_frozen(tensor), name, "an inference tensor", "writable: clone it first")
+
+
+def is_frozen(tensor: Tensor) -> bool:
+    """Whether it was made under inference mode, which has ended since."""
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
 def without_destinations(spec: OpSpec, arguments: Arguments) -> Arguments:

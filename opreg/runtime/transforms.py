@@ -1,6 +1,7 @@
 """Calls under torch's tracers and transforms, none of which can see what a native kernel does."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from opreg.core import validation
 from opreg.core.call import named_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, OpSpec, caches_of
+from opreg.core.spec import Arguments, OpSpec, caches_of, check_values
 from opreg.runtime import metadata
 from opreg.runtime.staging import through_temporaries, with_copies
 
@@ -76,6 +77,13 @@ def has_symbolic_sizes(arguments: Arguments) -> bool:
     return any(isinstance(size, torch.SymInt) for _, tensor in named_tensors(arguments) for size in tensor.shape)
 
 
+def check_readable_values(spec: OpSpec, arguments: Arguments) -> None:
+    """Check the indices of a well-formed call on the CPU."""
+    if arguments[spec.primary].is_cpu:
+        with suppress(RuntimeError):  # under vmap, values cannot be read
+            check_values(spec, arguments)
+
+
 class _WithoutReadingValues(TorchFunctionMode):
     """A tracer would keep what `tolist` gives as constants, without a word."""
 
@@ -92,6 +100,8 @@ def by_reference(spec: OpSpec, arguments: Arguments) -> Any:
         arguments = with_copies(arguments, [name for name in arguments if name not in written])
 
     def run(given: Arguments) -> Any:
+        if spec.gradient and spec.destinations(arguments):  # the results may overwrite what the backward pass needs
+            given = with_copies(given, spec.gradient.of)
         if torch.compiler.is_dynamo_compiling() or not is_recording():
             return spec.reference(**given)
         with _WithoutReadingValues():

@@ -78,6 +78,8 @@ def test_what_is_written_at_the_slots_is_what_attention_sees(device):
         (([[2**31]], [1]), r"block_ids\[0\]"),
         (([0], [1]), r"block_ids\[0\] is 0"),
         ((None, [1]), "a list of lists"),
+        (([[0]], {1: 4}), r"kv_lens is \{1: 4\}"),
+        (([{0, 9}], [1]), r"block_ids\[0\]"),
     ],
 )
 def test_bad_lists_are_refused(arguments, complaint):
@@ -98,6 +100,21 @@ def test_bad_lists_are_refused(arguments, complaint):
 def test_a_token_that_cannot_be_located_is_refused(arguments, complaint):
     with pytest.raises(InvalidInputError, match=f"^PagedBatch.locate: {complaint}"):
         PagedBatch.from_lists([[7, 2], [5]], [6, 4], [1, 3]).locate(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("kv_lens", "bounds", "complaint"),
+    [
+        ([4], [2, 3], "cu_seqlens_q must rise from 0"),
+        ([-1], None, r"kv_lens\[0\] is -1"),
+        ([2], [0, 3], r"kv_lens\[0\] is 2, but must be 0, or at least its 3 new tokens"),
+        (None, None, "kv_lens must be an int32 or int64 tensor"),
+    ],
+)
+def test_lengths_that_contradict_each_other_are_refused(kv_lens, bounds, complaint):
+    tensors = (each and torch.tensor(each) for each in ([[0]], kv_lens, bounds))
+    with pytest.raises(InvalidInputError, match=f"^PagedBatch.locate: {complaint}"):
+        PagedBatch(*tensors).locate(3, 4)
 
 
 @pytest.mark.parametrize("tracer", ["compile", "make_fx"])

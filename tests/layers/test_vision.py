@@ -145,6 +145,21 @@ def test_another_family_is_refused_by_name(config, words):
         build(config, layer_type="vision")
 
 
+@pytest.mark.parametrize("seconds", [[1.0], torch.tensor([1])])
+def test_a_videos_times_do_not_depend_on_the_default_dtype(seconds):
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        positions, _ = mrope_positions(QWEN2_5, [VIDEO] * 300, None, [[300, 2, 2]], second_per_grid_ts=seconds)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert positions[0].tolist() == list(range(0, 1200, 4))
+
+
+def test_a_video_too_long_for_a_position_is_refused():
+    with pytest.raises(InvalidInputError, match="second_per_grid_ts puts the last frame"):
+        mrope_positions(QWEN2_5, [VIDEO] * 2, None, [[2, 2, 2]], second_per_grid_ts=[1e30])
+
+
 def tower_rotation(config):
     """Positions [2, T], a query and a key, and what the family's vision code makes of those."""
     source, tower = code_of(config)[1], config.vision_config
@@ -156,7 +171,9 @@ def tower_rotation(config):
 
 
 @pytest.mark.parametrize(
-    "keys", [{}, {"num_heads": 4, "rope_parameters": {"rope_theta": 70.0}}], ids=["usual", "edited"]
+    "keys",
+    [{}, {"num_heads": 4, "rope_parameters": {"rope_theta": 70.0}}, {"num_attention_heads": 8}],
+    ids=["usual", "edited", "another name"],
 )
 def test_a_towers_rope_equals_transformers_from_every_form_of_config(family, keys, device, tmp_path):
     config = family(vision_config=keys)

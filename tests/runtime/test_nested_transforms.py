@@ -111,3 +111,25 @@ def test_options_mean_the_same_when_a_gradient_is_wanted():
             opreg.attention(query, query, query, **{"causal": True, name: value})
     endless = opreg.attention(query, query, query, causal=True, window=2**70)
     assert_close(endless, opreg.attention(query, query, query, causal=True))
+
+
+def test_vmap_writes_nothing_if_a_later_element_is_refused():
+    def write(cache, slots):
+        opreg.kv_cache_write(ROWS[:1], ROWS[1:2], cache[0], cache[1], slots)
+        return slots
+
+    caches = torch.zeros(2, *STACKED.shape)
+    with pytest.raises(InvalidInputError, match="slot_mapping holds 16"):
+        vmap(write)(caches, torch.tensor([[0], [16]]))
+    assert not caches.any()
+
+
+@pytest.mark.parametrize("way", ["vmap and backward", "grad"])
+def test_a_norm_that_overwrites_its_input_is_differentiated_under_a_transform(way):
+    def norm(x):
+        return opreg.rms_norm(x := x * 1, TABLE[0], out=x)
+
+    leaf = ROWS.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(torch.rms_norm(leaf, [8], TABLE[0], 1e-6).sin().sum(), leaf)
+    actual = gradient_of(norm)(ROWS) if way == "grad" else torch.autograd.grad(vmap(norm)(leaf).sin().sum(), leaf)[0]
+    assert_close(actual, expected)

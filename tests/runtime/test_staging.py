@@ -136,3 +136,32 @@ def test_a_written_view_is_refused_only_if_its_own_elements_share_memory():
     woven = buffer.as_strided((3, 2), (2, 3))
     expected = reference.rope(torch.arange(3), woven, None, 2, table)[0]
     assert torch.equal(opreg.rope(torch.arange(3), woven, None, 2, table, inplace=True)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("residual", "complaint"),
+    [
+        (lambda: torch.randn(8).expand(4, 8), "an expanded view"),
+        (lambda: torch.randn(11).as_strided((4, 8), (1, 1)), "a view whose elements may share memory"),
+        (lambda: torch.randn(4, 8, requires_grad=True), "a leaf that requires a gradient"),
+        (lambda: torch.randn(5, 8, requires_grad=True)[1:], "a leaf that requires a gradient"),
+        (torch.inference_mode()(lambda: torch.randn(4, 8)), "an inference tensor"),
+    ],
+)
+def test_under_autograd_nothing_is_written_unless_all_can_be(residual, complaint):
+    x = torch.randn(4, 8, requires_grad=True) * 1
+    before = x.detach().clone()
+    with pytest.raises(InvalidInputError, match=f"add_rms_norm: residual is {complaint}"):
+        opreg.add_rms_norm(x, residual(), torch.ones(8), inplace=True)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(("backend", "device"), targets("kv_cache_write"))
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_cache_from_inference_mode_is_written_outside_it(backend, device, overlap):
+    with torch.inference_mode():
+        caches = torch.ones(2, 2, 16, 2, 64, device=device, dtype=torch.float16)
+    rows = caches[0, 1, :3] if overlap else torch.ones_like(caches[0, 1, :3])
+    with only(backend):
+        opreg.kv_cache_write(rows * 2, rows, *caches, torch.arange(3, device=device))
+    assert caches[:, 0, :4, 0, 0].tolist() == [[2, 2, 2, 1], [1, 1, 1, 1]]
