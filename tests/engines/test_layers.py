@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 
 import opreg
@@ -83,3 +84,16 @@ def test_a_hook_on_the_activation_still_runs():
     model.model.layers[0].mlp.activation_fn.register_forward_hook(lambda *args: seen.append(args[2].shape))
     model(TOKENS)
     assert seen == [(1, 5, 64)]
+
+
+def test_a_parametrization_of_a_norm_can_still_be_removed():
+    eager = eager_model("llama")
+    parametrize.register_parametrization(eager.model.norm, "weight", torch.nn.Tanh())
+    expected = eager(TOKENS).logits
+    parametrize.remove_parametrizations(opreg.transformers.apply(eager).model.norm, "weight")
+    assert_close(eager(TOKENS).logits, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_torch_fx_traces_a_swapped_norms_own_code():
+    norm, x = opreg.transformers.apply(eager_model("llama")).model.norm, torch.randn(2, 128)
+    assert_close(torch.fx.symbolic_trace(norm)(x), norm(x))

@@ -111,6 +111,47 @@ def test_bounds_that_cannot_be_those_of_the_pass_are_refused():
         model(**batch("left"), cu_seq_lens_q=bounds * 4)
 
 
+@pytest.mark.parametrize(("rows", "bounds", "lengths"), [(2, [0, 5, 22], [5, 6, 11]), (1, [0, 9], [9])])
+def test_as_many_sequences_as_rows_need_not_be_the_rows(rows, bounds, lengths):
+    eager, model = pair("llama")
+    tokens = torch.randint(2, 90, (rows, 11))
+    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten()[: bounds[-1]].split(lengths)])
+    actual = model(tokens, cu_seq_lens_q=torch.tensor(bounds)).logits.flatten(0, 1)
+    torch.testing.assert_close(actual[: bounds[-1]], expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_model_that_drops_the_bounds_is_refused_unless_the_positions_separate_the_sequences():
+    config = transformers.StableLmConfig(**TINY)
+    eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    tokens, model = torch.randint(2, 90, (1, 5)), opreg.transformers.apply(copy.deepcopy(eager))
+    packing = {"cu_seq_lens_q": torch.tensor([0, 3, 5]), "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
+    with pytest.raises(InvalidInputError, match="StableLmForCausalLM does not hand cu_seq_lens_q to its attention"):
+        model(tokens, **packing)
+    actual = model(tokens, **packing, use_cache=False).logits[:, 3:]
+    torch.testing.assert_close(actual, eager(tokens[:, 3:]).logits, rtol=1e-3, atol=1e-3)
+    assert_same([eager, model], lambda model: model(tokens, cu_seq_lens_q=torch.tensor([0, 5])).logits)
+
+
+@pytest.mark.parametrize(("model_type", "padding", "kept"), [("gemma2", "right", 1), ("llama", "left", 5)])
+def test_kept_logits_of_padding_that_sees_no_key_are_eagers(model_type, padding, kept):
+    inputs = batch(padding)
+    assert_same(pair(model_type, num_hidden_layers=4), lambda model: model(**inputs, logits_to_keep=kept).logits)
+
+
+def test_labels_given_by_position_read_eagers_padding():
+    tokens, mask = batch("left").values()
+    assert_same(pair("llama"), lambda model: model(tokens, mask, None, None, None, tokens).loss)
+
+
+def test_a_subclass_with_its_own_forward_reads_eagers_padding():
+    class Pooled(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids, attention_mask).last_hidden_state.mean(dim=1)
+
+    eager, inputs = Pooled(transformers.LlamaConfig(**TINY, attn_implementation="eager")).eval(), batch("right")
+    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(**inputs))
+
+
 def test_bounds_of_one_sequence_a_row_change_nothing():
     inputs = batch("left") | {"cu_seq_lens_q": torch.tensor([0, 11, 18, 20]), "logits_to_keep": 2}
     assert_same(pair("llama"), lambda model: model(**inputs).logits)

@@ -1,5 +1,6 @@
 """Switching a model to opreg's attention."""
 
+import inspect
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from opreg.engines.transformers.fallback import attend_or_eager
 from opreg.engines.transformers.layers import swap_layers
 from opreg.engines.transformers.masks import make_mask
 from opreg.engines.transformers.memo import renewed
+from opreg.engines.transformers.packing import check_receipt, packing_keywords
 from opreg.engines.transformers.padding import is_plain_decoder, padding_keywords
 from opreg.engines.transformers.refusal import Refusal
 
@@ -48,7 +50,14 @@ def apply(model: Model, *, fallback: bool = False) -> Model:
     parts = (part for part in outermost.modules() if isinstance(part, PreTrainedModel))
     declared = {id(config) for config in _with_sub_configs(part.config for part in parts)}
     copies = [config for config in configs if id(config) not in declared]
-    hook = partial(_before_forward, copies=copies, may_skip_padding=is_plain_decoder(outermost))
+    parameters = inspect.signature(outermost.forward).parameters.values()
+    hook = partial(
+        _before_forward,
+        copies=copies,
+        may_skip_padding=is_plain_decoder(outermost),
+        names=[each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD],
+        takes_any=any(each.kind == each.VAR_KEYWORD for each in parameters),
+    )
 
     # `set_attn_implementation` misses the copies of a config that some modules hold, and enters sub-models that cannot
     # be switched. Either way one implementation would get the masks of another.
@@ -56,6 +65,7 @@ def apply(model: Model, *, fallback: bool = False) -> Model:
         config._attn_implementation_internal = WITH_FALLBACK if fallback else NAME
     if not any(getattr(known, "func", None) is _before_forward for known in outermost._forward_pre_hooks.values()):
         outermost.register_forward_pre_hook(hook, with_kwargs=True)
+        outermost.register_forward_hook(check_receipt, with_kwargs=True)
     swap_layers(outermost)
     if hasattr(outermost, "init_continuous_batching"):
         vars(outermost)["init_continuous_batching"] = batching.InitBatching(outermost, (NAME, WITH_FALLBACK))
@@ -87,7 +97,10 @@ def _before_forward(
     *,
     copies: list[PreTrainedConfig],
     may_skip_padding: bool,
+    names: list[str],
+    takes_any: bool,
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """`names` are those of the model's positional parameters, and `takes_any` says that it has `**kwargs`."""
     current = model.config._attn_implementation
     for config in copies:  # which transformers does not switch
         if config._attn_implementation != current:
@@ -98,4 +111,8 @@ def _before_forward(
         raise Refusal("output_attentions")
     if "attention_mask" in keywords:
         keywords = keywords | {"attention_mask": renewed(keywords["attention_mask"])}
-    return args, keywords | (padding_keywords(model, keywords) if may_skip_padding else {})
+    if takes_any:
+        keywords = keywords | packing_keywords(keywords)
+    if takes_any and may_skip_padding:
+        keywords = keywords | padding_keywords(model, dict(zip(names, args, strict=False)) | keywords)
+    return args, keywords

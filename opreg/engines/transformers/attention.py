@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.engines.transformers.blind import with_blind_queries
 from opreg.engines.transformers.memo import plan_of
-from opreg.engines.transformers.options import Scoring, lacks, scoring, sequence_bounds
+from opreg.engines.transformers.options import Scoring, lacks, scoring
+from opreg.engines.transformers.packing import is_packed, sequence_bounds
 from opreg.engines.transformers.padding import padding_read_last
 from opreg.engines.transformers.plan import Plan, Rule
 from opreg.engines.transformers.refusal import Refusal, is_readable
@@ -32,7 +33,7 @@ def attend(
     tensors = tokens_first(query, key, value)
     if not query.numel() or not key.numel():
         attention_mask = None
-    bounds, read_last = sequence_bounds(module, query, given), padding_read_last(module, given)
+    bounds, read_last = sequence_bounds(module, given), padding_read_last(module, given)
     return _attend(*tensors, attention_mask, bounds, read_last, scoring(module, given)), None
 
 
@@ -58,6 +59,9 @@ def _attend(
     plan = NO_MASK if mask is None else plan_of(mask, _checked_shape(mask, query, key))
     if read_last is not None and (not read_last or query.shape[1] != 1):  # a decode step reads its only query
         plan = plan.skipping_padding(read_last)
+    may_be_lengths = plan.key_range is not None or query.shape[1] != key.shape[1]
+    if may_be_lengths and not is_packed(cu_seqlens, query.shape[0]):
+        cu_seqlens = None
     if cu_seqlens is not None and plan.key_range is not None:
         plan = plan.separating(cu_seqlens)
     if plan.rule is not None:

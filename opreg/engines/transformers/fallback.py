@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from opreg.core.dtypes import dtype_name
 from opreg.engines.transformers.attention import attend
-from opreg.engines.transformers.options import INSTEAD_OF_A_MASK, eager_function, lacks, sequence_bounds
+from opreg.engines.transformers.options import INSTEAD_OF_A_MASK, eager_function, lacks
+from opreg.engines.transformers.packing import is_packed, sequence_bounds
 from opreg.engines.transformers.refusal import Refusal
 from opreg.runtime.selection import Explanation
 from opreg.runtime.state import state
@@ -27,8 +28,8 @@ def attend_or_eager(
             cause = refusal.args[0]
     eager = eager_function(module)
     may_lack_mask = cause in INSTEAD_OF_A_MASK and _singles_out_eager(type(module))
-    is_packed = sequence_bounds(module, query, given) is not None
-    if eager is None or may_lack_mask or is_packed:  # eager would give another result
+    has_bounds = is_packed(sequence_bounds(module, given), query.shape[0])
+    if eager is None or may_lack_mask or has_bounds:  # eager would give another result
         raise Refusal(cause)
     _report(type(module), query.device, query.dtype, cause)
     if attention_mask is not None and attention_mask.dtype == torch.bool:

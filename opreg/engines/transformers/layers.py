@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from transformers import PreTrainedModel, activations
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRMSNorm
@@ -37,7 +38,7 @@ class _Swapped(nn.Module):
     def _is_on(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or "opreg" not in (self.opreg_config._attn_implementation or ""):
             return False
-        return x.dtype in FLOATS and is_plain(x)
+        return isinstance(x, Tensor) and x.dtype in FLOATS and is_plain(x)  # torch.fx passes a proxy
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
@@ -92,6 +93,8 @@ KNOWN = [
 
 def swap_layers(model: PreTrainedModel) -> None:
     for module in model.modules():
+        if is_parametrized(module):  # removing a parametrization restores the first base class
+            continue
         own_class: type = type(module)
         for ours, theirs, methods in KNOWN:
             if all(_has_method_of(module, theirs, name) for name in methods):

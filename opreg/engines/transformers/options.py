@@ -9,6 +9,8 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
+from opreg.engines.transformers.packing import is_packed, sequence_bounds
+
 # Some models give these in place of what they would have put into eager's mask.
 INSTEAD_OF_A_MASK = ("indices", "block_indices", "cache")
 UNSUPPORTED = (*INSTEAD_OF_A_MASK, "position_bias", "head_mask", "output_attentions")
@@ -31,7 +33,7 @@ def lacks(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, gi
         return "dropout"
     if query.dim() != 4 or key.dim() != 4:
         return f"batch of batches, and {type(module).__name__} has a query of {query.dim()} dimensions"
-    if sequence_bounds(module, query, given) is not None and query.shape[2] != key.shape[2]:
+    if is_packed(sequence_bounds(module, given), query.shape[0]) and query.shape[2] != key.shape[2]:
         return "use for cu_seq_lens_q where the keys are not the queries' own tokens, as with a filled cache"
     if mask is None:
         return None
@@ -56,19 +58,6 @@ def scoring(module: nn.Module, given: dict[str, Any]) -> Scoring:
         "soft_cap": given.get("softcap") if has_cap else None,
         "sinks": None if sinks is None else sinks.float(),
     }
-
-
-def sequence_bounds(module: nn.Module, query: Tensor, given: dict[str, Any]) -> Tensor | None:
-    """The caller's `cu_seq_lens_q`, unless they say only that each row of the batch is one sequence.
-
-    They count tokens of text, so another tower that is handed them ignores them.
-    """
-    bounds = given.get("cu_seq_lens_q")
-    if bounds is None or len(bounds) == query.shape[0] + 1:
-        return None
-    config = getattr(module, "config", None)
-    is_text = hasattr(config, "vocab_size") and not getattr(config, "is_encoder_decoder", False)
-    return torch.as_tensor(bounds) if is_text else None
 
 
 def eager_function(module: nn.Module) -> Callable[..., Any] | None:

@@ -28,14 +28,15 @@ def is_plain_decoder(model: PreTrainedModel) -> bool:
         and (model.base_model is model or "logits_to_keep" in inspect.signature(model.forward).parameters)
         and set(getattr(config, "layer_types", None) or ()) <= PLAIN_LAYERS
         and bool(decoders)
+        and all(type(part).forward.__module__.startswith("transformers.") for part in (model, *decoders))
         and not any(isinstance(module, nn.Conv1d) for module in decoders[0].modules())
     )
 
 
-def padding_keywords(model: PreTrainedModel, keywords: dict[str, Any]) -> dict[str, Any]:
+def padding_keywords(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
     """What to add to a plain decoder's call, for its attention to know which padding nobody reads."""
-    read_last = keywords.get("logits_to_keep", 0)
-    if keywords.get("labels") is not None or not isinstance(read_last, int):
+    read_last = arguments.get("logits_to_keep", 0)
+    if arguments.get("labels") is not None or not isinstance(read_last, int):
         return {}
     return {KEYWORD: (model.config.get_text_config(), read_last)}
 

@@ -70,13 +70,16 @@ class Plan:
         return varlen_calls(self.key_range)
 
     def skipping_padding(self, read_last: int) -> "Plan":
-        """The plan in which padding sees no key and gets 0, except among the last `read_last` queries."""
+        """The plan in which padding sees no key and gets 0, except in a sequence that has some among the last
+        `read_last` queries: one of those may be blind, and then reads the values of all other padding.
+        """
         if self.key_range is None or self.is_padding is None:
             return self
         use = str(read_last)  # a symbol has no hash
         if use not in self._derived:
             queries = self.is_padding.shape[1]
-            is_kept = ~self.is_padding | (torch.arange(queries, device=self.is_padding.device) >= queries - read_last)
+            is_read = torch.arange(queries, device=self.is_padding.device) >= queries - read_last
+            is_kept = ~self.is_padding | (self.is_padding & is_read).any(dim=1, keepdim=True)
             is_blind = None if self.is_blind is None else self.is_blind & is_kept
             if is_blind is not None and is_readable(is_blind) and not is_blind.any():
                 is_blind = None
