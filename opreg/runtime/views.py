@@ -49,7 +49,7 @@ def write_through_bases(op: Any, parameters: str, run: Kernel, fake: Kernel) -> 
 
 
 def _base(tensor: Tensor) -> Tensor:
-    base: Tensor | None = get_base(tensor)  # type: ignore[no-untyped-call]
+    base: Tensor | None = get_base(tensor)
     return tensor if base is None or base.dtype != tensor.dtype else base
 
 
@@ -68,7 +68,7 @@ _opaque_copy = define("copy_with_strides", "Tensor tensor", 1, _copy_with_stride
 def _describe(tensors: dict[int, Tensor]) -> tuple[list[Tensor], list[int]]:
     """The distinct bases, and for each tensor: its place, its base's number, offset, dimensions, shape and strides."""
     bases = {id(base): base for base in map(_base, tensors.values())}
-    views: list[int] = []
+    views: list[Any] = []
     for place, tensor in tensors.items():
         base = _base(tensor)
         offset = tensor.storage_offset() - base.storage_offset()

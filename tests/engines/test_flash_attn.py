@@ -3,6 +3,7 @@
 import inspect
 from itertools import accumulate
 
+import numpy
 import pytest
 import torch
 from torch.testing import assert_close
@@ -300,6 +301,18 @@ def test_a_step_replays_in_a_cuda_graph_after_its_lengths_have_changed(cache):
         ({"k": random(2, 3), "v": random(2, 3)}, "k and v are of shapes"),
         ({"alibi_slopes": torch.ones(2, HEADS)}, "alibi_slopes must be"),
         ({"cache_leftpad": torch.zeros(2).int()}, "cache_leftpad is of shape"),
+        ({"cache_leftpad": torch.zeros(3)}, "cache_leftpad is torch.float32"),
+        ({"cache_seqlens": torch.zeros(3).short()}, "cache_seqlens is torch.int16"),
+        ({"cache_seqlens": [1, 2, 3]}, "cache_seqlens is a list"),
+        ({"cache_batch_idx": torch.tensor([0, -1, 2])}, "block_table or cache_batch_idx holds -1"),
+        ({"block_table": torch.zeros(3, 0).int()}, "one row for each of the 3 sequences"),
+        ({"rotary_sin": torch.ones(12, 8)}, "rotary_cos and rotary_sin must both"),
+        ({"softmax_scale": torch.nan}, "softmax_scale=nan"),
+        ({"softcap": torch.inf}, "softcap=inf"),
+        ({"softcap": torch.nan}, "softcap=nan"),
+        ({"softcap": None}, "softcap=None"),
+        ({"window_size": 4}, "window_size=4"),
+        ({"window_size": (1.5, 0)}, "two ints"),
         ({"cache_batch_idx": torch.tensor([1])}, "one row for each of the 3 sequences"),
         ({"cache_batch_idx": torch.arange(3), "block_table": torch.arange(3)[:, None]}, "cannot be given with"),
     ],
@@ -311,6 +324,24 @@ def test_a_bad_step_is_refused_before_anything_is_written(change, cause):
     with pytest.raises(InvalidInputError, match=cause):
         flash_attn_with_kvcache(**given)
     assert_close((given["k_cache"], given["v_cache"]), before, rtol=0, atol=0)
+
+
+def test_numpys_numbers_and_slopes_that_are_a_parameter_are_taken():
+    given, slopes = step("lengths", 2, 2) | {"cache_seqlens": 3}, torch.rand(HEADS)
+    expected = flash_attn_with_kvcache(**given, softmax_scale=0.5, window_size=(2, 0), softcap=4.0, alibi_slopes=slopes)
+    actual = flash_attn_with_kvcache(
+        **given | {"cache_seqlens": numpy.int64(3)},
+        softmax_scale=numpy.float32(0.5),
+        window_size=numpy.array([2, 0]),
+        softcap=numpy.float32(4),
+        alibi_slopes=torch.nn.Parameter(slopes),
+    )
+    assert torch.equal(actual, expected)
+
+
+def test_the_query_is_rotated_even_without_new_tokens():
+    given = step("lengths", 2, 0) | {"k": random(3, 0), "v": random(3, 0)} | angles()
+    assert_step_follows_formula(given, {})
 
 
 @pytest.mark.parametrize(("option", "value"), [("dropout_p", 0.1), ("return_attn_probs", True)])

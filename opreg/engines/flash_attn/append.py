@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import need_range
-from opreg.engines.flash_attn.options import bad_shape
+from opreg.engines.flash_attn.options import bad_shape, need_indices
 from opreg.runtime.operators import kv_cache_write, rope
 
 
@@ -26,12 +26,17 @@ def check_before_writing(
             f"k and v are of shapes {list(k.shape)} and {list(v.shape)}, "
             f"but both must be of shape [{batch}, seqlen_new, nheads_k, headdim]"
         )
-    if isinstance(lengths, Tensor) and lengths.shape != (batch,):
-        raise bad_shape("cache_seqlens", lengths, f"{batch}")
-    if table.ndim != 2 or table.shape[0] != batch:
+    if isinstance(lengths, Tensor):
+        need_indices("cache_seqlens", lengths, q)
+        if lengths.shape != (batch,):
+            raise bad_shape("cache_seqlens", lengths, f"{batch}")
+    need_indices("block_table or cache_batch_idx", table, q)
+    if table.ndim != 2 or table.shape[0] != batch or not table.shape[1]:
         raise InvalidInputError(f"block_table or cache_batch_idx must have one row for each of the {batch} sequences")
-    if slopes is not None and (slopes.dtype != torch.float32 or slopes.shape not in ((heads,), (batch, heads))):
-        raise InvalidInputError(f"alibi_slopes must be float32, of shape [{heads}] or [{batch}, {heads}]")
+    if slopes is None:
+        return
+    if slopes.dtype != torch.float32 or slopes.device != q.device or slopes.shape not in ((heads,), (batch, heads)):
+        raise InvalidInputError(f"alibi_slopes must be float32 [{heads}] or [{batch}, {heads}], on {q.device}")
 
 
 def rotate(
@@ -40,15 +45,17 @@ def rotate(
     positions: Tensor,
     starts: Tensor,
     advances: bool,
-    cos: Tensor,
+    cos: Tensor | None,
     sin: Tensor | None,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
     """`positions` are those of `k`. The queries stand at `starts`, [batch, 1], or, if they advance, from there on."""
-    if sin is None or cos.ndim != 2 or sin.shape != cos.shape:
+    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
         raise InvalidInputError("rotary_cos and rotary_sin must both be of shape [positions, rotary_dim / 2]")
 
     def turn(at: Tensor, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        if not at.numel():
+            return first, second
         # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
         rows = at.clamp(0, cos.shape[0] - 1)
         table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, 1).detach()
@@ -78,8 +85,12 @@ def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Te
     else:
         slots = (inside % block_size).add(table.gather(1, inside // block_size), alpha=block_size)
     slots.masked_fill_(inside != positions, blocks * block_size)
+    if slots.is_cpu:  # a negative slot would be skipped, and the attention would refuse its block after the write
+        slots.masked_fill_(slots < 0, blocks * block_size)
     try:
         kv_cache_write(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots.flatten())
     except InvalidInputError:
         need_range("cache_seqlens plus a token's index", positions, 0, room - 1, f"a sequence has room for {room} keys")
+        used = table.gather(1, inside // block_size)
+        need_range("block_table or cache_batch_idx", used, 0, blocks - 1, f"k_cache has {blocks} rows or blocks")
         raise

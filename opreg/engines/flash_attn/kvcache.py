@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from opreg.core.batch import PagedBatch
 from opreg.core.errors import InvalidInputError
+from opreg.core.validation import need
 from opreg.engines.flash_attn.append import append, check_before_writing, rotate
-from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, translate
+from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, need_indices, translate
 from opreg.runtime.operators import attention, paged_attention
 
 
@@ -60,12 +62,15 @@ def flash_attn_with_kvcache(
         raise bad_shape("q", q, "batch, seqlen, nheads, headdim")
     if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
         q, k_cache, v_cache = q.detach(), k_cache.detach(), v_cache.detach()
+    if alibi_slopes is not None and alibi_slopes.requires_grad:
+        alibi_slopes = alibi_slopes.detach()
     batch, tokens, _, _ = q.shape
     options, is_complete = translate(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if num_splits == 1:
         options["batch_invariant"] = True
     if cache_leftpad is not None:
         is_complete = False
+        need_indices("cache_leftpad", cache_leftpad, q)
         if cache_leftpad.shape != (batch,):
             raise bad_shape("cache_leftpad", cache_leftpad, f"{batch}")
     if cache_batch_idx is not None and block_table is not None:
@@ -75,18 +80,21 @@ def flash_attn_with_kvcache(
         table = (torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx).unsqueeze(-1)
 
     lengths = cache_seqlens
+    if not (lengths is None or isinstance(lengths, (Tensor, int))):
+        need(isinstance(lengths, Integral), "cache_seqlens", f"a {type(lengths).__name__}", "an int or a tensor")
+        lengths = int(lengths)
     if k is not None and v is not None and lengths is not None:
         check_before_writing(q, k, v, k_cache, lengths, table, alibi_slopes)
         if k.requires_grad or v.requires_grad:
             k, v = k.detach(), v.detach()
         starts = _for_each(lengths, q).unsqueeze(1)
         positions = starts if k.shape[1] == 1 else starts + torch.arange(k.shape[1], device=q.device)
-        if rotary_cos is not None:
+        if rotary_cos is not None or rotary_sin is not None:
             advances = options["causal"] or max(window_size) >= 0
             q, k = rotate(q, k, positions, starts, advances, rotary_cos, rotary_sin, rotary_interleaved)
         append(k, v, k_cache, v_cache, positions, table)
         lengths = lengths + k.shape[1]
-    elif k is not None or v is not None or rotary_cos is not None:
+    elif k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
         raise InvalidInputError("k, v and cache_seqlens must all be given to append, and rotary_cos needs all three")
 
     if tokens == 1 and is_complete and not return_softmax_lse and isinstance(lengths, Tensor):  # the usual decode step

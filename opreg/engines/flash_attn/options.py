@@ -5,15 +5,19 @@ Most become keywords. A window that looks ahead, left padding and slopes for eac
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg.core.dtypes import INDICES
 from opreg.core.errors import InvalidInputError
+from opreg.core.validation import FLOAT32
 
 FAR = 2**40  # further than any key
+TINY, LARGEST = FLOAT32.tiny, FLOAT32.max
 
 Options = dict[str, Any]
 
@@ -22,11 +26,19 @@ def translate(
     softmax_scale: float | None, causal: bool, window_size: Sequence[int], softcap: float, alibi_slopes: Tensor | None
 ) -> tuple[Options, bool]:
     """The operator's keywords, and whether they say it all. If not, the call goes through `attend_in_ranges`."""
-    left, right = window_size
+    try:  # like flash_attn's binding, take NumPy's numbers too
+        left, right = window_size
+        left, right, cap = index(left), index(right), float(softcap)
+        scale = None if softmax_scale is None else float(softmax_scale)
+    except (TypeError, ValueError):
+        given = f"softmax_scale={softmax_scale!r}, softcap={softcap!r} and window_size={window_size!r}"
+        raise InvalidInputError(f"{given} must be a number or None, a number, and two ints") from None
+    if not (cap <= 0 or TINY <= cap <= LARGEST) or not (scale is None or abs(scale) <= LARGEST):
+        raise InvalidInputError(f"softmax_scale={scale} and softcap={cap} must lie within the range of float32")
     is_causal = True if causal else right == 0
     options = {
-        "scale": softmax_scale,
-        "soft_cap": softcap if softcap > 0 else None,
+        "scale": scale,
+        "soft_cap": cap if cap > 0 else None,
         "causal": is_causal,
         "window": left + 1 if is_causal and left >= 0 else None,
         "alibi_slopes": alibi_slopes,
@@ -41,6 +53,12 @@ def refusal(dropout_p: float) -> InvalidInputError:
         "opreg's attention does not return probabilities, so return_attn_probs must be False; "
         "for the lse alone, call opreg.attention(..., return_lse=True)"
     )
+
+
+def need_indices(name: str, given: object, q: Tensor) -> None:
+    if not (isinstance(given, Tensor) and given.dtype in INDICES and given.device == q.device):
+        came = f"{given.dtype} on {given.device}" if isinstance(given, Tensor) else f"a {type(given).__name__}"
+        raise InvalidInputError(f"{name} is {came}, but must be an int32 or int64 tensor on {q.device}")
 
 
 def bad_shape(name: str, tensor: Tensor, shape: str) -> InvalidInputError:
