@@ -51,7 +51,7 @@ def main(
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False)] = Dtype.float32,
     device: Annotated[str, typer.Option()] = "cuda" if torch.cuda.is_available() else "cpu",
     graphs: Annotated[bool, typer.Option(help="On a GPU, decode from CUDA graphs.")] = True,
-    blocks: Annotated[int | None, typer.Option(min=1, help="Of 16 tokens. By default, room for all prompts.")] = None,
+    blocks: Annotated[int | None, typer.Option(min=1, max=2**31, help="Of 16 tokens. By default, enough.")] = None,
     float8: Annotated[bool, typer.Option(help="Keep the cache in float8.")] = False,
     speculate: Annotated[int, typer.Option(min=0, help="Guess up to this many tokens ahead, by prompt lookup.")] = 0,
 ) -> None:

@@ -50,6 +50,8 @@ class Engine:
         for owner, limit in (("model", self.model.max_length), ("cache", self.capacity)):
             if (needed := request.max_length) > limit:
                 raise ValueError(f"a prompt and its answer need {needed} positions, but the {owner} has {limit}")
+        if request in self.scheduler.waiting or request in self.scheduler.running:
+            raise ValueError("this request has been added already")
         if not request.is_done:
             self.scheduler.waiting.append(request)
 
@@ -58,7 +60,10 @@ class Engine:
         """Run the model once. False if there was nothing left to do."""
         if not (chunks := self.scheduler.schedule()):
             return False
-        predicted = iter(self.runner.run(chunks).argmax(dim=1).tolist())
+        logit, token = self.runner.run(chunks).max(dim=1)
+        if -1 in (tokens := token.where(logit.isfinite(), -1).tolist()):
+            raise RuntimeError("the model's logits are not finite; if it overflows float16, use bfloat16")
+        predicted = iter(tokens)
         for chunk in chunks:
             self.scheduler.advance(chunk, list(islice(predicted, 1 + len(chunk.draft))))
         return True

@@ -254,3 +254,37 @@ def test_a_request_that_can_never_be_served_is_refused(prompt, count, words):
     with pytest.raises(ValueError, match=words):
         engine.add(Request(prompt, count))
     assert not engine.step()
+
+
+def test_a_request_is_added_only_once():
+    engine, request = Engine(model_of(random_model("llama")), 2), Request([5], 4)
+    engine.add(request)
+    for _ in ("waiting", "running"):
+        with pytest.raises(ValueError, match="added already"):
+            engine.add(request)
+        engine.step()
+
+
+def test_logits_that_overflow_give_an_error_and_no_answer():
+    source = random_model("llama")
+    source.model.norm.weight.data.fill_(torch.inf)
+    with pytest.raises(RuntimeError, match="logits are not finite"):
+        Engine(model_of(source), 2).generate([Request([5], 4)])
+
+
+@pytest.mark.parametrize(("family", "key"), [("llama", "is_causal"), ("gemma2", "use_bidirectional_attention")])
+def test_a_bidirectional_model_is_refused(family, key):
+    source = random_model(family)
+    setattr(source.config, key, key != "is_causal")
+    with pytest.raises(ValueError, match="bidirectional"):
+        model_of(source)
+
+
+def test_a_checkpoint_with_weights_that_would_be_dropped_is_refused(tmp_path):
+    source = random_model("llama")
+    source.model.layers[1].self_attn.q_proj.bias = torch.nn.Parameter(torch.ones(128))
+    source.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"its weights have model\.layers\.1\.self_attn\.q_proj\.bias"):
+        load(str(tmp_path), torch.float32)
+    with pytest.raises(ValueError, match="not a folder"):
+        load(str(tmp_path / "config.json"), torch.float32)

@@ -1,5 +1,6 @@
 """The models, and loading a checkpoint. transformers reads the files."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ MODELS: dict[str, type[Llama]] = {
 
 def load(name: str, dtype: torch.dtype) -> Any:
     """The transformers model in a folder, or of that name on the Hub. Raises for one that would run wrongly."""
+    if (Path(name).exists() or name.startswith((".", "/"))) and not Path(name).is_dir():
+        raise ValueError("it is not a folder")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     check(config)  # before the weights are downloaded
     has_images = MODELS[config.model_type] is Qwen2VL
@@ -29,6 +32,8 @@ def load(name: str, dtype: torch.dtype) -> Any:
     source, loading = loader.from_pretrained(name, dtype=dtype, trust_remote_code=False, output_loading_info=True)
     if loading["missing_keys"]:
         raise ValueError(f"its weights lack {min(loading['missing_keys'])}")
+    if unused := [name for name in loading["unexpected_keys"] if ".layers." in name]:
+        raise ValueError(f"its weights have {min(unused)}, for which its config has no place")
     return source
 
 
@@ -43,3 +48,5 @@ def check(config: Any) -> None:
         raise ValueError(f"its model_type is {config.model_type}, not one of {', '.join(MODELS)}")
     if getattr(config, "quantization_config", None):
         raise ValueError("its weights are quantised")
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        raise ValueError("its attention is bidirectional")

@@ -13,8 +13,6 @@ class Gemma2(Llama):
         return RMSNorm(source.weight.data, source.eps, weight_offset=1.0)
 
     def layer(self, source: Any) -> Layer:
-        if not source.self_attn.is_causal:
-            raise ValueError("its attention is bidirectional")
         attention = Attention(source.self_attn, self.rope, soft_cap=self.config.attn_logit_softcapping)
         mlp = MLP(source.mlp, self.config.hidden_activation)
         after_attention = self.norm(source.post_attention_layernorm)
