@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from opreg.cli import shared
 from opreg.core.dtypes import FLOAT8, dtype_name
@@ -38,6 +38,11 @@ class Model:
         return [replace(layer, tokens=tokens, queries=queries) for layer in self.layers]
 
 
+def _unless_list(size: object) -> object:
+    """A few families have a size for each layer."""
+    return None if isinstance(size, list) else size
+
+
 class _Layer(BaseModel):
     """What a config says of a layer, beyond RoPE."""
 
@@ -51,7 +56,7 @@ class _Layer(BaseModel):
     qk_nope_head_dim: Whole | None = None
     v_head_dim: Count | None = None
     hidden_size: Count | None = None
-    intermediate_size: Any = None  # a list in a few families
+    intermediate_size: Annotated[Whole | None, BeforeValidator(_unless_list)] = None
     hidden_act: Any = None
     hidden_activation: Any = None
     dtype: str | None = None
@@ -63,7 +68,7 @@ class _Layer(BaseModel):
         names = (str(name) for name in (self.hidden_activation, self.hidden_act))
         found = {
             "hidden_size": self.hidden_size,
-            "intermediate_size": self.intermediate_size if isinstance(self.intermediate_size, int) else None,
+            "intermediate_size": self.intermediate_size,
             "activation": next((ACTIVATIONS[name] for name in names if name in ACTIVATIONS), None),
             "latent_size": self.kv_lora_rank,
             "expanded_sizes": is_latent and ((self.qk_nope_head_dim or 0) + head_size, self.v_head_dim),

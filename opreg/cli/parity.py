@@ -22,7 +22,7 @@ def parity(
     as_json: shared.Json = False,
 ) -> None:
     """Check every backend against the reference. Exits with 1 on a mismatch, and with 2 if nothing could be checked."""
-    devices = [shared.device_of(name) for name in shared.lowered(device)]
+    devices = [shared.device_with_values(name) for name in shared.lowered(device)]
     matrix = list(cells(shared.lowered(op), shared.lowered(backend), devices))
     results = [(cell, cell.run()) for cell in shared.progress(matrix, "checking")]
     failures = [(cell, outcome) for cell, outcome in results if outcome.status == "failed"]

@@ -87,6 +87,13 @@ def device_of(name: str | None, advice: str = "") -> torch.device:
         raise InvalidInputError(f"this torch has no {device.type} device") from None
 
 
+def device_with_values(name: str | None) -> torch.device:
+    """For a command that checks results."""
+    if (device := device_of(name)).type == "meta":
+        raise InvalidInputError("the meta device holds no values, so nothing can be checked on it")
+    return device
+
+
 def dtype_of(name: str) -> torch.dtype:
     try:
         return parse_dtype(name)

@@ -70,14 +70,18 @@ def tune(
     dtype: shared.Dtypes = None,
     op: shared.Ops = None,
     tokens: Tokens = "1,16,128,1024",
-    output: Annotated[Path | None, typer.Option(help="By default the profile that the config reads.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="PATH", help="By default the profile that the config reads.")
+    ] = None,
     as_json: shared.Json = False,
 ) -> None:
     """Check the backends on a model's calls, time the right ones, and write a profile that prefers the fastest."""
-    place, named = shared.device_of(device), state.policy()["profile"]
+    place, named = shared.device_with_values(device), state.policy()["profile"]
     if named == NO_PROFILE and not output:
         raise ConfigError(f"profile is {NO_PROFILE!r}, so none would be read; give --output")
-    steps, path = _steps(model, place, dtype, op, tokens), output or profile_path(named)
+    if output and output.endswith("/"):
+        raise ConfigError(f"{output} is a folder; name a file, such as {output}profile.toml")
+    steps, path = _steps(model, place, dtype, op, tokens), Path(output) if output else profile_path(named)
     profile.reserve(path)
     contests = _contests(steps, (), eager=False)
     rules, rejections = tuner.decide(contests, partial(tuner.failed_case, place))
@@ -115,7 +119,7 @@ def bench(
     for name in shared.lowered(backend):
         state.catalog.backend(name)
     contests = _contests(
-        _steps(model, shared.device_of(device), dtype, op, tokens), shared.lowered(backend), eager=True
+        _steps(model, shared.device_with_values(device), dtype, op, tokens), shared.lowered(backend), eager=True
     )
     faults = [fact for fact in _facts(contests) if fact["status"] == "failed"]
     if as_json:
@@ -172,6 +176,8 @@ def _contests(steps: Sequence[Step], backends: Collection[str], eager: bool) -> 
         ]
         if all(outcome.status == "declined" for outcome in outcomes):
             cause = outcomes[0].reason if outcomes else "the model calls no operator that it was to be measured on"
+            if contests and not backend and not outcomes:
+                cause = "the config disables every backend that could run here"
             raise NoBackendError(f"nothing was measured{f' for {backend}' if backend else ''}: {cause}")
     return contests
 

@@ -36,7 +36,12 @@ class Step(NamedTuple):
 def pack(block_ids: Sequence[Sequence[int]], kv_lens: Sequence[int], q_lens: Sequence[int] | None) -> Step:
     keys = _integers("kv_lens", kv_lens)
     queries = None if q_lens is None else _integers("q_lens", q_lens)
-    need(hasattr(block_ids, "__len__") and _is_ordered(block_ids), "block_ids", type(block_ids).__name__, "a list of lists")
+    need(
+        hasattr(block_ids, "__len__") and _is_ordered(block_ids),
+        "block_ids",
+        type(block_ids).__name__,
+        "a list of lists",
+    )
     for name, given in (("block_ids", block_ids), ("q_lens", keys if queries is None else queries)):
         need(len(given) == len(keys), name, f"of length {len(given)}", "of length {}, like kv_lens", len(keys))
     for number, (new, length) in enumerate(zip(queries or (), keys, strict=False)):

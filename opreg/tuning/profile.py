@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib import metadata
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from opreg.config.schema import FORMAT_VERSION, MadeOn, Rule
+from opreg.config.schema import FORMAT_VERSION, ConfigFile, MadeOn, Rule
 from opreg.config.sources import read_profile
 from opreg.core import machine
 from opreg.core.errors import ConfigError
@@ -43,21 +45,21 @@ def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collect
     """Write the profile, all or nothing. Return where a copy of the file that it replaces now lies.
 
     `tuned` holds the (operator, dtype) pairs that were measured. An earlier profile of the same hardware
-    keeps its rules for the others.
+    keeps its rules for the others, and any other keys.
     """
     made_on = MadeOn(device=device.type, hardware=machine.hardware(device), versions=versions())
-    with suppress(ConfigError):
-        earlier = read_profile(path, state.catalog.names())
-        if earlier.made_on and earlier.made_on.hardware == made_on.hardware:
-            rules = [*rules, *(rule for rule in earlier.rules if (rule.op, rule.dtype) not in tuned)]
+    keys: dict[str, Any] = {}
+    if earlier := _profile_of(made_on.hardware, path):
+        rules = [*rules, *(rule for rule in earlier.rules if (rule.op, rule.dtype) not in tuned)]
+        keys = earlier.model_dump(exclude_unset=True, exclude={"version", "made_on", "rules"})
     path = path.resolve()
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("w", encoding="utf-8") as file:
-            file.write(_text(made_on, rules))
+            file.write(_text(keys, made_on, rules))
             file.flush()
             os.fsync(file.fileno())
-        kept = Path(shutil.copy(path, f"{path}.old")) if path.exists() else None
+        kept = Path(shutil.copy(path, _backup(made_on.hardware, path))) if path.exists() else None
         draft.replace(path)
     except OSError as error:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
@@ -66,9 +68,22 @@ def save(path: Path, device: torch.device, rules: Sequence[Rule], tuned: Collect
     return kept
 
 
-def _text(made_on: MadeOn, rules: Sequence[Rule]) -> str:
+def _profile_of(hardware: str, path: Path) -> ConfigFile | None:
+    with suppress(ConfigError):
+        found = read_profile(path, state.catalog.names())
+        return found if found.made_on and found.made_on.hardware == hardware else None
+    return None
+
+
+def _backup(hardware: str, path: Path) -> Path:
+    """It may replace only a profile of this hardware, since a later profile took over what still held of that."""
+    names = (Path(f"{path}.old{f'.{number}' if number else ''}") for number in count())
+    return next(name for name in names if not name.exists() or _profile_of(hardware, name))
+
+
+def _text(keys: dict[str, Any], made_on: MadeOn, rules: Sequence[Rule]) -> str:
     tables = [
-        f"# Written by `opreg tune`. It applies only to the hardware below.\nversion = {FORMAT_VERSION}",
+        _table("# Written by `opreg tune`. It applies only to the hardware below.", {"version": FORMAT_VERSION} | keys),
         _table("[made_on]", made_on.model_dump(exclude={"versions"})),
         _table("[made_on.versions]", made_on.versions),
         *(_table("[[rules]]", rule.model_dump(exclude_defaults=True)) for rule in rules),
@@ -76,8 +91,8 @@ def _text(made_on: MadeOn, rules: Sequence[Rule]) -> str:
     return "\n\n".join(tables) + "\n"
 
 
-def _table(header: str, keys: dict[str, str]) -> str:
-    def literal(value: object) -> str:  # JSON's strings, integers and arrays are TOML's too
+def _table(header: str, keys: dict[str, Any]) -> str:
+    def literal(value: object) -> str:  # JSON's strings, integers, booleans and arrays are TOML's too
         return json.dumps(value, ensure_ascii=False)
 
     bare = (key if key.isascii() and key.isidentifier() else literal(key) for key in keys)

@@ -135,6 +135,32 @@ def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(o
     assert "torch comes first, by a rule in" in python("-m", "opreg", "explain", *MERGE, *planted).stdout
 
 
+def test_tuning_again_and_again_loses_nothing_that_the_user_wrote(opreg_command, tmp_path):
+    path, own = tmp_path / "profile.toml", 'prefer = ["torch"]\n'
+    command = "tune", "--op", *MERGE, "--tokens", 1, "--output", path
+    path.write_text(own)
+    opreg_command(*command)
+    path.write_text(f'strict = true\ndisable = ["cpp"]\n{path.read_text()}')
+    for _ in range(2):
+        assert opreg_command(*command).status == 0
+    assert tomllib.loads(path.read_text()).items() >= {"strict": True, "disable": ["cpp"]}.items()
+    assert (tmp_path / "profile.toml.old").read_text() == own
+    assert {each.name for each in tmp_path.glob("profile.toml.*")} == {"profile.toml.old", "profile.toml.old.1"}
+
+
+def test_bench_says_when_the_config_leaves_it_no_backend(opreg_command, tmp_path):
+    (config := tmp_path / "none.toml").write_text('disable = ["cpp", "torch", "triton"]')
+    assert "disables every backend" in opreg_command("bench", "--op", *MERGE, "--config", config).err
+
+
+@pytest.mark.parametrize("size", [-5, True, "wide"])
+def test_a_config_with_an_impossible_mlp_is_refused(opreg_command, tmp_path, size):
+    keys = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 2, "intermediate_size": size}
+    (config := tmp_path / "config.json").write_text(json.dumps(keys))
+    run = opreg_command("explain", "act_and_mul", "--model-config", config)
+    assert (run.status, "intermediate_size" in run.err) == (2, True)
+
+
 @pytest.mark.gpu
 def test_a_profile_tuned_on_a_gpu_is_obeyed(opreg_command):
     options = ["rope", "--tokens", 64, "--config", "default"]
@@ -184,6 +210,10 @@ def test_after_warmup_a_new_process_compiles_nothing(device, gemma, tmp_path):
         ("info --config debg", "did you mean 'debug'"),
         ("tune --tokens 0", "--tokens is '0'"),
         ("tune --output .", "not a regular file"),
+        ("tune --output new/", "new/ is a folder"),
+        ("tune --device meta", "holds no values"),
+        ("bench --device meta", "holds no values"),
+        ("parity --device meta", "holds no values"),
         ("bench --backend nobody", "unknown backend"),
         ("warmup --op attention_backward", "nothing was built"),
         ("warmup --cache-dtype int4", "unknown cache dtype"),
