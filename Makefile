@@ -8,7 +8,7 @@ XLA = torch==2.9.0 torch_xla==2.9.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-tritons test-vllm test-xla lint format
+.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-tritons test-vllm test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -19,7 +19,7 @@ docs: $(VENV)/.installed
 
 # Triton either compiles or interprets in one process, so the interpreter gets a run of its own.
 test: $(VENV)/.installed
-	$(PYTEST) -m "not interpreter and not xla"
+	$(PYTEST) -m "not interpreter and not xla and not sweep"
 	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
 
 # The CUDA kernels whose blocks do not wait for each other, on the CPU.
@@ -39,6 +39,10 @@ test-models: $(VENV)/.installed
 # cpp's attention, built for each of x86's instruction sets.
 test-processors: $(VENV)/.installed
 	$(PYTEST) tests/backends/cpp/sweep_processors.py
+
+# Random batches on the CUDA attention kernels, and Triton's kernels compiled for further GPUs.
+test-sweeps: $(VENV)/.installed
+	$(PYTEST) -m sweep
 
 test-tritons: $(TRITONS:%=build/triton-%/.installed)
 	set -e; for version in $(TRITONS); do \

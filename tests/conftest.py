@@ -26,6 +26,7 @@ NEEDS = {
 def pytest_configure(config):
     for marker, (need, _) in NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {need}")
+    config.addinivalue_line("markers", "sweep: slow, so `make test` leaves it to `make test-sweeps`")
 
     # The build cache stays shared: a native backend takes many seconds to compile.
     for name in [name for name in os.environ if name.upper().startswith("OPREG_")]:

@@ -82,6 +82,7 @@ def random_batch(draw, kernel, masks=(), **fixed):
     return arguments | {name: made[name] for name in masks if draw.random() < 0.3}
 
 
+@pytest.mark.sweep
 @each_variant
 def test_random_ragged_batches(kernel):
     draw = random.Random(0)
@@ -89,6 +90,7 @@ def test_random_ragged_batches(kernel):
         assert kernel.error(random_batch(draw, kernel, ["key_range", "tree_mask"])) < 0.01
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("variant", "sizes", "cache_dtype"),
     [
@@ -107,6 +109,7 @@ def test_random_batches_of_other_sizes_and_caches(kernel, sizes, cache_dtype):
         assert kernel.error(arguments) < 0.05
 
 
+@pytest.mark.sweep
 @each_variant
 def test_random_packed_batches(kernel):
     draw = random.Random(2)

@@ -31,7 +31,7 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["a100", "h100", "mi300x"])
+@pytest.mark.parametrize("name", ["h100", *(pytest.param(gpu, marks=pytest.mark.sweep) for gpu in ("a100", "mi300x"))])
 @pytest.mark.parametrize(("op", "case", "dtype", "options"), CALLS, ids=[f"{op}-{case}" for op, case, *_ in CALLS])
 def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, dtype, options, name, mock_gpu):
     gpu = mock_gpu(name, compiles=True)

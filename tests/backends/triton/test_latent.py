@@ -71,6 +71,7 @@ def test_deepseeks_kernel_has_no_load_of_values(mock_gpu):
     [(DEEPSEEK, 16, {}), (DEEPSEEK, 32, {}), (DEEPSEEK, 16, MIXED), ((288, 256), 40, MIXED), ((192, 128), 16, MIXED)],
     ids=["16 heads", "32 heads", "mixed", "MiniCPM3", "192 and 128"],
 )
+@pytest.mark.sweep
 def test_the_kernel_compiles_and_fits_in_shared_memory(sizes, heads, lengths, name, mock_gpu):
     gpu = mock_gpu(name, compiles=True)
     gpu.call("paged_attention", latent_call(sizes, (heads, 1), dtype=torch.bfloat16, **lengths))
