@@ -95,6 +95,8 @@ def test_inductor_gives_eagers_logits(model_type):
     models[1].compile(fullgraph=True)
     for inputs in map(batch, (None, "left", "middle")):
         assert_same(models, lambda model, inputs=inputs: real_logits(model, inputs))
+    for inputs, kept in ((batch("right"), 1), (batch("left"), 5)):
+        assert_same(models, lambda model, inputs=inputs, kept=kept: model(**inputs, logits_to_keep=kept).logits)
 
 
 def test_a_graph_leaves_dropout_to_eager_if_asked_and_reports_that(scratch_registry):

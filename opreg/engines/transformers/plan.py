@@ -79,7 +79,8 @@ class Plan:
         if use not in self._derived:
             queries = self.is_padding.shape[1]
             is_read = torch.arange(queries, device=self.is_padding.device) >= queries - read_last
-            is_kept = ~self.is_padding | (self.is_padding & is_read).any(dim=1, keepdim=True)
+            read = (self.is_padding & is_read).cumsum(dim=1)[:, -1:]  # with `any`, Inductor's C++ does not compile
+            is_kept = ~self.is_padding | (read > 0)
             is_blind = None if self.is_blind is None else self.is_blind & is_kept
             if is_blind is not None and is_readable(is_blind) and not is_blind.any():
                 is_blind = None
