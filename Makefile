@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= auto
-PYTEST = $(BIN)/pytest -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
+PARALLEL = -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
+PYTEST = $(BIN)/pytest $(PARALLEL)
 XLA = torch==2.9.0 torch_xla==2.9.0
+TORCHES ?= 2.9.0 2.14.1
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-tritons test-vllm test-xla lint format
+.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-torches test-tritons test-vllm test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -43,6 +45,14 @@ test-processors: $(VENV)/.installed
 # Random batches on the CUDA attention kernels, and Triton's kernels compiled for further GPUs.
 test-sweeps: $(VENV)/.installed
 	$(PYTEST) -m sweep
+
+# What depends on torch's compiler and transforms, on the oldest and the newest torch.
+test-torches: $(TORCHES:%=.venv-torch-%/.installed)
+	set -e; for version in $(TORCHES); do \
+		pytest=".venv-torch-$$version/bin/pytest $(PARALLEL)"; \
+		$$pytest -m "not interpreter" tests/core tests/engines tests/layers tests/released tests/runtime; \
+		$$pytest tests/engines/sweep_graphs.py; \
+	done
 
 test-tritons: $(TRITONS:%=build/triton-%/.installed)
 	set -e; for version in $(TRITONS); do \
@@ -88,6 +98,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # Triton 3.6's interpreter fails on NumPy 2.4.
 build/triton-%/.installed: | $(VENV)/.installed
 	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) triton==$* $(if $(filter 3.6.%,$*),'numpy<2.4')
+	touch $@
+
+.venv-torch-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==$* $(shell grep ^transformers constraints.txt) hypothesis pytest-xdist -e .
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml

@@ -76,3 +76,11 @@ def python(*arguments, timeout=600, **environment):
     return subprocess.run(
         [sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment, timeout=timeout
     )
+
+
+def need_values_under_jvp():
+    """Skips on a torch in which the reference cannot read its indices under `torch.func`."""
+    try:
+        torch.func.jvp(lambda x: x * len((torch.arange(2) + 1).tolist()), (torch.ones(1),), (torch.ones(1),))
+    except RuntimeError:
+        pytest.skip(f"torch {torch.__version__} has no `tolist` under torch.func")

@@ -263,8 +263,9 @@ def _shifted(positions: Tensor, offsets: Tensor) -> Tensor:
     if not isinstance(offsets, Tensor) or not isinstance(positions, Tensor):
         kinds = f"{type(positions).__name__} and {type(offsets).__name__}"
         raise InvalidInputError(f"positions and offsets must be tensors, got {kinds}")
-    sizes = zip(offsets.shape[::-1], positions.shape[::-1], strict=False)
-    fits = offsets.dim() <= positions.dim() and all(size == 1 or size == needed for size, needed in sizes)
+    fits = offsets.dim() <= positions.dim()
+    for dim in range(-offsets.dim(), 0):
+        fits = fits and (offsets.shape[dim] == 1 or offsets.shape[dim] == positions.shape[dim])
     if not fits or offsets.is_floating_point() or offsets.device != positions.device:
         raise InvalidInputError(
             f"offsets must be integers on {positions.device} that broadcast to {list(positions.shape)}, "

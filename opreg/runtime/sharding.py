@@ -69,5 +69,5 @@ def call(operator: Callable[..., Any], spec: OpSpec, arguments: Arguments) -> An
 
     results = operator(**map_tensors(local, arguments))
     if isinstance(results, tuple):
-        return tuple(whole(name, result) for name, result in zip(spec.results, results, strict=False))
+        return tuple(whole(spec.results[number], result) for number, result in enumerate(results[: len(spec.results)]))
     return None if results is None else whole(spec.results[0], results)

@@ -24,7 +24,8 @@ def through_temporaries(
     given = without_destinations(spec, arguments) | {name: arguments[name].clone() for name in copied}
     returned = run(given)
     results, destinations = list(as_tuple(returned)), spec.destinations(arguments)
-    for name, result in zip(spec.results, results, strict=False):
+    for number, name in enumerate(spec.results[: len(results)]):  # torch 2.9 compiles every `zip` as a strict one
+        result = results[number]
         if name in destinations and (arguments[name].shape != result.shape or arguments[name].dtype != result.dtype):
             raise InvalidInputError(f"{spec.name}: {name} must have the shape and the dtype of the result")
     for name in copied:

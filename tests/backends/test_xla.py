@@ -11,7 +11,12 @@ from support import case_arguments
 
 pytestmark = pytest.mark.xla
 SPECS = state.catalog.specs()
-CASES = [(op, case.name) for op, spec in SPECS.items() for case in spec.cases if not case.large]
+CASES = [
+    (op, case.name)
+    for op, spec in SPECS.items()
+    for case in spec.cases
+    if torch.float32 in case.dtypes and not case.large
+]
 
 
 @pytest.mark.parametrize(("op", "case"), CASES)

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import opreg
 from opreg import InvalidInputError
+from support import need_values_under_jvp
 
 GENERATOR = torch.Generator().manual_seed(0)
 ROWS, TABLE, STACKED = (torch.randn(shape, generator=GENERATOR) for shape in [(6, 2, 8), (32, 8), (2, 4, 4, 2, 8)])
@@ -69,13 +70,18 @@ def shift(cache):
     opreg.kv_cache_write(ROWS[:1], ROWS[1:2], cache[0, :3], cache[0, 1:], torch.tensor([4]))
 
 
+def under_jvp(step):
+    need_values_under_jvp()
+    return lambda cache: jvp(step, (cache,), (cache,))[0]
+
+
 @pytest.mark.parametrize("write", [swap, triple, shift])
 @pytest.mark.parametrize(
     "transform",
     [
         pytest.param(lambda step: torch.compile(step, fullgraph=True, backend="aot_eager"), id="compiled"),
         pytest.param(functionalize, id="functionalize"),
-        pytest.param(lambda step: lambda cache: jvp(step, (cache,), (cache,))[0], id="jvp"),
+        pytest.param(under_jvp, id="jvp"),
     ],
 )
 def test_rows_that_come_from_the_caches_are_read_before_either_is_written(write, transform):

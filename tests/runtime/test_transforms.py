@@ -15,7 +15,7 @@ import opreg
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
 from opreg.core.call import as_tuple, map_tensors, named_tensors
 from opreg.runtime.state import state
-from support import case_arguments
+from support import case_arguments, need_values_under_jvp
 
 SPECS = state.catalog.specs()
 CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
@@ -128,6 +128,7 @@ def dual_tensors(function, primal, tangent):
 
 
 def func_jvp(function, primal, tangent):
+    need_values_under_jvp()
     return torch.func.jvp(function, (primal,), (tangent,))[1]
 
 

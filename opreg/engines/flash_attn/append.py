@@ -1,5 +1,7 @@
 """Rotating a step's new tokens, and storing them in the caches. No index is read on the host."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -52,20 +54,7 @@ def rotate(
     """`positions` are those of `k`. The queries stand at `starts`, [batch, 1], or, if they advance, from there on."""
     if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
         raise InvalidInputError("rotary_cos and rotary_sin must both be of shape [positions, rotary_dim / 2]")
-
-    def turn(at: Tensor, first: Tensor, second: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if not at.numel():
-            return first, second
-        # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
-        rows = at.clamp(0, cos.shape[0] - 1)
-        table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, 1).detach()
-        index = torch.arange(at.numel(), device=at.device).view(at.shape).masked_fill(rows != at, -1)
-        try:
-            return rope(index, first, second, first.shape[-1], table, not interleaved)
-        except InvalidInputError:
-            need_range("cache_seqlens plus a token's index", at, 0, len(cos) - 1, f"rotary_cos has {len(cos)} rows")
-            raise
-
+    turn = partial(_turn, cos, sin, interleaved)
     tokens = q.shape[1]
     if tokens == k.shape[1] and (advances or tokens == 1):
         q, rotated = turn(positions, q, k)
@@ -73,6 +62,22 @@ def rotate(
         return q, rotated
     q_positions = starts + torch.arange(tokens, device=q.device) * advances
     return turn(q_positions, q, None)[0], turn(positions, k, None)[0]
+
+
+def _turn(
+    cos: Tensor, sin: Tensor, interleaved: bool, at: Tensor, first: Tensor, second: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    if not at.numel():
+        return first, second
+    # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
+    rows = at.clamp(0, cos.shape[0] - 1)
+    table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, 1).detach()
+    index = torch.arange(at.numel(), device=at.device).view(at.shape).masked_fill(rows != at, -1)
+    try:
+        return rope(index, first, second, first.shape[-1], table, not interleaved)
+    except InvalidInputError:
+        need_range("cache_seqlens plus a token's index", at, 0, len(cos) - 1, f"rotary_cos has {len(cos)} rows")
+        raise
 
 
 def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, table: Tensor) -> None:

@@ -114,5 +114,6 @@ def _before_forward(
     if takes_any:
         keywords = keywords | packing_keywords(keywords)
     if takes_any and may_skip_padding:
-        keywords = keywords | padding_keywords(model, dict(zip(names, args, strict=False)) | keywords)
+        positional = {name: args[place] for place, name in enumerate(names[: len(args)])}
+        keywords = keywords | padding_keywords(model, positional | keywords)
     return args, keywords
