@@ -11,6 +11,8 @@ from engines.graphs import CAUSAL, CLOSE, calls, real_logits, recording_backend
 from engines.tiny import assert_same, batch, pair, transformers
 from opreg import InvalidInputError
 
+needs_torch_2_10 = pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch 2.10's compiler")
+
 
 def test_one_graph_serves_any_padding_and_a_second_any_length():
     compiler = recording_backend()
@@ -55,6 +57,7 @@ def test_layers_compiled_one_by_one_take_the_models_mask(padding):
         assert_same(models, lambda model, cut=cut: real_logits(model, cut))
 
 
+@needs_torch_2_10
 @pytest.mark.parametrize("checkpoints", [False, True])
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # transformers' layers need it
 def test_compiled_training_on_packed_sequences_gives_eagers_gradients(checkpoints):
@@ -106,6 +109,7 @@ def test_a_graph_leaves_dropout_to_eager_if_asked_and_reports_that(scratch_regis
     assert [why.backend for why in scratch_registry.report()] == ["eager LlamaAttention"]
 
 
+@needs_torch_2_10
 def test_a_strict_export_serves_other_padding():
     eager, model = pair("gemma2")
     program = torch.export.export(model, (), batch(None) | {"use_cache": False}, strict=True)
