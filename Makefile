@@ -54,10 +54,12 @@ test-torches: $(TORCHES:%=.venv-torch-%/.installed)
 		$$pytest tests/engines/sweep_graphs.py; \
 	done
 
+# The A100 gets a run of its own: in a process that has compiled for an H100, Triton 3.6 gives it float8 instructions.
 test-tritons: $(TRITONS:%=build/triton-%/.installed)
 	set -e; for version in $(TRITONS); do \
 		export PYTHONPATH=$(CURDIR)/build/triton-$$version; \
-		$(PYTEST) tests/backends/triton -m "not interpreter"; \
+		$(PYTEST) tests/backends/triton -m "not interpreter" -k a100; \
+		$(PYTEST) tests/backends/triton -m "not interpreter" -k "not a100"; \
 		TRITON_INTERPRET=1 $(PYTEST) -m interpreter; \
 	done
 
