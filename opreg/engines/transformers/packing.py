@@ -21,9 +21,10 @@ class Receipt:
 
 def sequence_bounds(module: nn.Module, given: dict[str, Any]) -> Tensor | None:
     """They count tokens of text, so another tower that is handed them ignores them."""
+    if given.get(BOUNDS) is None:
+        return None
     config = getattr(module, "config", None)
-    is_text = hasattr(config, "vocab_size") and not getattr(config, "is_encoder_decoder", False)
-    if given.get(BOUNDS) is None or not is_text:
+    if not hasattr(config, "vocab_size") or getattr(config, "is_encoder_decoder", False):
         return None
     if RECEIPT in given:
         given[RECEIPT].has_arrived = True
