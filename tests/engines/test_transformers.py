@@ -131,6 +131,11 @@ def test_a_model_that_drops_the_bounds_is_refused_unless_the_positions_separate_
     torch.testing.assert_close(actual, eager(tokens[:, 3:]).logits, rtol=1e-3, atol=1e-3)
     assert_same([eager, model], lambda model: model(tokens, cu_seq_lens_q=torch.tensor([0, 5])).logits)
 
+    with pytest.raises(InvalidInputError, match="does not hand cu_seq_lens_q"):
+        model(tokens, torch.ones_like(tokens), **packing, use_cache=False)
+    by_position = model(tokens, None, packing.pop("position_ids"), **packing, use_cache=False).logits[:, 3:]
+    assert torch.equal(by_position, actual)
+
 
 @pytest.mark.parametrize(("model_type", "padding", "kept"), [("gemma2", "right", 1), ("llama", "left", 5)])
 def test_kept_logits_of_padding_that_sees_no_key_are_eagers(model_type, padding, kept):

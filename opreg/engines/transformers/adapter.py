@@ -111,9 +111,7 @@ def _before_forward(
         raise Refusal("output_attentions")
     if "attention_mask" in keywords:
         keywords = keywords | {"attention_mask": renewed(keywords["attention_mask"])}
-    if takes_any:
-        keywords = keywords | packing_keywords(keywords)
-    if takes_any and may_skip_padding:
-        positional = {name: args[place] for place, name in enumerate(names[: len(args)])}
-        keywords = keywords | padding_keywords(model, positional | keywords)
-    return args, keywords
+    if not takes_any:
+        return args, keywords
+    given = {name: args[place] for place, name in enumerate(names[: len(args)])} | keywords
+    return args, keywords | packing_keywords(given) | (padding_keywords(model, given) if may_skip_padding else {})

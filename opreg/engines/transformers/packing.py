@@ -16,6 +16,7 @@ RECEIPT = "opreg_receipt"  # a model that hands the bounds down to its attention
 class Receipt:
     """Whether any attention of this forward pass was given the bounds."""
 
+    has_only_positions: bool  # and no mask, so that transformers finds the sequences by itself unless it keeps a cache
     has_arrived: bool = False
 
 
@@ -36,20 +37,21 @@ def is_packed(bounds: Tensor | None, rows: int) -> bool:
     return bounds is not None and len(bounds) != rows + 1
 
 
-def packing_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+def packing_keywords(given: dict[str, Any]) -> dict[str, Any]:
     """What to add to a model's call for `check_receipt`. A compiled graph cannot carry it through a checkpoint."""
-    return {} if keywords.get(BOUNDS) is None or torch.compiler.is_compiling() else {RECEIPT: Receipt()}
+    if given.get(BOUNDS) is None or torch.compiler.is_compiling():
+        return {}
+    tokens = next((x for x in map(given.get, ("input_ids", "inputs_embeds")) if x is not None), None)
+    if tokens is not None and not is_packed(given[BOUNDS], len(tokens)):
+        return {}
+    return {RECEIPT: Receipt(given.get("position_ids") is not None and given.get("attention_mask") is None)}
 
 
 def check_receipt(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
     """A forward hook. Some models, such as StableLM, take any keyword and hand none down."""
     if RECEIPT not in keywords or keywords[RECEIPT].has_arrived:
         return
-    tokens = next((x for x in (*args[:1], *map(keywords.get, ("input_ids", "inputs_embeds"))) if x is not None), None)
-    if tokens is not None and not is_packed(keywords[BOUNDS], len(tokens)):
-        return
-    has_cache = getattr(output, "past_key_values", None) is not None
-    if keywords.get("position_ids") is None or keywords.get("attention_mask") is not None or has_cache:
+    if not keywords[RECEIPT].has_only_positions or getattr(output, "past_key_values", None) is not None:
         raise InvalidInputError(
             f"{type(model).__name__} does not hand {BOUNDS} to its attention, so the packed sequences saw each other; "
             "pass position_ids that restart, with use_cache=False and no attention_mask"
