@@ -61,6 +61,19 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   // Of an element that is still 0.
   __device__ void set_bits(int i, uint32_t bits) { words[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8; }
 
+  // Rounded once, as the sum in float32 would be.
+  __device__ Vector plus(const Vector& other) const {
+    using Pair = std::conditional_t<std::is_same_v<T, float16>, __half2, __nv_bfloat162>;
+    using Word = std::conditional_t<sizeof(T) == 2, Pair, T>;
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const Word sum = reinterpret_cast<const Word&>(words[i]) + reinterpret_cast<const Word&>(other.words[i]);
+      result.words[i] = reinterpret_cast<const uint32_t&>(sum);
+    }
+    return result;
+  }
+
   __device__ static Vector rounded(const float (&elements)[N]) {
     Vector result;
 #pragma unroll
@@ -105,6 +118,9 @@ template <class A, class B>
 __host__ __device__ constexpr A ceil_div(A a, B b) {
   return (a + b - 1) / b;
 }
+
+// The bytes that L2 is to fetch at a time, of rows that long. A line that two heads share would be fetched for each.
+__host__ __device__ constexpr int l2_fetch_bytes(int row_bytes) { return row_bytes % 128 == 0 ? 128 : 64; }
 
 __host__ __device__ constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
 

@@ -30,10 +30,55 @@ struct NormTraits {
 
 template <class T>
 struct NormParams {
-  Rows<typename T::Element> x, residual, out, summed;
-  Rows<typename T::Weight> weight;
-  RowGrid rows;
   float eps, weight_offset;
+  Rows<typename T::Weight> weight;
+  Rows<typename T::Element> x, out, residual, summed;
+  RowGrid rows;
+};
+
+template <int N>
+__device__ float sum_in_pairs(const float* terms) {
+  if constexpr (N == 1) {
+    return terms[0];
+  } else {
+    return __fadd_rn(sum_in_pairs<N / 2>(terms), sum_in_pairs<N - N / 2>(terms + N / 2));
+  }
+}
+
+// A thread's pieces of one row.
+template <class T, class Element, bool kAligned>
+class OwnPieces {
+ public:
+  using Piece = Vector<Element, T::kWidth>;
+
+  __device__ OwnPieces(const Rows<Element>& rows, RowIndex row, bool row_exists)
+      : start_(computed_now(rows.at(row) + (kAligned ? first_of(0) : 0))),
+        stride_(rows.element_stride),
+        row_exists_(row_exists) {}
+
+  __device__ Piece load(int owned) const {
+    return exists(owned) ? load_piece<T::kWidth, kAligned>(start_, stride_, offset_of(owned), T::kSize) : Piece{};
+  }
+
+  __device__ Piece load_input(int owned) const {
+    if (!kAligned || !T::kIsKept || !exists(owned)) return load(owned);
+    return load_piece_once(start_ + offset_of(owned));
+  }
+
+  __device__ void store(const Piece& piece, int owned) const {
+    if (exists(owned)) store_piece<kAligned>(piece, start_, stride_, offset_of(owned), T::kSize);
+  }
+
+ private:
+  static constexpr int kApart = T::kThreadsPerRow * T::kWidth;
+
+  __device__ static int first_of(int owned) { return owned * kApart + threadIdx.x % T::kThreadsPerRow * T::kWidth; }
+  __device__ static int offset_of(int owned) { return kAligned ? owned * kApart : first_of(owned); }
+  __device__ bool exists(int owned) const { return row_exists_ && first_of(owned) < T::kSize; }
+
+  Element* start_;
+  int64_t stride_;
+  bool row_exists_;
 };
 
 // The sum over a row's threads, in all of them.
@@ -42,77 +87,71 @@ __device__ float sum_over_row(float value) {
   value = sum_over<(T::kThreadsPerRow < 32 ? T::kThreadsPerRow : 32)>(value);
   if constexpr (T::kThreadsPerRow > 32) {
     constexpr int kWarps = T::kThreadsPerRow / 32;
-    __shared__ float sums[kWarps];
+    __shared__ __align__(16) float sums[kWarps];
     const int lane = threadIdx.x % 32;
     if (lane == 0) sums[threadIdx.x / 32] = value;
     __syncthreads();
-    constexpr int kGroup = next_power_of_two(kWarps);
-    value = sum_over<kGroup>(lane % kGroup < kWarps ? sums[lane % kGroup] : 0.f);
+    // Adding them all in each thread is quicker, but takes a register for each.
+    value = kWarps <= 16 ? sum_in_pairs<kWarps>(sums) : sum_over<32>(lane < kWarps ? sums[lane] : 0.f);
   }
   return value;
 }
 
+// Blocks that an SM must have room for. With 1, ptxas spends registers on issuing all loads at once. A large block that
+// reads only one row needs neighbours more, to keep the memory busy.
+template <class T, bool kAdds>
+constexpr int kNormBlocks = kAdds || T::kThreads <= 256 ? 1 : std::max(1536 / T::kThreads, 2);
+
 // With kFlat, the rows lie along one dimension, which spares a short launch 7% of its time on an H100.
 template <class T, bool kAdds, bool kAligned, bool kFlat = false>
-__global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ NormParams<T> p) {
+__global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const __grid_constant__ NormParams<T> p) {
   constexpr int kWidth = T::kWidth;
   constexpr int kAtOnce = T::kIsKept ? T::kOwned : 2;
-  using Elements = Vector<typename T::Element, kWidth>;
-  using Weights = Vector<typename T::Weight, kWidth>;
+  constexpr bool kKeepsWeights = T::kIsKept && T::kThreads * kNormBlocks<T, kAdds> <= 1536;  // registers allowing
+  constexpr int kRowsPerBlock = T::kThreads / T::kThreadsPerRow;
+  using Elements = OwnPieces<T, typename T::Element, kAligned>;
+  using Weights = OwnPieces<T, typename T::Weight, kAligned>;
   admit_next_kernel();
-  const uint32_t number = blockIdx.x * (T::kThreads / T::kThreadsPerRow) + threadIdx.x / T::kThreadsPerRow;
+  const uint32_t number = blockIdx.x * kRowsPerBlock + (kRowsPerBlock > 1 ? threadIdx.x / T::kThreadsPerRow : 0);
   const RowIndex row = kFlat ? RowIndex{0, 0, number} : p.rows.index_of(number);
-  const auto first_of = [&](int owned) {
-    return (owned * T::kThreadsPerRow + threadIdx.x % T::kThreadsPerRow) * kWidth;
-  };
-  const auto exists = [&](int owned) { return number < p.rows.count && first_of(owned) < T::kSize; };
-  const auto load = [&](const auto& rows, int owned) {
-    using Piece = decltype(load_piece<kWidth, kAligned>(rows.data, 0, 0, 0));
-    if (!exists(owned)) return Piece{};
-    return load_piece<kWidth, kAligned>(rows.at(row), rows.element_stride, first_of(owned), T::kSize);
-  };
-  const auto load_input = [&](const auto& rows, int owned) {
-    if (!kAligned || !T::kIsKept || !exists(owned)) return load(rows, owned);
-    return load_piece_once(rows.at(row) + first_of(owned));
-  };
-  const auto store = [&](const Elements& piece, const auto& rows, int owned) {
-    if (exists(owned)) store_piece<kAligned>(piece, rows.at(row), rows.element_stride, first_of(owned), T::kSize);
-  };
+  const bool exists = kRowsPerBlock == 1 || number < p.rows.count;
+  const Elements input(p.x, row, exists), out(p.out, row, exists);
+  const Elements residual(kAdds ? p.residual : p.x, row, exists), summed(kAdds ? p.summed : p.x, row, exists);
+  const Weights weight(p.weight, {}, true);
 
-  // On an H100, a prefetch here gains 17% after another norm, but loses 7% after a product, as in a model.
+  // On an H100, a prefetch here gains up to a fifth after another norm, but loses a little after a product, as in a
+  // model.
   await_inputs();
 
-  Elements x[kAtOnce];
-  Weights weights[kAtOnce];
-  float squares = 0;
+  typename Elements::Piece x[kAtOnce];
+  typename Weights::Piece weights[kAtOnce];
+  float squares[2] = {};
   for (int start = 0; start < T::kOwned; start += kAtOnce) {
-    Elements residual[kAtOnce];
+    typename Elements::Piece added[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      x[i] = load_input(p.x, start + i);
-      if constexpr (kAdds) residual[i] = load_input(p.residual, start + i);
-      if constexpr (T::kIsKept) weights[i] = load(p.weight, i);
+      x[i] = input.load_input(start + i);
+      if constexpr (kAdds) added[i] = residual.load_input(start + i);
     }
+#pragma unroll
+    for (int i = 0; i < kAtOnce && kKeepsWeights; ++i) weights[i] = weight.load(i);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if constexpr (kAdds) {
-        float sums[kWidth];
-#pragma unroll
-        for (int j = 0; j < kWidth; ++j) sums[j] = __fadd_rn(x[i][j], residual[i][j]);
-        x[i] = Elements::rounded(sums);
-        store(x[i], p.summed, start + i);
+        x[i] = x[i].plus(added[i]);
+        summed.store(x[i], start + i);
       }
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j) squares = __fmaf_rn(x[i][j], x[i][j], squares);
+      for (int j = 0; j < kWidth; ++j) squares[j % 2] = __fmaf_rn(x[i][j], x[i][j], squares[j % 2]);
     }
   }
-  const float factor = rsqrtf(__fmaf_rn(sum_over_row<T>(squares), 1.f / T::kSize, p.eps));
+  const float factor = rsqrtf(__fmaf_rn(sum_over_row<T>(sum_in_pairs<2>(squares)), 1.f / T::kSize, p.eps));
 
   for (int start = 0; start < T::kOwned; start += kAtOnce) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce && !T::kIsKept; ++i) {
-      x[i] = load(kAdds ? p.summed : p.x, start + i);
-      weights[i] = load(p.weight, start + i);
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (!T::kIsKept) x[i] = summed.load(start + i);
+      if (!kKeepsWeights) weights[i] = weight.load(start + i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -121,7 +160,7 @@ __global__ void __launch_bounds__(T::kThreads) norm(const __grid_constant__ Norm
       for (int j = 0; j < kWidth; ++j) {
         normed[j] = __fmul_rn(__fmul_rn(x[i][j], factor), __fadd_rn(p.weight_offset, weights[i][j]));
       }
-      store(Elements::rounded(normed), p.out, start + i);
+      out.store(Elements::Piece::rounded(normed), start + i);
     }
   }
 }
@@ -132,14 +171,14 @@ void launch_norm(const Arguments& arguments) {
   const RowGrid rows{RowCounts(arguments.x)};
   if (rows.count == 0) return;
   const Device device(arguments.x);
-  const NormParams<T> p{Data::of(arguments.x),
-                        Data::of(arguments.residual),
-                        Data::of(arguments.out),
-                        Data::of(arguments.summed),
+  const NormParams<T> p{static_cast<float>(arguments.eps),
+                        static_cast<float>(arguments.weight_offset),
                         Rows<typename T::Weight>::of(arguments.weight),
-                        rows,
-                        static_cast<float>(arguments.eps),
-                        static_cast<float>(arguments.weight_offset)};
+                        Data::of(arguments.x),
+                        Data::of(arguments.out),
+                        Data::of(arguments.residual),
+                        Data::of(arguments.summed),
+                        rows};
   const unsigned blocks = ceil_div(rows.count, T::kThreads / T::kThreadsPerRow);
   if constexpr (T::kSize % T::kWidth == 0) {
     bool is_aligned = p.weight.has_vectors_of(kPiece<typename T::Weight>);
