@@ -18,7 +18,7 @@ COUNTS_BYTES, TERMS_BYTES, TILE_BYTES = 16, 8, 32  # the workspace's parts in ca
 MOST_CHANNELS = 320  # of a key and a value, whose gradients share a thread's registers
 SMALLEST_CAP = 2**-20  # the kernel raises a smaller one, which changes no weight, but would change its derivative
 OTHER_SHARED_BYTES = 3072  # barriers, jobs, and the terms of streamed queries
-FEWEST_ROWS = 1024  # (query, head) pairs of a part, so that its steps outweigh writing its partial gradients
+FEWEST_ROWS = 4096  # (query, head) pairs of a part, so that its steps outweigh summing the partial gradients
 
 
 class BackwardKernel(Protocol):

@@ -9,6 +9,7 @@ from backends.cuda import emulated
 from opreg import Inputs, registry
 from opreg.ops.attention.cases import backward, dense
 from opreg.runtime import verification
+from opreg_cuda import attention_backward
 from support import implementations
 
 everywhere = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -38,6 +39,13 @@ def test_random_packed_batches(device):
         mask = draw.choice([{}, {"causal": True}, {"causal": True, "window": draw.randint(1, 200)}])
         options = {"heads": draw.choice([(1, 1), (6, 2), (7, 1)]), "sinks": draw.random() < 0.5, **mask}
         check(with_gradients(dense.packed(inputs, q_lens, kv_lens, padding=draw.choice([0, 3]), **options), inputs))
+
+
+@everywhere
+def test_several_jobs_share_a_tile_of_keys(device, monkeypatch):
+    monkeypatch.setattr(attention_backward, "FEWEST_ROWS", 200)
+    inputs = Inputs(device, torch.bfloat16)
+    check(with_gradients(dense.call(inputs, 130, 200, heads=(5, 1), causal=True), inputs))
 
 
 @everywhere
