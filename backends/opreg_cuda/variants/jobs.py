@@ -30,13 +30,10 @@ def declines(call: Call, largest_head: int = 256) -> str | None:
     return limits.declines(call, extent)
 
 
-def has_token_masks(call: Call) -> bool:
-    return bool(call.key_range or call.arguments.get("tree_mask"))
-
-
 def defines(call: Call) -> dict[str, Any]:
     return native.defines(call) | {
-        "token_masks": has_token_masks(call),
+        "key_range": bool(call.key_range),
+        "tree_mask": bool(call.arguments.get("tree_mask")),
         "precise": limits.may_have_large_scores(call),
     }
 

@@ -29,6 +29,7 @@ from opreg_native.rope import RopeKernel
 from support import case_arguments, implementations
 
 RANGES = torch.zeros(200, 2, dtype=torch.int32)
+TREE = torch.ones(9, 9, dtype=torch.bool)
 MLA = {"sizes": (576, 512), "heads": (16, 1)}
 # The variant, the GPU, the dtype, the queries, and the options of a call. With `keys`, it is not paged.
 ATTENTION_BUILDS = {
@@ -47,11 +48,13 @@ ATTENTION_BUILDS = {
         1,
         {"sizes": (256, 256), "cache_dtype": float8_e4m3fn, "soft_cap": 99},
     ),
+    "decode of small heads": (decode, "h100", bfloat16, 1, {"sizes": (64, 64), "block_size": 1}),
     "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2, "block_size": 1}),
     "hopper": (hopper, "h100", bfloat16, 200, {}),
     "hopper, dense": (hopper, "h100", float16, 200, {"keys": 300, "sizes": (256, 256)}),
     "hopper, one tile": (hopper, "h100", bfloat16, 9, {"cache_dtype": float8_e4m3fn}),
     "hopper, masked": (hopper, "h100", float16, 200, {"sizes": (72, 136), "soft_cap": 30, "key_range": RANGES}),
+    "hopper, a tree": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE}),
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),

@@ -49,18 +49,19 @@ __device__ T* computed_now(T* address) {
 // Into L2, which is coherent, so this is safe before `await_inputs`.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Eight elements that are read once, so L1 need not keep them.
-template <class T>
+// Eight elements of a row of kSize. They are read once, so L1 need not keep them.
+template <int kSize, class T>
 __device__ Vector<T, 8> load_streaming(const T* from) {
   static_assert(sizeof(T) <= 2);
   Vector<T, 8> vector;
   uint32_t* w = vector.words;
+  constexpr int kFetch = l2_fetch_bytes(kSize * sizeof(T));
   if constexpr (sizeof(T) == 1) {
-    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+    asm volatile("ld.global.L2::%3B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from), "n"(kFetch));
   } else {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::%5B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(from));
+                 : "l"(from), "n"(kFetch));
   }
   return vector;
 }
@@ -73,20 +74,22 @@ __device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
                "r"(vector.words[0]), "r"(vector.words[1]), "r"(int{stores}));
 }
 
-// 16 bytes from global to shared memory, or 16 zeros without reading `from`.
-__device__ inline void cp_async_or_zero(void* to, const void* from, bool reads) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0)
+// 16 bytes of a row from global to shared memory, or 16 zeros without reading `from`.
+template <int kRowBytes>
+__device__ void cp_async_or_zero(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 16 : 0), "n"(l2_fetch_bytes(kRowBytes))
                : "memory");
 }
 
 // The same for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
 // `to` must be a constant away from a result of `in_one_register`.
-__device__ inline void cp_async_once_or_zero(void* to, const void* from, bool reads) {
+template <int kRowBytes>
+__device__ void cp_async_once_or_zero(void* to, const void* from, bool reads) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-               "l"(from), "r"(reads ? 16 : 0), "l"(policy)
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::%4B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
+               "l"(from), "r"(reads ? 16 : 0), "l"(policy), "n"(l2_fetch_bytes(kRowBytes))
                : "memory");
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/driver.cuh"
+#include "arch/numbers.cuh"
 #include "views.h"
 
 namespace opreg {
@@ -18,10 +19,12 @@ CUtensorMap tensor_map(const Heads<T>& heads, uint32_t head_size, uint32_t box_r
                                 bytes(heads.outers, heads.outer_stride)};
   const cuuint32_t box[] = {64, box_rows, 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
+  const auto fetch = l2_fetch_bytes(head_size * sizeof(T)) == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+                                                                  : CU_TENSOR_MAP_L2_PROMOTION_L2_64B;
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, heads.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, heads.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, fetch, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   check(status, "cuTensorMapEncodeTiled");
   return map;
 }

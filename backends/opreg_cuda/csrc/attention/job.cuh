@@ -7,6 +7,14 @@
 
 namespace opreg {
 
+// Each mask that is given for each token has builds of its own, since its code slows the calls that do not use it.
+template <class Base, bool kHasRanges_, bool kHasTree_>
+struct MaskTraits : Base {
+  static constexpr bool kHasRanges = kHasRanges_;
+  static constexpr bool kHasTree = kHasTree_;
+  static constexpr bool kHasTokenMasks = kHasRanges || kHasTree;
+};
+
 struct Job {
   Sequence sequence;
   int kv_head;
@@ -53,7 +61,7 @@ struct JobParams : Params<T> {
   // If any sequence's bounds are invalid, all rows are padding, and NaN.
   __device__ Sequence checked(Sequence s, bool all_have_valid_bounds) const {
     if (!all_have_valid_bounds) return {s.index, 0, s.index == this->sequences ? this->queries : 0, 0, 0, false, true};
-    if (T::kHasTokenMasks && s.index < this->sequences && s.queries > masks.tree_width) {
+    if (T::kHasTree && s.index < this->sequences && s.queries > masks.tree_width) {
       s.keys = 0;
       s.is_invalid = true;
     }

@@ -63,16 +63,17 @@ class JobMask {
     };
     const auto keys_of = [&](int r) { return range_of(p, job, token_of(r)).within(keys); };
     TileSoftmax<T, T::kKeys>::mask(keys_of, first_key, scores);
-    if constexpr (T::kHasTokenMasks) {
+    if constexpr (T::kHasTree) {
       if (first_key + T::kKeys <= first_in_tree(p, job)) return;
+      KeyBits hidden[2] = {};
+      hide_by_tree(p, job, {token_of(0), token_of(1)}, first_key, hidden);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        const KeyBits hidden = hidden_by_tree(p, job, token_of(r), first_key);
 #pragma unroll
         for (int i = 0; i < T::kKeys / 4; ++i) {
           // It is -inf, or else a quiet NaN, which fminf passes over. A select for each score would spill predicates.
           const float limit =
-              __uint_as_float(__float_as_uint(-INFINITY) | static_cast<uint32_t>(~hidden >> i & 1) << 22);
+              __uint_as_float(__float_as_uint(-INFINITY) | static_cast<uint32_t>(~hidden[r] >> i & 1) << 22);
           float& score = scores[i / 2 * 4 + 2 * r + i % 2];
           score = fminf(score, limit);
         }
@@ -113,34 +114,41 @@ class JobMask {
   __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token) {
     const Sequence& s = job.sequence;
     const KeyRange range = p.mask().keys_of(s, token);
-    return T::kHasTokenMasks ? p.masks.narrow(range, outer_of(p, s), s.q_start + token, s.keys) : range;
+    return T::kHasRanges ? p.masks.narrow(range, outer_of(p, s), s.q_start + token, s.keys) : range;
   }
 
   // The first key that a tree may hide.
   __device__ static int first_in_tree(const JobParams<T>& p, const Job& job) {
-    return T::kHasTokenMasks && p.masks.tree ? job.sequence.keys - job.sequence.queries : INT32_MAX;
+    return T::kHasTree ? job.sequence.keys - job.sequence.queries : INT32_MAX;
   }
 
   __device__ static bool tree_allows(const JobParams<T>& p, const Job& job, int token, int key) {
     const int first = first_in_tree(p, job);
-    return key < first || p.masks.tree_allows(outer_of(p, job.sequence), job.sequence.q_start + token, key - first);
+    return !T::kHasTree || key < first ||
+           p.masks.tree_allows(outer_of(p, job.sequence), job.sequence.q_start + token, key - first);
   }
 
   __device__ static bool sees(const JobParams<T>& p, const Job& job, int token, int key) {
     return range_of(p, job, token).contains(key) & tree_allows(p, job, token, key);
   }
 
-  // A bit for each of this lane's keys. The loop is rolled, so it needs few registers, and skips the older keys.
-  __device__ static KeyBits hidden_by_tree(const JobParams<T>& p, const Job& job, int token, int first_key) {
-    const int own_first = first_key + fresh_thread_index() % 4 * 2;
-    const int stop = min(job.sequence.keys - own_first, T::kKeys);
-    KeyBits hidden = 0;
+  // Sets a bit for each of this lane's keys that a token's tree hides. The loop is rolled, so it needs few registers,
+  // and skips the older keys. A round's four loads do not wait for each other.
+  __device__ static void hide_by_tree(const JobParams<T>& p, const Job& job, const int (&tokens)[2], int first_key,
+                                      KeyBits (&hidden)[2]) {
+    const int own_first = first_key + fresh_thread_index() % 4 * 2 - first_in_tree(p, job);
+    const int stop = min(job.sequence.queries - own_first, T::kKeys);
+    const int outer = outer_of(p, job.sequence);
 #pragma unroll 1
     for (int at = max(first_in_tree(p, job) - first_key, 0) / 8 * 8; at < stop; at += 8) {
-      hidden |= KeyBits{!tree_allows(p, job, token, own_first + at)} << at / 4;
-      hidden |= KeyBits{at + 1 < stop && !tree_allows(p, job, token, own_first + at + 1)} << (at / 4 + 1);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = own_first + at + i % 2;
+        const int read = min(max(key, 0), job.sequence.queries - 1);
+        const bool allows = p.masks.tree_allows(outer, job.sequence.q_start + tokens[i / 2], read);
+        hidden[i / 2] |= KeyBits((key >= 0) & !allows) << (at / 4 + i % 2);
+      }
     }
-    return hidden;
   }
 
   KeyRange unmasked_;     // every row sees all of these

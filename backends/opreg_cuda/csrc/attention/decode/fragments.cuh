@@ -30,7 +30,7 @@ struct KeyFragments {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
 #pragma unroll
-      for (int j = 0; j < T::kHeadSize / 32; ++j) vectors[i][j] = load_streaming(rows[i] + 32 * j);
+      for (int j = 0; j < T::kHeadSize / 32; ++j) vectors[i][j] = load_streaming<T::kHeadSize>(rows[i] + 32 * j);
     }
   }
 };
@@ -51,8 +51,8 @@ struct ValueFragments {
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int j = 0; j < kParts; ++j) {
-        vectors[i][j] =
-            load_streaming(rows[i] + 64 * j - (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
+        vectors[i][j] = load_streaming<T::kValueSize>(rows[i] + 64 * j -
+                                                      (64 * j + 32 == T::kValueSize ? threadIdx.x % 32 / 16 * 32 : 0));
       }
     }
   }

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
 // kRows are the (token, query head) pairs of a tile.
 template <class T, int kRows>
 void launch(const Arguments& arguments) {
-  constexpr int kWarps = T::kLargerSize * kRows / 8 <= 128 ? 6 : 4;  // with 8, registers would spill
+  constexpr int kTileElements = T::kLargerSize * kRows;
+  constexpr int kWarps = kTileElements <= 512 ? 8 : kTileElements <= 1024 ? 6 : 4;  // with more, registers would spill
   const Params<T> p(arguments);
   if (p.is_empty()) return;
   const Device device(arguments.query);

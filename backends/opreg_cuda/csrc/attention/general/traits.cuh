@@ -8,14 +8,13 @@ namespace opreg::general {
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
 
-template <class Base, int kRows_, int kKeys_, int kSlots_, int kBlocksPerSm_, bool kHasTokenMasks_>
+template <class Base, int kRows_, int kKeys_, int kSlots_, int kBlocksPerSm_>
 struct Traits : Base {
   static constexpr int kRows = kRows_;    // (token, query head) pairs that share one read of the keys
   static constexpr int kKeys = kKeys_;    // of one step
   static constexpr int kSlots = kSlots_;  // of the ring through which tiles of keys and of values pass in turn
   static constexpr int kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kKeyAlignment = 1;
-  static constexpr bool kHasTokenMasks = kHasTokenMasks_;
 
   static constexpr int kWarpRows = kRows / kWarps;
   static constexpr int kFragments = kWarpRows / 16;  // of rows, in each warp

@@ -4,5 +4,6 @@
 void opreg::run(const Arguments& arguments) {
   using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                OPREG_CAPPED, OPREG_PRECISE>;
-  latent::launch<latent::Traits<Base, OPREG_USES_TMA, OPREG_READS_ONCE, OPREG_TOKEN_MASKS>>(arguments);
+  using Masked = MaskTraits<Base, OPREG_KEY_RANGE, OPREG_TREE_MASK>;
+  latent::launch<latent::Traits<Masked, OPREG_USES_TMA, OPREG_READS_ONCE>>(arguments);
 }

@@ -20,14 +20,13 @@ constexpr int kAdders = 2;
 constexpr int kFrontChannels = 128;
 constexpr int kFrontStages = 2;
 
-template <class Base, bool kUsesTma_, bool kReadsOnce_, bool kHasTokenMasks_>
+template <class Base, bool kUsesTma_, bool kReadsOnce_>
 struct Traits : Base {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
   static constexpr bool kUsesTma = kUsesTma_;      // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
-  static constexpr bool kHasTokenMasks = kHasTokenMasks_;
   static constexpr int kProducerWarps = 4;
   static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
   static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging

@@ -79,6 +79,8 @@ class RowCopier {
 
   template <class Place>
   __device__ static void request(const Stored* own, int size, int rows, unsigned lane, Place place) {
+    constexpr int kRowBytes = kChannels * sizeof(Stored);
+    constexpr auto copy_piece = kReadsOnce ? cp_async_once_or_zero<kRowBytes> : cp_async_or_zero<kRowBytes>;
     const int channel = lane % kLanesPerRow * kPiece;
     const unsigned present = __ballot_sync(kAllLanes, own != nullptr) >> lane / kLanesPerRow;
     const bool has_last_piece = 64 * (kPanels - 1) + channel < size;
@@ -92,8 +94,7 @@ class RowCopier {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool reads = is_present && (panel < kPanels - 1 || has_last_piece);
-        if (has_piece(lane, panel))
-          (kReadsOnce ? cp_async_once_or_zero : cp_async_or_zero)(place(pass, panel), from + 64 * panel, reads);
+        if (has_piece(lane, panel)) copy_piece(place(pass, panel), from + 64 * panel, reads);
       }
     }
   }

@@ -43,12 +43,16 @@ struct PendingCopy {
 inline std::deque<std::vector<PendingCopy>> copy_groups[1024];
 inline std::vector<PendingCopy> uncommitted_copies[1024];
 
-inline void cp_async_or_zero(void* to, const void* from, bool reads) {
+template <int>
+void cp_async_or_zero(void* to, const void* from, bool reads) {
   uncommitted_copies[threadIdx.x].push_back({static_cast<uint4*>(to), reads ? *static_cast<const uint4*>(from) : uint4{}});
   *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
 }
 
-inline void cp_async_once_or_zero(void* to, const void* from, bool reads) { cp_async_or_zero(to, from, reads); }
+template <int kRowBytes>
+void cp_async_once_or_zero(void* to, const void* from, bool reads) {
+  cp_async_or_zero<kRowBytes>(to, from, reads);
+}
 
 template <class T>
 T* in_one_register(T* address, unsigned) {
