@@ -55,7 +55,7 @@ __device__ Vector<T, 8> load_streaming(const T* from) {
   static_assert(sizeof(T) <= 2);
   Vector<T, 8> vector;
   uint32_t* w = vector.words;
-  constexpr int kFetch = l2_fetch_bytes(kSize * sizeof(T));
+  constexpr int kFetch = l2_fetch_bytes<T>(kSize);
   if constexpr (sizeof(T) == 1) {
     asm volatile("ld.global.L2::%3B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from), "n"(kFetch));
   } else {
@@ -74,22 +74,22 @@ __device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
                "r"(vector.words[0]), "r"(vector.words[1]), "r"(int{stores}));
 }
 
-// 16 bytes of a row from global to shared memory, or 16 zeros without reading `from`.
-template <int kRowBytes>
+// 16 bytes from global to shared memory, or 16 zeros without reading `from`.
+template <int kFetchBytes>
 __device__ void cp_async_or_zero(void* to, const void* from, bool reads) {
   asm volatile("cp.async.cg.shared.global.L2::%3B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(reads ? 16 : 0), "n"(l2_fetch_bytes(kRowBytes))
+               "r"(reads ? 16 : 0), "n"(kFetchBytes)
                : "memory");
 }
 
 // The same for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
 // `to` must be a constant away from a result of `in_one_register`.
-template <int kRowBytes>
+template <int kFetchBytes>
 __device__ void cp_async_once_or_zero(void* to, const void* from, bool reads) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::%4B [%0], [%1], 16, %2, %3;" ::"r"(shared_address(to)),
-               "l"(from), "r"(reads ? 16 : 0), "l"(policy), "n"(l2_fetch_bytes(kRowBytes))
+               "l"(from), "r"(reads ? 16 : 0), "l"(policy), "n"(kFetchBytes)
                : "memory");
 }
 

@@ -19,8 +19,8 @@ CUtensorMap tensor_map(const Heads<T>& heads, uint32_t head_size, uint32_t box_r
                                 bytes(heads.outers, heads.outer_stride)};
   const cuuint32_t box[] = {64, box_rows, 1, 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  const auto fetch = l2_fetch_bytes(head_size * sizeof(T)) == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-                                                                  : CU_TENSOR_MAP_L2_PROMOTION_L2_64B;
+  const auto fetch =
+      l2_fetch_bytes<T>(head_size) == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_64B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, heads.data, sizes, strides, box, steps,

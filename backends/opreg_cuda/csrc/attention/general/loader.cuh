@@ -28,8 +28,8 @@ __device__ void for_own_pieces(Visit visit) {
 template <int kSize, int kChannels, class Element>
 __device__ void copy_head(Element* to, const Element* from) {
   for_own_pieces<Element, kChannels>([&](int channel) {
-    cp_async_or_zero<kSize * sizeof(*from)>(to + channel, from + channel,
-                                            from && (kSize == kChannels || channel < kSize));
+    cp_async_or_zero<l2_fetch_bytes<Element>(kSize)>(to + channel, from + channel,
+                                                     from && (kSize == kChannels || channel < kSize));
   });
 }
 

@@ -18,8 +18,8 @@ class Queries {
     const int row = first_row + fresh_thread_index() % kWarpgroupThreads / 2;
     const Element* from = p_.row_of(p_.query, job, min(row, job.rows - 1));
     for_own_vectors([&](int channel, uint4* to) {
-      cp_async_or_zero<T::kHeadSize * sizeof(*from)>(to, from + channel,
-                                                     T::kHeadSize == T::kKeyChannels || channel < T::kHeadSize);
+      cp_async_or_zero<l2_fetch_bytes<typename T::Element>(T::kHeadSize)>(
+          to, from + channel, T::kHeadSize == T::kKeyChannels || channel < T::kHeadSize);
     });
     cp_async_commit();
   }

@@ -79,8 +79,8 @@ class RowCopier {
 
   template <class Place>
   __device__ static void request(const Stored* own, int size, int rows, unsigned lane, Place place) {
-    constexpr int kRowBytes = kChannels * sizeof(Stored);
-    constexpr auto copy_piece = kReadsOnce ? cp_async_once_or_zero<kRowBytes> : cp_async_or_zero<kRowBytes>;
+    constexpr int kFetchBytes = l2_fetch_bytes<Stored>(kChannels);
+    constexpr auto copy_piece = kReadsOnce ? cp_async_once_or_zero<kFetchBytes> : cp_async_or_zero<kFetchBytes>;
     const int channel = lane % kLanesPerRow * kPiece;
     const unsigned present = __ballot_sync(kAllLanes, own != nullptr) >> lane / kLanesPerRow;
     const bool has_last_piece = 64 * (kPanels - 1) + channel < size;

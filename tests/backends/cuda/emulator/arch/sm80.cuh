@@ -49,9 +49,9 @@ void cp_async_or_zero(void* to, const void* from, bool reads) {
   *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
 }
 
-template <int kRowBytes>
+template <int kFetchBytes>
 void cp_async_once_or_zero(void* to, const void* from, bool reads) {
-  cp_async_or_zero<kRowBytes>(to, from, reads);
+  cp_async_or_zero<kFetchBytes>(to, from, reads);
 }
 
 template <class T>
