@@ -137,6 +137,16 @@ def test_a_model_that_drops_the_bounds_is_refused_unless_the_positions_separate_
     assert torch.equal(by_position, actual)
 
 
+def test_one_sequence_a_row_is_not_refused_whatever_the_tokens_parameter_is_called():
+    class Renamed(transformers.StableLmModel):
+        def forward(self, tokens, **keywords):
+            return super().forward(tokens, **keywords).last_hidden_state
+
+    eager = Renamed(transformers.StableLmConfig(**TINY, attn_implementation="eager")).eval()
+    tokens, models = torch.randint(2, 90, (1, 5)), [eager, opreg.transformers.apply(copy.deepcopy(eager))]
+    assert_same(models, lambda model: model(tokens, cu_seq_lens_q=torch.tensor([0, 5])))
+
+
 @pytest.mark.parametrize(("model_type", "padding", "kept"), [("gemma2", "right", 1), ("llama", "left", 5)])
 def test_kept_logits_of_padding_that_sees_no_key_are_eagers(model_type, padding, kept):
     inputs = batch(padding)

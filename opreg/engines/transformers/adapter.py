@@ -114,4 +114,5 @@ def _before_forward(
     if not takes_any:
         return args, keywords
     given = {name: args[place] for place, name in enumerate(names[: len(args)])} | keywords
-    return args, keywords | packing_keywords(given) | (padding_keywords(model, given) if may_skip_padding else {})
+    padding = padding_keywords(model, given) if may_skip_padding else {}
+    return args, keywords | packing_keywords(args, given) | padding

@@ -37,11 +37,11 @@ def is_packed(bounds: Tensor | None, rows: int) -> bool:
     return bounds is not None and len(bounds) != rows + 1
 
 
-def packing_keywords(given: dict[str, Any]) -> dict[str, Any]:
+def packing_keywords(args: tuple[Any, ...], given: dict[str, Any]) -> dict[str, Any]:
     """What to add to a model's call for `check_receipt`. A compiled graph cannot carry it through a checkpoint."""
     if given.get(BOUNDS) is None or torch.compiler.is_compiling():
         return {}
-    tokens = next((x for x in map(given.get, ("input_ids", "inputs_embeds")) if x is not None), None)
+    tokens = next((x for x in (*args[:1], *map(given.get, ("input_ids", "inputs_embeds"))) if x is not None), None)
     if tokens is not None and not is_packed(given[BOUNDS], len(tokens)):
         return {}
     return {RECEIPT: Receipt(given.get("position_ids") is not None and given.get("attention_mask") is None)}
