@@ -43,10 +43,10 @@ def prepare(call: Call) -> masked_attention.WithMasks:
 
 
 def _fit(call: Call, extent: Extent) -> tuple[Tiling, int]:
-    """The first tiling that fits, and its shared memory. The order follows FlashAttention-2's; it is not yet tuned.
+    """The first tiling that fits, and its shared memory. The order follows FlashAttention-2's.
 
-    The registers allow 128 rows, or three blocks on an SM, only with values of up to 128 channels. A batch-invariant
-    call's tiling must not depend on its lengths.
+    The registers allow 128 rows, or three blocks on an SM, only with values of up to 128 channels. With 128 rows, a
+    longer ring than two slots is slower on an H100. A batch-invariant call's tiling must not depend on its lengths.
     """
     channels = -(-max(int(extent.head_size), int(extent.value_size)) // 16) * 16
     shapes = [(64, 2), (64, 1)]  # rows, blocks on an SM
@@ -55,7 +55,7 @@ def _fit(call: Call, extent: Extent) -> tuple[Tiling, int]:
         shapes.insert(0, (128, 2) if is_long else (64, 3))
     on_an_sm = gpu_of(call.device).shared_bytes + RESERVED_SHARED_BYTES
     for (rows, blocks), keys, slots in product(shapes, (64, 32), (4, 3, 2)):
-        tiling = Tiling(rows, keys, slots, blocks)
+        tiling = Tiling(rows, keys, 2 if rows == 128 else slots, blocks)
         needed = tiling.shared_bytes(channels, extent.stored != extent.result)
         if blocks * (needed + RESERVED_SHARED_BYTES) <= on_an_sm:
             return tiling, needed

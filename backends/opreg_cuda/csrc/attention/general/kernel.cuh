@@ -23,9 +23,10 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend(const __grid
   const bool has_rows = uniform(rows.first_row() < job.rows);
   for (int first_key = mask.keys.first; first_key <= mask.keys.last; first_key += T::kKeys) {
     const auto* keys = loader.template next<false>();
-    if (has_rows) rows.weigh(keys, mask, first_key);
+    typename WarpRows<T>::Scores scores;
+    if (has_rows) rows.score(keys, mask, first_key, scores);
     const auto* values = loader.template next<true>();
-    if (has_rows) rows.accumulate(values);
+    if (has_rows) rows.accumulate(scores, values);
   }
   cp_async_wait<0>();  // for the queries of a job without keys
 

@@ -11,6 +11,7 @@ class WarpRows {
  public:
   using Element = typename T::Element;
   using Row = typename T::Row;
+  using Scores = float[T::kFragments][T::kKeys / 2];
 
   // Starts to copy the queries. The loader's first wait covers them.
   __device__ WarpRows(const Plan<T>& p, const Job& job, Row* queries) : p_(p), job_(job), rows_(queries + first_row()) {
@@ -24,27 +25,28 @@ class WarpRows {
 
   __device__ static int first_row() { return threadIdx.x / 32 * T::kWarpRows; }
 
-  // The weights of a tile of keys.
-  __device__ void weigh(const Row* keys, const JobMask<T>& mask, int first_key) {
-    float scores[T::kFragments][T::kKeys / 2] = {};
+  __device__ void score(const Row* keys, const JobMask<T>& mask, int first_key, Scores& scores) const {
+    memset(scores, 0, sizeof(scores));
     multiply(keys, scores);
     if (mask.hides_any(first_key)) {
 #pragma unroll
       for (int f = 0; f < T::kFragments; ++f) mask.apply(p_, job_, first_row() + 16 * f, first_key, scores[f]);
     }
+  }
+
+  // No branch or barrier parts the softmax from the MMAs, so ptxas interleaves them. That gains more than skipping the
+  // rescale would.
+  __device__ void accumulate(Scores& scores, const Row* values) {
+    uint32_t weights[T::kFragments][T::kKeys / 4];
 #pragma unroll
     for (int f = 0; f < T::kFragments; ++f) {
       float rescale[2];
-      if (softmax_[f].update(p_, {scale_, scale_}, nullptr, scores[f], rescale)) {
+      softmax_[f].update(p_, {scale_, scale_}, nullptr, scores[f], rescale);
 #pragma unroll
-        for (int i = 0; i < T::kValueChannels / 2; ++i) accumulator_[f][i] *= rescale[i / 2 % 2];
-      }
+      for (int i = 0; i < T::kValueChannels / 2; ++i) accumulator_[f][i] *= rescale[i / 2 % 2];
 #pragma unroll
-      for (int i = 0; i < T::kKeys / 4; ++i) weights_[f][i] = pack<Element>(scores[f][2 * i], scores[f][2 * i + 1]);
+      for (int i = 0; i < T::kKeys / 4; ++i) weights[f][i] = pack<Element>(scores[f][2 * i], scores[f][2 * i + 1]);
     }
-  }
-
-  __device__ void accumulate(const Row* values) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int key = 0; key < T::kKeys; key += 16) {
@@ -53,7 +55,7 @@ class WarpRows {
         uint32_t right[4];
         ldmatrix<true>(right, &values[key + lane % 16][channel + lane / 16 * 8]);
 #pragma unroll
-        for (int f = 0; f < T::kFragments; ++f) mma_16(accumulator_[f] + channel / 2, weights_[f] + key / 4, right);
+        for (int f = 0; f < T::kFragments; ++f) mma_16(accumulator_[f] + channel / 2, weights[f] + key / 4, right);
       }
     }
   }
@@ -89,7 +91,7 @@ class WarpRows {
   }
 
  private:
-  __device__ void multiply(const Row* keys, float (&scores)[T::kFragments][T::kKeys / 2]) const {
+  __device__ void multiply(const Row* keys, Scores& scores) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int channel = 0; channel < T::kKeyChannels; channel += 16) {
@@ -149,7 +151,6 @@ class WarpRows {
   Row* rows_;
   float scale_;
   TileSoftmax<T, T::kKeys> softmax_[T::kFragments];
-  uint32_t weights_[T::kFragments][T::kKeys / 4];
   float accumulator_[T::kFragments][T::kValueChannels / 2] = {};
 };
 
