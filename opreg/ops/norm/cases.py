@@ -51,6 +51,7 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
         Case("a width that is no power of two", partial(make, shape=(2, 3, 2304), eps=1e-5)),
         Case("odd width", partial(make, shape=(5, 333))),
         Case("one row of one element", partial(make, shape=(1,), eps=0.5)),
+        Case("Llama 405B's width", partial(make, shape=(2, 16384)), dtypes=[torch.bfloat16]),
         Case("a very wide row", partial(make, shape=(2, 70000)), dtypes=[torch.float16]),
         Case("Gemma's offset", partial(make, weight_offset=1.0)),
         Case("float32 weights, large eps", partial(make, weight_dtype=torch.float32, eps=0.5)),

@@ -80,6 +80,7 @@ PREAMBLE_BUILDS = [
 OTHER_BUILDS = [
     ("add_rms_norm", "a model's width", bfloat16, "h100"),
     ("rms_norm", "float32 weights, large eps", float16, "a100"),
+    ("rms_norm", "Llama 405B's width", bfloat16, "h100"),
     ("rms_norm", "a very wide row", float16, "h100"),
     ("act_and_mul", "gelu", bfloat16, "h100"),
     ("mla_cache_write", "plain", bfloat16, "a100"),

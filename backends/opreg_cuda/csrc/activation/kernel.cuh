@@ -8,7 +8,7 @@
 
 namespace opreg {
 
-constexpr int kGateThreads = 256;  // on an H100, 128 take 15% longer on 8192 tokens, and 512 a fifth longer on one
+constexpr int kGateThreads = 256;  // on an H100, 128 take 5% longer on 64 tokens, and 512 a fifth longer on one
 
 template <class Element>
 struct GateParams {

@@ -55,13 +55,12 @@ __device__ Vector<T, 8> load_streaming(const T* from) {
   static_assert(sizeof(T) <= 2);
   Vector<T, 8> vector;
   uint32_t* w = vector.words;
-  constexpr int kFetch = l2_fetch_bytes<T>(kSize);
   if constexpr (sizeof(T) == 1) {
-    asm volatile("ld.global.L2::%3B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from), "n"(kFetch));
+    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   } else {
     asm volatile("ld.global.L1::no_allocate.L2::%5B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "l"(from), "n"(kFetch));
+                 : "l"(from), "n"(l2_fetch_bytes<T>(kSize)));
   }
   return vector;
 }

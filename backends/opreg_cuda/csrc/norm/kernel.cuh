@@ -149,12 +149,13 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
 
   for (int start = 0; start < T::kOwned; start += kAtOnce) {
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (!T::kIsKept) x[i] = summed.load(start + i);
-      if (!kKeepsWeights) weights[i] = weight.load(start + i);
+    for (int i = 0; i < kAtOnce && !T::kIsKept; ++i) {
+      x[i] = summed.load(start + i);
+      weights[i] = weight.load(start + i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      if (T::kIsKept && !kKeepsWeights) weights[i] = weight.load(i);  // both at once would spill
       float normed[kWidth];
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {

@@ -9,7 +9,8 @@
 
 namespace opreg {
 
-constexpr int kLatentThreads = 64;
+template <class T>
+constexpr int kLatentThreads = T::kRotaryDim > 0 ? 64 : 128;  // on an H100, the other size costs either up to an eighth
 
 // Those of the query and the key alone.
 template <class T>
@@ -88,7 +89,7 @@ __device__ void store_latent(const Preamble<T>& p, const Divisor& block_size, ui
 }
 
 template <class T, int kHeads>
-__global__ void __launch_bounds__(kLatentThreads)
+__global__ void __launch_bounds__(kLatentThreads<T>)
     latent_write(const __grid_constant__ Preamble<T> p, const __grid_constant__ Preamble<RotaryTraits<T>> rotary,
                  const __grid_constant__ VectorGrid grid, uint32_t latent_blocks, bool guesses) {
   admit_next_kernel();
@@ -113,9 +114,9 @@ void launch_latent(const Arguments& arguments) {
       rotary.parts[kValue] = {};
       const VectorGrid grid = vector_grid<kWide<T>, kHeads>(rotary);
       const bool guesses = p.tokens <= 16 * device.count_sms();
-      const uint32_t latent_blocks = ceil_div(p.tokens, kLatentThreads / 32);
-      const unsigned blocks = latent_blocks + (kCarriesKey<T> ? 0 : ceil_div(grid.threads, kLatentThreads));
-      return device.launch<latent_write<T, kHeads>>(blocks, kLatentThreads, p, rotary, grid, latent_blocks, guesses);
+      const uint32_t latent_blocks = ceil_div(p.tokens, kLatentThreads<T> / 32);
+      const unsigned blocks = latent_blocks + (kCarriesKey<T> ? 0 : ceil_div(grid.threads, kLatentThreads<T>));
+      return device.launch<latent_write<T, kHeads>>(blocks, kLatentThreads<T>, p, rotary, grid, latent_blocks, guesses);
     }
   }
   launch_general(device, p);
