@@ -82,7 +82,8 @@ def _run(chosen: list[rows.Row], backends: list[str], missing: dict[str, str], s
     for row in chosen:
         results.append(measure.measure(row, backends, missing))
         print(report.progress(results[-1]), file=sys.stderr, flush=True)
-        path.with_suffix(".json").write_text(json.dumps(facts, indent=1))
+        path.with_suffix(".tmp").write_text(json.dumps(facts, indent=1))
+        path.with_suffix(".tmp").replace(path.with_suffix(".json"))
     title = f"{path.name} on {card}"
     summaries = "\n".join(report.summary(results, backend) for backend in backends)
     print(f"{title}\n\n{report.table(results, backends)}\n\n{summaries}\n", flush=True)

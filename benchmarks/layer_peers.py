@@ -57,10 +57,22 @@ def flashinfer(op: str, a: SimpleNamespace) -> Thunk | None:
 def inductor(op: str, a: SimpleNamespace) -> Thunk | None:
     """Plain torch under `torch.compile`, for this one shape. It returns its results, which spares it a copy."""
     if op == "rms_norm":
-        return partial(_compiled(_norm, a.x.shape), a.x, a.weight, a.eps)
+        return _holding(_compiled(_norm, a.x.shape), a.x, a.weight, a.eps)
     if op == "add_rms_norm":
-        return partial(_compiled(_add_norm, a.x.shape), a.x, a.residual, a.weight, a.eps)
-    return partial(_compiled(_gate, a.x.shape), a.x, a.activation) if op == "act_and_mul" else None
+        return _holding(_compiled(_add_norm, a.x.shape), a.x, a.residual, a.weight, a.eps)
+    return _holding(_compiled(_gate, a.x.shape), a.x, a.activation) if op == "act_and_mul" else None
+
+
+def _holding(function: Callable[..., object], *arguments: object) -> Thunk:
+    """The call holds its last result. Otherwise all sets would write to one buffer, which can stay in L2."""
+    held = None
+
+    def call() -> object:
+        nonlocal held
+        held = function(*arguments)
+        return held
+
+    return call
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from statistics import mean
+from statistics import median
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,8 +24,8 @@ from opreg.tuning.timing import Thunk, device_time, sets_needed
 
 DEFAULT = "opreg"  # the registry's own choice
 COPY = "copy"
-# An entrant's power draw slows the next one by up to a tenth. So the GPU rests before each on a large row, and a row
-# that is heavy on compute is timed in both orders.
+ROUNDS = 3  # in alternating orders. Each entrant's median counts, so one disturbed timing does not.
+# An entrant's power draw slows the next one by up to a tenth, so the GPU rests before each on a large row.
 HEAVY_FLOPS, LARGE_BYTES = 1e11, 1e8
 REST = 0.1  # seconds
 
@@ -112,19 +112,21 @@ def measure(row: Row, backends: Collection[str], missing: dict[str, str]) -> dic
                 action(entrant)
         return [entrant for entrant in among if entrant.calls]
 
-    entrants = each(Entrant.time, each(Entrant.check, each(Entrant.prepare, entrants)))
-    if row.flops > HEAVY_FLOPS:
-        entrants = each(Entrant.time, entrants[::-1])[::-1]
+    entrants = each(Entrant.check, each(Entrant.prepare, entrants))
+    for number in range(ROUNDS):
+        order = (-1) ** number
+        entrants = each(Entrant.time, entrants[::order])[::order]
     if row.expected:  # again, since a plan or a workspace may have gone stale in the replays
         entrants = each(Entrant.check, entrants)
 
     times, errors = dict[str, float](), {}
     for entrant in entrants:
-        if mean(entrant.times) < times.get(entrant.name, torch.inf):
-            times[entrant.name], errors[entrant.name] = mean(entrant.times), entrant.error
+        if median(entrant.times) < times.get(entrant.name, torch.inf):
+            times[entrant.name], errors[entrant.name] = median(entrant.times), entrant.error
     if not row.flops:
         buffers = [torch.empty(2, row.moved_bytes // 8, device=DEVICE).normal_() for _ in problem.sets]
-        times[COPY] = _time(row, [partial(buffer[0].copy_, buffer[1]) for buffer in buffers])
+        copies: list[Thunk] = [partial(buffer[0].copy_, buffer[1]) for buffer in buffers]
+        times[COPY] = median(_time(row, copies) for _ in range(ROUNDS))
     choice = registry.get(row.op).explain(**vars(problem.sets[0]))
     facts = {"row": row.name, "kind": row.kind, "bytes": row.moved_bytes, "flops": row.flops, "peers": list(row.peers)}
     facts |= {"served_by": qualified(choice.backend, choice.variant), "seconds": time.perf_counter() - started}

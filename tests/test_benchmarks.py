@@ -102,11 +102,9 @@ def test_a_peer_that_goes_wrong_while_it_is_timed_gets_no_time(clock):
     assert not result["times"] and "stale" in result["faults"]
 
 
-def test_a_heavy_row_is_timed_in_both_orders_and_a_peer_counts_with_its_fastest_kernel():
-    row = replace(PLAIN, peers={"peer": [altered(), altered()]})
-    assert measure.measure(row, ["torch"], {})["times"] == {"torch": 1, "peer": 2}
-    heavy = replace(row, flops=10**12)  # read at 4, 5, 6, and then at 9, 8, 7
-    assert measure.measure(heavy, ["torch"], {})["times"] == {"torch": 6.5, "peer": 6.5}
+def test_a_row_is_timed_in_alternating_orders_and_a_peer_counts_with_its_fastest_kernel():
+    row = replace(PLAIN, peers={"peer": [altered(), altered()]})  # read at 1, 2, 3, then 6, 5, 4, then 7, 8, 9
+    assert measure.measure(row, ["torch"], {})["times"] == {"torch": 6, "peer": 4}
 
 
 def test_a_missing_peer_is_reported_and_is_no_fault(monkeypatch):
@@ -149,8 +147,8 @@ def test_the_command_prints_a_suites_ratios_and_stores_its_results(monkeypatch, 
     with pytest.raises(SystemExit) as end:
         command.main(["tiny"], backend=["torch"], without=["unwanted"], output=tmp_path)
     assert not end.value.code
-    assert "geometric mean 0.50, worst 0.50 (plain)" in capsys.readouterr().out
-    assert json.loads((tmp_path / "tiny.json").read_text())["results"][0]["times"] == {"torch": 1, "peer": 2}
+    assert "geometric mean 1.33, worst 1.33 (plain)" in capsys.readouterr().out  # medians of 1, 4, 5 and 2, 3, 6
+    assert json.loads((tmp_path / "tiny.json").read_text())["results"][0]["times"] == {"torch": 4, "peer": 3}
 
 
 def test_building_runs_each_backend_once_and_no_peer(monkeypatch):
