@@ -1,10 +1,12 @@
 """What has been declared and registered. Everyone may read the `Catalog`; the registry alone uses its editor."""
 
 import logging
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 
 from opreg.config.schema import Names
@@ -87,12 +89,21 @@ class CatalogEditor:
             return
         with self._discovery:
             if self._pending is None:
-                self._pending = list(entry_points(group="opreg.backends"))
+                self._pending = list(self._installed)
             while self._pending:
                 self._depth += 1
                 self._load(self._pending.pop(0))
                 self._depth -= 1
             self._is_complete = self._depth == 0
+
+    def spec_to_implement(self, op: str, backend: str) -> OpSpec:
+        """While an installed backend registers, the others wait: a plugin might shadow an operator that is to come."""
+        has_begun = any(entry.name == backend and entry.module in sys.modules for entry in self._installed)
+        return self.tables.specs[op] if has_begun and op in self.tables.specs else self.catalog.spec(op)
+
+    @cached_property
+    def _installed(self) -> Sequence[EntryPoint]:
+        return list(entry_points(group="opreg.backends"))
 
     def _load(self, entry: EntryPoint) -> None:
         try:

@@ -166,7 +166,7 @@ class Registry:
                 results to that value; keep no size in any other form.
             rechecks: Has no effect. The registry compares each call's metadata itself.
         """
-        spec = state.catalog.spec(op)
+        spec = state.editor.spec_to_implement(op, backend)
 
         def register(function: _Function) -> _Function:
             implementation = Implementation(

@@ -82,8 +82,13 @@ def test_a_kernel_author_gets_the_matrix_with_one_helper_and_compile_for_nothing
     )
 
 
-def test_the_released_plugin_keeps_its_rms_norm_beside_the_built_in_one(tmp_path):
-    environment = install(DATA / "release-0.1.0" / "plugin", tmp_path)
+@pytest.fixture(scope="module")
+def with_released_plugin(tmp_path_factory):
+    return install(DATA / "release-0.1.0" / "plugin", tmp_path_factory.mktemp("released"))
+
+
+def test_the_released_plugin_keeps_its_rms_norm_beside_the_built_in_one(with_released_plugin):
+    environment = with_released_plugin
     cells = command(environment, "parity", "--backend", "aten")
     assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "rms_norm"}
     run = python(
@@ -98,6 +103,21 @@ def test_the_released_plugin_keeps_its_rms_norm_beside_the_built_in_one(tmp_path
     )
     assert run.stdout.splitlines() == ["aten [[1.0, -1.0]]", "[[2.0, -2.0]]"], run.stderr
     assert run.stderr.count("opreg.rms_norm stays the built-in one") == 1
+
+
+@pytest.mark.parametrize("first_import", ["opreg", "opreg_aten", "opreg_cpp", "opreg_cuda", "opreg_triton"])
+@pytest.mark.parametrize("place", [0, 99], ids=["found first", "found last"])
+def test_the_released_plugin_harms_no_backend_in_any_order_of_imports(with_released_plugin, place, first_import):
+    site = with_released_plugin["PYTHONPATH"].partition(os.pathsep)[0]
+    run = python(
+        "-c",
+        f"import sys; sys.path.insert({place}, {site!r})\n"
+        f"import {first_import}, opreg, torch\n"
+        "rows = torch.ones(1, 2), torch.ones(2)\n"
+        "print(opreg.rms_norm.explain(*rows).backend, opreg.registry.get('rms_norm').explain(*rows).backend)\n",
+    )
+    assert run.stdout == "cpp aten\n", run.stderr
+    assert "skipping backend" not in run.stderr
 
 
 def test_a_plugin_that_fails_to_import_is_reported_and_harms_nothing(tmp_path):
