@@ -18,6 +18,7 @@ from opreg.core.validation import is_plain
 from opreg.runtime import transforms
 from opreg.runtime.backward import Backward
 from opreg.runtime.definitions import LIBRARY, define, padded
+from opreg.runtime.graph_inputs import note_written
 from opreg.runtime.schema import Inexpressible, Schema
 from opreg.runtime.staging import through_temporaries, with_copies
 from opreg.runtime.views import write_through_bases
@@ -62,6 +63,9 @@ class LibraryOp:
                     f"{spec.name}: {name} requires a gradient, which this operator does not compute; "
                     "detach it, or call under torch.no_grad() or torch.inference_mode()"
                 )
+        for name in (*spec.writes, *spec.destinations(arguments)):
+            if isinstance(arguments[name], Tensor):
+                note_written(arguments[name])
         # Inductor copies the second of two written views of one storage and, with dynamic shapes, misplaces
         # them. So caches are made static and, if they share a storage, written one at a time.
         caches = [arguments[name] for name in self._caches if arguments[name] is not None]
@@ -155,6 +159,9 @@ class LibraryOp:
 
     def _fake(self, backend: str | None, *values: Any) -> Any:
         spec, arguments = self._spec, self.schema.unflatten(values)
+        for name in spec.writes:  # for those who call `torch.ops.opreg`, as an exported program does
+            if arguments[name] is not None:
+                note_written(arguments[name])
         results = (spec.allocate or spec.reference)(**arguments) if spec.results else None
         return padded(results, len(spec.results), arguments[self._spec.primary])
 

@@ -14,6 +14,7 @@ from opreg.core import validation
 from opreg.core.call import Call, TensorInfo, as_tuple, map_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, caches_of, is_typed_by_out
+from opreg.runtime.overlap import are_disjoint
 
 
 def through_temporaries(
@@ -90,21 +91,9 @@ def overlaps(spec: OpSpec, call: Call, neighbours: Iterable[tuple[str, str, int]
         and not (
             {first, second} == set(spec.may_alias) and _coincide(call.tensors[first], call.tensors[second], distance)
         )
-        and not _interleave(call.tensors[first], call.tensors[second], distance)
+        and not are_disjoint(call.tensors[first], call.tensors[second], distance)
     ]
 
 
 def _coincide(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
     return distance == 0 and first.strides == second.strides
-
-
-def _interleave(first: TensorInfo, second: TensorInfo, distance: int) -> bool:
-    """Whether they keep to different parts of each row of some buffer, as the query and key of a fused QKV do."""
-
-    def width(tensor: TensorInfo, period: int) -> int:
-        dims = zip(tensor.shape, tensor.strides, strict=True)
-        last = sum((size - 1) * stride for size, stride in dims if stride * tensor.dtype.itemsize % period)
-        return (last + 1) * tensor.dtype.itemsize
-
-    periods = (stride * tensor.dtype.itemsize for tensor in (first, second) for stride in tensor.strides if stride)
-    return any(width(first, period) <= distance % period <= period - width(second, period) for period in periods)
