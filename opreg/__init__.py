@@ -15,6 +15,7 @@ from opreg.core.errors import (
     UnknownOpError,
 )
 from opreg.core.inputs import Inputs
+from opreg.core.marks import check_writes
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, mrope_positions, reshape_and_cache
 from opreg.runtime.operators import (
@@ -61,6 +62,7 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_backward",
+    "check_writes",
     "copy_blocks",
     "get_rope",
     "kv_cache_read",

@@ -7,6 +7,7 @@ from opreg.kit import BlockViews
 from opreg_cpp import compiler, limits
 from opreg_cpp.claims import implement
 from opreg_native.cache_copy import CopyKernel, ReadKernel, copy_blocks, kv_cache_read, read_defines
+from opreg_native.kv_cache import with_mark
 
 
 def load_read(call: Call) -> Callable[..., None]:
@@ -19,4 +20,4 @@ def load_copy(call: Call) -> tuple[Callable[..., None], BlockViews]:
 
 
 implement("kv_cache_read", features=["strided", "float8_cache", "value_size"], prepare=load_read)(kv_cache_read)
-implement("copy_blocks", features=["strided", "float8_cache"], prepare=load_copy)(copy_blocks)
+implement("copy_blocks", features=["strided", "float8_cache"], prepare=with_mark("copy_blocks", load_copy))(copy_blocks)

@@ -4,12 +4,12 @@ from functools import partial
 
 from opreg_cpp import preamble
 from opreg_cpp.claims import implement
-from opreg_native.kv_cache import RopeWriteKernel, WriteKernel, kv_cache_write, rope_kv_write
+from opreg_native.kv_cache import RopeWriteKernel, WriteKernel, kv_cache_write, rope_kv_write, with_mark
 
 for function, signature in ((kv_cache_write, WriteKernel), (rope_kv_write, RopeWriteKernel)):
     implement(
         function.__name__,
         features=["strided", "float8_cache", "value_size"],
         declines=preamble.declines,
-        prepare=partial(preamble.load, signature),
+        prepare=with_mark(function.__name__, partial(preamble.load, signature)),
     )(function)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from opreg import Call
 from opreg_cpp import compiler, limits
 from opreg_cpp.claims import implement
+from opreg_native.kv_cache import with_mark
 from opreg_native.mla import LatentKernel, defines, mla_cache_write, rope_mla_write
 
 
@@ -17,4 +18,9 @@ def load(call: Call) -> Callable[..., None]:
 
 
 for function in (mla_cache_write, rope_mla_write):
-    implement(function.__name__, features=["strided", "float8_cache"], declines=declines, prepare=load)(function)
+    implement(
+        function.__name__,
+        features=["strided", "float8_cache"],
+        declines=declines,
+        prepare=with_mark(function.__name__, load),
+    )(function)

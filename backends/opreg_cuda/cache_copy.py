@@ -6,6 +6,7 @@ from opreg import Call
 from opreg.kit import BlockViews, CacheShape
 from opreg_cuda import claims, nvcc
 from opreg_native.cache_copy import CopyKernel, ReadKernel, copy_blocks, kv_cache_read, read_defines
+from opreg_native.kv_cache import with_mark
 
 implement = partial(claims.implement, same_bits=True)
 
@@ -34,4 +35,10 @@ def load_copy(call: Call) -> tuple[CopyKernel, BlockViews]:
 implement(
     "kv_cache_read", features=["strided", "float8_cache", "value_size"], declines=declines_read, prepare=load_read
 )(kv_cache_read)
-implement("copy_blocks", features=["strided", "float8_cache"], declines=declines_copy, prepare=load_copy)(copy_blocks)
+implement(
+    "copy_blocks",
+    features=["strided", "float8_cache"],
+    declines=declines_copy,
+    prepare=with_mark("copy_blocks", load_copy),
+    marks_skips=True,
+)(copy_blocks)

@@ -3,6 +3,7 @@
 from opreg import Call
 from opreg_cuda import nvcc
 from opreg_cuda.claims import implement
+from opreg_native.kv_cache import with_mark
 from opreg_native.mla import LatentKernel, defines, mla_cache_write, rope_mla_write
 
 
@@ -11,4 +12,10 @@ def load(call: Call) -> LatentKernel:
 
 
 for function in (mla_cache_write, rope_mla_write):
-    implement(function.__name__, features=["strided", "float8_cache"], same_bits=True, prepare=load)(function)
+    implement(
+        function.__name__,
+        features=["strided", "float8_cache"],
+        same_bits=True,
+        prepare=with_mark(function.__name__, load),
+        marks_skips=True,
+    )(function)

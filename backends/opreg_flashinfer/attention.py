@@ -170,9 +170,9 @@ def paged_attention(
 ) -> Result:
     scoring = Scoring.of(soft_cap, causal, window, scale)
     name = "flashinfer", kernel, query.shape, query.dtype, key_cache.shape, key_cache.dtype, layout, scoring
-    if name not in batch.plans:
-        batch.plans[name] = paged.Plan.of(kernel, query, key_cache, batch, layout, scoring)
-    plan: paged.Plan = batch.plans[name]
+    if name not in (plans := batch.plans):
+        plans[name] = paged.Plan.of(kernel, query, key_cache, batch, layout, scoring)
+    plan: paged.Plan = plans[name]
     return plan.attend(query, library.aligned_pair(key_cache, value_cache), k_scale, v_scale, return_lse)
 
 

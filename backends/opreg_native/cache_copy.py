@@ -28,9 +28,9 @@ class ReadKernel(Protocol):
 
 
 class CopyKernel(Protocol):
-    """The caches are `BlockViews`."""
+    """The caches are `BlockViews`, and `mark` is the address of `kit.skip_mark`."""
 
-    def __call__(self, source: Tensor, target: Tensor, pairs: Tensor, threads: int = 1, /) -> None: ...
+    def __call__(self, source: Tensor, target: Tensor, pairs: Tensor, mark: int, threads: int = 1, /) -> None: ...
 
 
 def read_defines(call: Call) -> dict[str, object]:
@@ -54,7 +54,7 @@ def kv_cache_read(
 
 
 def copy_blocks(
-    plan: tuple[CopyKernel, BlockViews], source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0
+    plan: tuple[tuple[CopyKernel, BlockViews], int], source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0
 ) -> None:
-    kernel, views = plan
-    kernel(*views(source, target, pairs))
+    (kernel, views), mark = plan
+    kernel(*views(source, target, pairs), mark)

@@ -1,9 +1,11 @@
 """`kv_cache_write` and `rope_kv_write` as calls of the preamble kernel. Unread options were compiled into it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from torch import Tensor
+
+from opreg import Call, kit
 
 Scale = float | Tensor | None
 
@@ -19,6 +21,7 @@ class WriteKernel(Protocol):
         heads_first: bool,
         k_scale: Scale,
         v_scale: Scale,
+        mark: int,  # the address of `kit.skip_mark`
         threads: int = 1,  # of the CPU
         /,
     ) -> None: ...
@@ -41,13 +44,19 @@ class RopeWriteKernel(Protocol):
         q_norm: Tensor | None,
         k_norm: Tensor | None,
         eps: float,
+        mark: int,  # the address of `kit.skip_mark`
         threads: int = 1,  # of the CPU
         /,
     ) -> None: ...
 
 
+def with_mark(op: str, load: Callable[[Call], object]) -> Callable[[Call], tuple[object, int]]:
+    """The `prepare` of a kernel that marks the writes that it loses."""
+    return lambda call: (load(call), kit.skip_mark(op, call.device).data_ptr())
+
+
 def kv_cache_write(
-    kernel: WriteKernel,
+    plan: tuple[WriteKernel, int],
     key: Tensor,
     value: Tensor,
     key_cache: Tensor,
@@ -58,11 +67,12 @@ def kv_cache_write(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
-    kernel(key, value, key_cache, value_cache, slot_mapping, layout == "HND", k_scale, v_scale)
+    kernel, mark = plan
+    kernel(key, value, key_cache, value_cache, slot_mapping, layout == "HND", k_scale, v_scale, mark)
 
 
 def rope_kv_write(
-    kernel: RopeWriteKernel,
+    plan: tuple[RopeWriteKernel, int],
     positions: Tensor,
     query: Tensor,
     key: Tensor,
@@ -83,6 +93,7 @@ def rope_kv_write(
     k_scale: Scale = None,
     v_scale: Scale = None,
 ) -> None:
+    kernel, mark = plan
     kernel(
         positions,
         query,
@@ -98,4 +109,5 @@ def rope_kv_write(
         q_norm,
         k_norm,
         eps,
+        mark,
     )

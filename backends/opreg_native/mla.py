@@ -22,6 +22,7 @@ class LatentKernel(Protocol):
         norm: Tensor | None,
         eps: float,
         scale: Scale,
+        mark: int,  # the address of `kit.skip_mark`
         threads: int = 1,  # of the CPU
         /,
     ) -> None: ...
@@ -43,13 +44,20 @@ def defines(call: Call) -> dict[str, object]:
 
 
 def mla_cache_write(
-    kernel: LatentKernel, latent: Tensor, key_pe: Tensor, cache: Tensor, slot_mapping: Tensor, *, scale: Scale = None
+    plan: tuple[LatentKernel, int],
+    latent: Tensor,
+    key_pe: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    scale: Scale = None,
 ) -> None:
-    kernel(None, None, latent, key_pe, None, cache, slot_mapping, None, 0.0, scale)
+    kernel, mark = plan
+    kernel(None, None, latent, key_pe, None, cache, slot_mapping, None, 0.0, scale, mark)
 
 
 def rope_mla_write(
-    kernel: LatentKernel,
+    plan: tuple[LatentKernel, int],
     positions: Tensor,
     query_pe: Tensor,
     latent: Tensor,
@@ -63,4 +71,5 @@ def rope_mla_write(
     eps: float = 1e-6,
     scale: Scale = None,
 ) -> None:
-    kernel(positions, query_pe, latent, key_pe, cos_sin_cache, cache, slot_mapping, norm, eps, scale)
+    kernel, mark = plan
+    kernel(positions, query_pe, latent, key_pe, cos_sin_cache, cache, slot_mapping, norm, eps, scale, mark)

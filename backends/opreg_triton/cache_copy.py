@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import BlockViews, CacheShape
+from opreg.kit import BlockViews, CacheShape, skip_mark
 from opreg_reference.cache_copy import empty_rows
 from opreg_triton import claims, target
 from opreg_triton.rows import RowKernel
@@ -51,20 +51,21 @@ def kv_cache_read(
     return key, value
 
 
-def _prepare_copy(call: Call) -> tuple[RowKernel, BlockViews]:
+def _prepare_copy(call: Call) -> tuple[RowKernel, BlockViews, Tensor]:
     views = BlockViews.of(call)
-    return RowKernel(call.device, "copy_blocks", views.shape[-1], dims=3), views
+    return RowKernel(call.device, "copy_blocks", views.shape[-1], dims=3), views, skip_mark("copy_blocks", call.device)
 
 
-@implement("copy_blocks", features=["strided", "float8_cache"], declines=None, prepare=_prepare_copy)
+@implement("copy_blocks", features=["strided", "float8_cache"], declines=None, prepare=_prepare_copy, marks_skips=True)
 def copy_blocks(
-    plan: tuple[RowKernel, BlockViews], source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0
+    plan: tuple[RowKernel, BlockViews, Tensor], source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0
 ) -> None:
-    kernel, views = plan
+    kernel, views, mark = plan
     source, target, pairs = views(source, target, pairs)
     rows = views.shape[:-1]
     integer = INTEGERS[source.itemsize]
     read = (Rows(source.view(integer), *views.source_strides), source.stride(0))
     written = (Rows(target.view(integer), *views.target_strides), target.stride(0))
     programs = len(pairs) * kernel.count_tiles(rows) * kernel.tiles_per_row
-    kernel.launch(programs, rows, (*read, *written, pairs, *pairs.stride()), len(source), len(target))
+    counts = len(source), len(target), len(pairs), int(source.data_ptr() == target.data_ptr())
+    kernel.launch(programs, rows, (*read, *written, pairs, *pairs.stride(), mark), *counts)

@@ -9,10 +9,12 @@ from opreg_triton import claims
 from opreg_triton.preamble import Part, Plan
 from opreg_triton.views import cache_heads, cache_scale, optional_vector, token_heads
 
-implement = partial(claims.implement, features=["strided", "float8_cache", "value_size"], same_bits=True, prepare=Plan)
+implement = partial(
+    claims.implement, features=["strided", "float8_cache", "value_size"], same_bits=True, marks_skips=True
+)
 
 
-@implement("kv_cache_write")
+@implement("kv_cache_write", prepare=partial(Plan, op="kv_cache_write"))
 def kv_cache_write(
     plan: Plan,
     key: Tensor,
@@ -33,7 +35,7 @@ def kv_cache_write(
     )
 
 
-@implement("rope_kv_write")
+@implement("rope_kv_write", prepare=partial(Plan, op="rope_kv_write"))
 def rope_kv_write(
     plan: Plan,
     positions: Tensor,

@@ -11,7 +11,7 @@ from opreg_triton.preamble import Part, Plan
 from opreg_triton.views import Heads, cache_scale, optional_vector, token_heads
 
 
-def _prepare(call: Call) -> Plan:
+def _prepare(op: str, call: Call) -> Plan:
     as_kv_write = {
         "query": call.arguments.get("query_pe"),
         "key": call.key_pe,
@@ -20,13 +20,13 @@ def _prepare(call: Call) -> Plan:
         "value_cache": replace(call.cache, shape=(*call.cache.shape[:2], 1, call.latent.shape[1])),
         "layout": "NHD",
     }
-    return Plan(replace(call, arguments={**call.arguments, **as_kv_write}))
+    return Plan(replace(call, arguments={**call.arguments, **as_kv_write}), op)
 
 
-implement = partial(claims.implement, features=["strided", "float8_cache"], same_bits=True, prepare=_prepare)
+implement = partial(claims.implement, features=["strided", "float8_cache"], same_bits=True, marks_skips=True)
 
 
-@implement("mla_cache_write")
+@implement("mla_cache_write", prepare=partial(_prepare, "mla_cache_write"))
 def mla_cache_write(
     plan: Plan,
     latent: Tensor,
@@ -39,7 +39,7 @@ def mla_cache_write(
     plan.run(None, *_parts(plan, latent, key_pe, cache, None, scale), slots=slot_mapping)
 
 
-@implement("rope_mla_write")
+@implement("rope_mla_write", prepare=partial(_prepare, "rope_mla_write"))
 def rope_mla_write(
     plan: Plan,
     positions: Tensor,

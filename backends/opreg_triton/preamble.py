@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import CacheShape, TensorInfo
+from opreg.kit import CacheShape, TensorInfo, skip_mark
 from opreg_triton import launch, target
 from opreg_triton.tiling import ceil_div, power_of_two
 from opreg_triton.traits import PreambleTraits
@@ -29,8 +29,10 @@ class Part(NamedTuple):
 class Plan:
     """Serves calls of any token count and stride. What the kernel does follows from which arguments the call has."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, op: str | None = None) -> None:
+        """`op` is the name under which a cache write marks what it loses."""
         given = call.arguments
+        self._mark = skip_mark(op, call.device) if op else None
         positions = given.get("positions")
         self._has_axes = positions is not None and given.get("sections") is not None and positions.ndim > 1
         self.token_dims: int = 1 if positions is None else positions.ndim - self._has_axes
@@ -86,7 +88,8 @@ class Plan:
             tokens = shape[-2] * shape[-1] if has_outer else shape[-1]
             rotation = (positions, strides[-1], Matrix(table, *table.stride()))
             counts = (strides[0], strides[-2] if has_outer else 0, shape[-1], table.shape[0], mapped, cache_blocks)
-        arguments = (query, key, value, self._query_heads, self._kv_heads, self._eps, *rotation, *indices(slots))
+        heads = self._query_heads, self._kv_heads
+        arguments = (query, key, value, *heads, self._eps, *rotation, *indices(slots), self._mark)
         self._kernel.launch(tokens * self._programs, arguments, counts)
 
     def _heads_in(self, rows: TensorInfo | None, head_size: int) -> int:

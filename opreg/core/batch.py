@@ -8,21 +8,19 @@ import torch
 from torch import Tensor
 
 from opreg.core import step_lists, step_slots
-from opreg.core.call import Bundle
-from opreg.core.errors import InvalidInputError
+from opreg.core.call import Bundle, named_tensors
 from opreg.core.validation import naming
 
 
 @dataclass(frozen=True, eq=False)
 class PagedBatch(Bundle):
-    """Where each sequence's keys lie, for all layers of one step. After changing a tensor, make a new one.
+    """Where each sequence's keys lie, for all layers of one step. Its tensors may change in place.
 
     Attributes:
         block_table: `[B, max_blocks]`.
         kv_lens: `[B]`, the new tokens included.
         cu_seqlens_q: `[B + 1]`, where each sequence's queries begin and end; None for one query each.
         max_q_len, max_kv_len: Upper bounds that help a launch.
-        plans: Where a backend keeps what it derives from this step, under keys that begin with its name.
     """
 
     block_table: Tensor
@@ -31,14 +29,29 @@ class PagedBatch(Bundle):
     _: KW_ONLY
     max_q_len: int | None = None
     max_kv_len: int | None = None
-    plans: dict[tuple[Any, ...], Any] = field(default_factory=dict, init=False, repr=False)
     # A compiled graph passes only tensors and numbers. This one empty tensor carries `plans` through it.
     _token: list[Tensor] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and isinstance(self.kv_lens, Tensor):
-            self._token.append(token := self.kv_lens.new_empty(0))
-            vars(token)["plans"] = self.plans
+            self._token.append(self.kv_lens.new_empty(0))
+
+    @property
+    def plans(self) -> dict[tuple[Any, ...], Any]:
+        """Where a backend keeps what it derives from this step, under keys that begin with its name.
+
+        It is emptied when the tensors' contents have changed. To see that, each access waits for the device, unless
+        nothing is kept yet. A CUDA graph cannot wait, so nothing is kept during a capture.
+        """
+        if not self._token or (self.kv_lens.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return {}
+        kept = vars(self._token[0])
+        contents = torch.cat([tensor.flatten() for _, tensor in named_tensors(self.members())])
+        plans: dict[tuple[Any, ...], Any] = kept.setdefault("plans", {})
+        if plans and not ("contents" in kept and torch.equal(contents, kept["contents"])):
+            plans.clear()
+        kept["contents"] = contents
+        return plans
 
     @classmethod
     def from_lists(
@@ -80,8 +93,8 @@ class PagedBatch(Bundle):
 
         Returns:
             Positions and slots, int64 `[num_tokens]`. Padding gets position 0 and slot -1, and so does the row of a
-            sequence without keys. A token that has no block raises in an eager call on the CPU. On a GPU, or when
-            compiled or traced, it gets slot -1.
+            sequence without keys. A token that has no block raises on the CPU. On a GPU it gets slot -1, and
+            `opreg.check_writes` or a later call raises.
 
         Examples:
             >>> import opreg
@@ -89,7 +102,4 @@ class PagedBatch(Bundle):
             >>> [each.tolist() for each in batch.locate(5, block_size=4)]
             [[5, 0, 1, 2, 0], [9, 20, 21, 22, -1]]
         """
-        try:  # not `naming`, which torch.compile would have to trace
-            return step_slots.locate(self.block_table, self.kv_lens, self.cu_seqlens_q, num_tokens, block_size)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"PagedBatch.locate: {error}") from None
+        return step_slots.locate(self.block_table, self.kv_lens, self.cu_seqlens_q, num_tokens, block_size)

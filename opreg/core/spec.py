@@ -1,11 +1,12 @@
 """The declaration of an operator, from which selection, parity and tuning are derived."""
 
 import inspect
+import reprlib
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
-from types import MappingProxyType
+from types import MappingProxyType, NoneType
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ class Tolerance:
 
     `scale` is the largest magnitude in the element's row of the reference, or the reference's root
     mean square where that is larger. With `same_bits`, backends that claim equal bits are held to them.
+    Integers and bools get `atol` alone.
     """
 
     rtol: float = 0.0
@@ -94,6 +96,8 @@ class OpSpec:
         anywhere: The arguments that may lie on another device than the primary.
         validate: Raises InvalidInputError for a call whose metadata is wrong.
         check_indices: Takes the arguments by name, and raises InvalidInputError for an index out of range.
+        skips: Takes the arguments by name, and returns a bool tensor that is true somewhere if the call loses a write.
+            It must not wait for the device. Where indices are not checked, `opreg.check_writes` reports this.
         results: Names for the tensors that it returns.
         writes: The arguments that every call changes.
         caches: Those of `writes` whose shapes never change. torch.compile writes them in place; other arguments go
@@ -129,6 +133,7 @@ class OpSpec:
     anywhere: Sequence[str] = ()
     validate: Callable[[Call], None] | None = None
     check_indices: Callable[..., None] | None = None
+    skips: Callable[..., Tensor] | None = None
     results: Sequence[str] = ("out",)
     writes: Sequence[str] = ()
     caches: Sequence[str] = ()
@@ -196,6 +201,9 @@ class OpSpec:
 
 
 def check_declaration(spec: OpSpec) -> None:
+    for name, hint in typing.get_type_hints(OpSpec).items():
+        if fault := _type_fault(getattr(spec, name), hint) if name != "_" else None:
+            raise ConfigError(f"{spec.name}: {name} is {reprlib.repr(getattr(spec, name))}, but must be {fault}")
     parameters = list(spec.signature.parameters)
     for role, names, known in (
         ("primary", [spec.primary], parameters),
@@ -205,7 +213,7 @@ def check_declaration(spec: OpSpec) -> None:
     ):
         if strangers := [name for name in names if name not in known]:
             raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")
-    if not spec.dtypes or not all(isinstance(dtype, torch.dtype) for dtype in spec.dtypes):
+    if not spec.dtypes:
         raise ConfigError(f"{spec.name}: dtypes must list one or more of torch's dtypes, such as torch.float32")
     if spec.out_sets_dtype and not (spec.allocate and OUT in parameters):
         raise ConfigError(f"{spec.name}: out_sets_dtype needs `allocate`, and an argument named {OUT}")
@@ -213,10 +221,21 @@ def check_declaration(spec: OpSpec) -> None:
         raise ConfigError(f"{spec.name}: an operator needs at least one case")
 
 
-def caches_of(spec: OpSpec) -> Sequence[str]:
-    """A spec that has `apart` or `compact` has caches. If it names none, all of `writes` but the primary are."""
-    implied = [name for name in spec.writes if name != spec.primary and (spec.apart or spec.compact)]
-    return spec.caches or implied
+def _type_fault(value: object, hint: Any) -> str | None:
+    """What a field of a spec must be, unless `value` is that."""
+    if NoneType in typing.get_args(hint):
+        return None if value is None else _type_fault(value, typing.get_args(hint)[0])
+    kind = typing.get_origin(hint) or hint
+    if kind is Sequence:
+        (element,) = typing.get_args(hint)
+        fits = (
+            isinstance(value, Collection)
+            and type(value) is not str
+            and all(isinstance(each, element) for each in value)
+        )
+        return None if fits else "a list of names" if element is str else f"a list of {element.__name__}s"
+    wanted = {Callable: "a function", Mapping: "a dict"}.get(kind, f"a {kind.__name__}")
+    return None if isinstance(value, kind) else wanted
 
 
 def is_typed_by_out(spec: OpSpec, arguments: Mapping[str, Any]) -> bool:

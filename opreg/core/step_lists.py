@@ -44,9 +44,6 @@ def pack(block_ids: Sequence[Sequence[int]], kv_lens: Sequence[int], q_lens: Seq
     )
     for name, given in (("block_ids", block_ids), ("q_lens", keys if queries is None else queries)):
         need(len(given) == len(keys), name, f"of length {len(given)}", "of length {}, like kv_lens", len(keys))
-    for number, (new, length) in enumerate(zip(queries or (), keys, strict=False)):
-        if new > length:
-            need(False, f"q_lens[{number}]", new, f"at most kv_lens[{number}] = {length}, which counts the new tokens")
     need(sum(queries or ()) < 2**31, "the sum of q_lens", "too large", "below 2**31")
     rows = [_integers(f"block_ids[{number}]", blocks, least=-1) for number, blocks in enumerate(block_ids)]
     width = max([1, *map(len, rows)])

@@ -1,19 +1,28 @@
 """The positions and slots of a step's new tokens, for `PagedBatch.locate`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from opreg.core.definitions import define
 from opreg.core.dtypes import INDICES
 from opreg.core.errors import InvalidInputError
-from opreg.core.validation import is_plain, need
+from opreg.core.marks import marks
+from opreg.core.validation import is_plain, naming, need
+
+NAME = "PagedBatch.locate"
 
 
 def locate(
     table: Tensor, kv_lens: Tensor, bounds: Tensor | None, num_tokens: int, block_size: int
 ) -> tuple[Tensor, Tensor]:
     """No shape depends on a tensor's values, and only the CPU's checks read any."""
-    _validate(table, kv_lens, bounds, num_tokens, block_size)
+    try:  # not `naming`, which torch.compile would have to trace
+        _validate(table, kv_lens, bounds, num_tokens, block_size)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{NAME}: {error}") from None
     sequences, width = table.shape
     token = torch.arange(num_tokens, device=table.device)
     ends = torch.arange(1, sequences + 1, device=table.device) if bounds is None else bounds[1:].long().contiguous()
@@ -24,14 +33,16 @@ def locate(
     position = position.clamp(min=0)
     column = position // block_size
     if table.numel():
-        block = table[sequence.clamp(max=sequences - 1), column.clamp(max=width - 1)].long()
+        block = table[sequence.clamp(max=sequences - 1), column.clamp(max=width - 1)]
     else:
         block = torch.full_like(token, -1)
-    has_block = (column < width) & (block >= 0)
-    if _can_read(table):
-        _check_lengths(kv_lens, bounds, num_tokens)
-        _check_blocks((is_real & ~has_block).nonzero(), sequence, position, block_size)
-    return position, torch.where(is_real & has_block, block * block_size + position % block_size, -1)
+    has_slot = is_real & (column < width) & (block >= 0)
+    slots = torch.where(has_slot, position.add(block - column, alpha=block_size), -1)
+    found = slots, is_real, sequence, position, kv_lens, bounds, block_size
+    if _is_traced(table):
+        return position, _checked_in_a_graph(*found)
+    _check(*found)
+    return position, slots
 
 
 def _validate(table: Tensor, kv_lens: Tensor, bounds: Tensor | None, num_tokens: int, block_size: int) -> None:
@@ -49,10 +60,44 @@ def _validate(table: Tensor, kv_lens: Tensor, bounds: Tensor | None, num_tokens:
             )
 
 
-def _can_read(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not tensor.is_cpu or not is_plain(tensor):
-        return False
-    return torch._C._len_torch_dispatch_stack() == 0 and not torch._C._are_functorch_transforms_active()
+def _is_traced(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or not is_plain(tensor) or torch._C._is_tracing():
+        return True
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
+
+
+def _check(
+    slots: Tensor,
+    is_real: Tensor,
+    sequence: Tensor,
+    position: Tensor,
+    kv_lens: Tensor,
+    bounds: Tensor | None,
+    block_size: int,
+) -> None:
+    """Each new token of a sequence that has keys must get a slot. Only the CPU can raise at once."""
+    if slots.is_cpu:
+        with naming(NAME):
+            _check_lengths(kv_lens, bounds, len(slots))
+            _check_blocks((is_real & (slots < 0)).nonzero(), sequence, position, block_size)
+    else:
+        due = kv_lens.bool() if bounds is None else bounds.diff().abs() * kv_lens.bool()
+        marks.leave(NAME, due.sum() != (slots >= 0).sum())
+
+
+def _checked(slots: Tensor, *others: Any) -> Tensor:
+    _check(slots, *others)
+    return slots.clone()
+
+
+# It returns the slots, so that a compiler keeps the check for as long as they are used.
+_checked_in_a_graph = define(
+    "checked_slots",
+    "Tensor slots, Tensor is_real, Tensor sequence, Tensor position, Tensor kv_lens, Tensor? bounds, SymInt block_size",
+    1,
+    _checked,
+    lambda slots, *_: torch.empty_like(slots),
+)
 
 
 def _check_lengths(kv_lens: Tensor, bounds: Tensor | None, num_tokens: int) -> None:

@@ -6,6 +6,7 @@ These names are supported like those of `opreg` itself. docs/writing-a-backend.m
 from opreg.core.call import TensorInfo
 from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
 from opreg.core.machine import Gpu, gpu_of, missing_device
+from opreg.core.marks import skip_mark
 from opreg.kit.alignment import aligned, declines_strides, is_aligned
 from opreg.kit.build import Toolchain, anchored, cxx_command, find_program, output_of
 from opreg.kit.call_path import use_native_call_path
@@ -39,5 +40,6 @@ __all__ = [
     "load_kernel",
     "missing_device",
     "output_of",
+    "skip_mark",
     "use_native_call_path",
 ]

@@ -12,6 +12,7 @@ from types import ModuleType
 import torch
 
 from opreg.core import machine
+from opreg.core.forks import delaying_forks
 from opreg.kit.build import Toolchain, build, cxx_command, output_of
 from opreg.runtime import metadata
 
@@ -27,7 +28,7 @@ def use_native_call_path() -> bool:
     The first use on a machine compiles for a few seconds. Without a C++ compiler or Python's headers, the call
     path stays in Python. `load_kernel` does this for you.
     """
-    with _building:
+    with delaying_forks(), _building:
         return _install()
 
 

@@ -13,6 +13,7 @@ from opreg.core.call import Call, named_tensors
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError, NoBackendError, ParityError
 from opreg.core.inputs import Inputs
+from opreg.core.marks import check_writes
 from opreg.core.spec import Arguments, Case, OpSpec
 from opreg.runtime import verification
 from opreg.runtime.comparison import bits
@@ -120,7 +121,17 @@ class Cell:
             "on a side stream": lambda copies: self._on_side_stream(operator, copies),
             "replayed from a graph": lambda copies: self._replayed(operator, copies),
         }
-        return verification.against_reference(implementation, arguments, runs[self.mode])
+        if not self.spec.skips:
+            return verification.against_reference(implementation, arguments, runs[self.mode])
+        try:
+            error = verification.against_reference(implementation, arguments, runs[self.mode])
+        finally:
+            is_reported = _is_reported()  # or the next cell would raise
+        if is_reported != self.spec.skips(**arguments).any():
+            raise ParityError(
+                "it reports a lost write, but there is none" if is_reported else "a write was lost in silence"
+            )
+        return error
 
     def _expect_refusal(self, operator: Operator, arguments: Arguments) -> None:
         copies = verification.scratch_copy(self.spec, arguments)
@@ -190,6 +201,14 @@ def cells(
 def declines_all(spec: OpSpec, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the backend declines every call on `device` in `dtype` here."""
     return machine.missing_device(device) or state.selector(spec).verdict(backend, device, dtype).decline
+
+
+def _is_reported() -> bool:
+    try:
+        check_writes()
+    except InvalidInputError:
+        return True
+    return False
 
 
 def _cells_on(spec: OpSpec, backend: str, device: torch.device) -> Iterator[Cell]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from opreg.core.call import as_tuple
+from opreg.core.definitions import LIBRARY, define, padded
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, OpSpec
 from opreg.runtime import transforms
-from opreg.runtime.definitions import LIBRARY, define, padded
 from opreg.runtime.schema import Schema
 
 Fetch = Callable[[Any], Callable[..., Any]]

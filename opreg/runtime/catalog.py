@@ -4,13 +4,14 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 
 from opreg.config.schema import Names
 from opreg.core.errors import ConfigError, NoBackendError, UnknownOpError, unknown
+from opreg.core.forks import delaying_forks
 from opreg.core.spec import OpSpec
 from opreg.runtime.implementation import REFERENCE, Backend, Implementation
 
@@ -87,13 +88,20 @@ class CatalogEditor:
         """
         if self._is_complete:
             return
-        with self._discovery:
+        with delaying_forks(), self._discovery:
             if self._pending is None:
                 self._pending = list(self._installed)
             while self._pending:
+                entry, imported = self._pending.pop(0), set(sys.modules)
                 self._depth += 1
-                self._load(self._pending.pop(0))
-                self._depth -= 1
+                try:
+                    self._load(entry)
+                except BaseException:  # such as Ctrl-C, which is no fault of the backend's
+                    self._pending.insert(0, entry)
+                    self._unload(entry, imported)
+                    raise
+                finally:
+                    self._depth -= 1
             self._is_complete = self._depth == 0
 
     def spec_to_implement(self, op: str, backend: str) -> OpSpec:
@@ -117,6 +125,18 @@ class CatalogEditor:
             self.tables.backends[entry.name] = Backend(entry.name, failure=failure)
             log.warning("opreg: skipping backend %r: %s", entry.name, failure)
             self._on_change()
+
+    def _unload(self, entry: EntryPoint, imported: Collection[str]) -> None:
+        """Undo an import that was cut short, so that the next call can start it anew."""
+        package = entry.module.partition(".")[0]
+        begun = {name for name in list(sys.modules) if name.partition(".")[0] == package and name not in imported}
+        for name in begun:
+            del sys.modules[name]
+        for name, spec in list(self.tables.specs.items()):
+            home = spec.reference.__module__
+            if home.partition(".")[0] == package and home not in imported:
+                del self.tables.specs[name]
+        self.tables.specs |= self.tables.built_in | self.tables.specs
 
     def mark_failed(self, implementation: Implementation, what: str, error: BaseException) -> str:
         """Skip this one implementation from now on, and say so once."""

@@ -12,14 +12,21 @@ _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 
 def bits(tensor: Tensor) -> Tensor:
+    if tensor.itemsize not in _SAME_SIZE_INTEGER:
+        tensor = torch.view_as_real(tensor)
     return tensor.view(_SAME_SIZE_INTEGER[tensor.itemsize])
 
 
 def largest_error(name: str, actual: Tensor, expected: Tensor, tolerance: Tolerance | None) -> float:
     """Return the largest absolute error, or raise ParityError naming the worst element.
 
-    No tolerance demands equal bits. NaN matches only NaN, whatever its payload.
+    No tolerance demands equal bits. NaN matches only NaN, whatever its payload. Integers do not round, so they get
+    only `atol`.
     """
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
+    if tolerance and not expected.is_floating_point():
+        tolerance = Tolerance(atol=tolerance.atol) if tolerance.atol >= 1 else None
     if torch.equal(bits(actual), bits(expected)):
         return 0.0
     shape = expected.shape

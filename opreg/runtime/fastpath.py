@@ -19,6 +19,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch.autograd import forward_ad
 
+from opreg.core.marks import marks
 from opreg.core.spec import OUT, Arguments, OpSpec
 from opreg.core.tracing import Guard
 from opreg.runtime import metadata
@@ -131,6 +132,8 @@ _SOURCE = """
 def __call__(_self, {parameters}):
     if _is_compiling():
         return _through_torch({by_name})
+    if _marks.word[0]:
+        _marks.report_seen()
     try:
         _kind, _sizes = _metadata.read({writable}, {read})
         _routes = _memory.kinds[_kind, _scope(), _forward_ad._current_level, {options}]
@@ -171,6 +174,7 @@ def generate(spec: OpSpec, router: Router, scope: Callable[[], Hashable]) -> Run
         "_is_compiling": torch.compiler.is_dynamo_compiling,
         "_through_torch": router.through_torch,
         "_metadata": metadata,
+        "_marks": marks,
         "_memory": router.memory,
         "_scope": scope,
         "_forward_ad": forward_ad,

@@ -12,6 +12,7 @@ from opreg.core import tracing
 from opreg.core.call import Call
 from opreg.core.dtypes import EVERY_DTYPE, dtype_name
 from opreg.core.errors import ConfigError, unknown
+from opreg.core.forks import delaying_forks
 from opreg.core.machine import is_device
 from opreg.core.spec import OUT, OpSpec, is_typed_by_out
 
@@ -50,6 +51,7 @@ class Implementation:
     declines: Callable[[Call], str | None] | None = None
     prepare: Callable[[Call], Any] | None = None
     symbolic: bool = False
+    marks_skips: bool = False
 
     def __post_init__(self) -> None:
         if fault := self._claims_fault() or self._signature_fault():
@@ -97,6 +99,7 @@ class Implementation:
             return "is not safe inside a CUDA graph"
         return tracing.ask(self.declines, call, self.symbolic) if self.declines else None
 
+    @delaying_forks()
     def bind(self, call: Call) -> Callable[..., Any]:
         """Build what `call` needs; return a function of the operator's full signature for calls like it."""
         function = self.function

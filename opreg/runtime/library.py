@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from opreg.core.call import Bundle, as_tuple, named_tensors
+from opreg.core.definitions import LIBRARY, define, padded
 from opreg.core.errors import InvalidInputError, NoBackendError
-from opreg.core.spec import OUT, Arguments, OpSpec, caches_of
+from opreg.core.spec import OUT, Arguments, OpSpec
 from opreg.core.validation import is_plain
 from opreg.runtime import transforms
 from opreg.runtime.backward import Backward
-from opreg.runtime.definitions import LIBRARY, define, padded
 from opreg.runtime.graph_inputs import note_written
 from opreg.runtime.schema import Inexpressible, Schema
 from opreg.runtime.staging import through_temporaries, with_copies
@@ -30,7 +30,7 @@ class LibraryOp:
     ) -> None:
         """`fetch(backend)` returns the eager operator. `others` are those that the spec may name."""
         self._spec, self.fetch, self._others = spec, fetch, others
-        self._names, self._caches = tuple(spec.signature.parameters), tuple(caches_of(spec))
+        self._names, self._caches = tuple(spec.signature.parameters), tuple(spec.caches)
         self._differentiable = tuple(spec.gradient.of) if spec.gradient else ()
         try:
             self.schema = Schema(spec)

@@ -148,7 +148,7 @@ class Registry:
         declines: Callable[[Call], str | None] | None = None,
         prepare: Callable[[Call], Any] | None = None,
         symbolic: bool = False,
-        rechecks: bool = False,
+        marks_skips: bool = False,
     ) -> Callable[[_Function], _Function]:
         """Register the decorated function. It never gets an option that its signature lacks.
 
@@ -164,7 +164,7 @@ class Registry:
             symbolic: `declines` and `prepare` get sizes that compute like ints and note each comparison. Their results
                 are reused for all sizes that compare alike, so a new token count costs nothing. `int(size)` ties the
                 results to that value; keep no size in any other form.
-            rechecks: Has no effect. The registry compares each call's metadata itself.
+            marks_skips: It sets `kit.skip_mark` when it loses a write. Otherwise opreg checks, in a few launches.
         """
         spec = state.editor.spec_to_implement(op, backend)
 
@@ -181,7 +181,8 @@ class Registry:
                 same_bits=same_bits,
                 declines=declines,
                 prepare=prepare,
-                symbolic=symbolic and not rechecks,
+                symbolic=symbolic,
+                marks_skips=marks_skips,
             )
             state.editor.add_implementation(implementation)
             return function

@@ -16,7 +16,9 @@ from opreg.core import tracing
 from opreg.core.call import Call, TensorInfo, named_tensors
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, caches_of, check_call, check_option_types, check_types, check_values, metadata_of
+from opreg.core.forks import delaying_forks
+from opreg.core.marks import marks
+from opreg.core.spec import Arguments, check_call, check_option_types, check_types, check_values, metadata_of
 from opreg.core.tracing import Question, Trace, TracedCall
 from opreg.core.validation import is_plain
 from opreg.runtime import autograd, fastpath, metadata, sharding, staging, transforms, verification
@@ -66,6 +68,7 @@ class Router:
                 raise InvalidInputError(f"{self.spec.name}: under vmap, what it writes must be mapped too") from error
             raise
 
+    @delaying_forks()
     def route(self, arguments: Arguments, routes: Routes, sizes: bytes) -> Route:
         if len(self.memory.kinds) > fastpath.MOST_KINDS:
             self.memory.forget()
@@ -100,8 +103,8 @@ class Router:
         if copied := self._to_copy(arguments, overlaps):
             arguments = without_destinations(self.spec, with_copies(arguments, copied))
             call = self.spec.describe(arguments)
-        if any(pair <= set(caches_of(self.spec)) for pair in overlaps) and not self._writes_at_once(arguments):
-            arguments = with_copies(arguments, caches_of(self.spec))
+        if any(pair <= set(self.spec.caches) for pair in overlaps) and not self._writes_at_once(arguments):
+            arguments = with_copies(arguments, self.spec.caches)
         return verification.bounded(self._build(policy, call)[0], arguments)
 
     def _watched(self, arguments: Arguments) -> Callable[[Arguments], Any]:
@@ -156,14 +159,14 @@ class Router:
 
     def _to_copy(self, arguments: Arguments, overlaps: list[set[str]]) -> set[str]:
         """The arguments that a kernel cannot be given as they are. Of an overlap, one is enough, and never a cache."""
-        spec, caches = self.spec, set(caches_of(self.spec))
+        spec, caches = self.spec, set(self.spec.caches)
         written = {*spec.writes, *spec.destinations(arguments)} - caches
         lazy = {name for name, tensor in named_tensors(arguments) if staging.is_lazy(tensor)}
         return {name.partition(".")[0] for name in lazy.union(*(pair & written or pair - caches for pair in overlaps))}
 
     def _staged(self, copied: set[str], arguments: Arguments) -> Any:
         spec = self.spec
-        in_place, inputs = set(caches_of(spec)) - copied, copied - set(spec.writes)
+        in_place, inputs = set(spec.caches) - copied, copied - set(spec.writes)
         return staging.through_temporaries(
             spec, arguments, in_place, lambda given: self.call(None, **with_copies(given, inputs))
         )
@@ -210,6 +213,8 @@ class Router:
                 run = self._unless(lambda arguments: not transforms.has_tangent(arguments), self.through_torch, run)
             if checks_values:
                 run = self._after(partial(check_values, self.spec), run)
+            elif (skips := self.spec.skips) and not implementation.marks_skips:
+                run = self._after(lambda arguments: marks.leave(self.spec.name, skips(**arguments)), run)
             return Route(run, itemgetter(*written) if written else None)
 
         is_reusable = implementation.symbolic or implementation.prepare is None

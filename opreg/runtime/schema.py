@@ -88,7 +88,7 @@ class Schema:
         bundles = {name: kind(**arguments[name]) for name, kind in self.bundles.items()}
         for bundle, token in zip(bundles.values(), values[len(self.slots) :], strict=False):
             if token is not None:
-                vars(bundle)["plans"] = vars(token).setdefault("plans", {})
+                vars(bundle)["_token"] = [token]
         dtype = arguments[OUT].get("dtype") if self.slots[-1] is _OUT_DTYPE else None
         arguments |= bundles | self._fixed
         if dtype is not None and self._allocate:

@@ -13,7 +13,7 @@ from torch import Tensor
 from opreg.core import validation
 from opreg.core.call import Call, TensorInfo, as_tuple, map_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, caches_of, is_typed_by_out
+from opreg.core.spec import INPLACE, OUT, Arguments, OpSpec, is_typed_by_out
 from opreg.runtime.overlap import are_disjoint
 
 
@@ -40,7 +40,7 @@ def through_temporaries(
 def check_destinations(spec: OpSpec, arguments: Arguments) -> None:
     """Refuse before anything is written what `through_temporaries` could not copy a result to."""
     for name in (*spec.writes, *spec.destinations(arguments)):
-        if name in caches_of(spec) or not isinstance(tensor := arguments[name], Tensor):
+        if name in spec.caches or not isinstance(tensor := arguments[name], Tensor):
             continue
         base = tensor if tensor._base is None else tensor._base
         is_leaf = base.is_leaf and base.requires_grad and torch.is_grad_enabled()

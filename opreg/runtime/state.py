@@ -5,6 +5,7 @@ import os
 import threading
 
 from opreg.config.policy import Policy, Scope, Settings
+from opreg.core.forks import delaying_forks
 from opreg.core.spec import OpSpec
 from opreg.runtime.catalog import Catalog, CatalogEditor
 from opreg.runtime.fastpath import Memory
@@ -24,12 +25,14 @@ class State:
     def catalog(self) -> Catalog:
         return self.editor.catalog
 
+    @delaying_forks()
     def configure(self, path_or_name: str | os.PathLike[str] | None) -> None:
         settings = Settings(path_or_name, self.catalog.names())
         with self._reading:
             self._settings = settings
         self.forget()
 
+    @delaying_forks()
     def policy(self) -> Policy:
         names = self.catalog.names()
         with self._reading:

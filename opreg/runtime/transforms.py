@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from opreg.core import validation
 from opreg.core.call import named_tensors
 from opreg.core.errors import InvalidInputError
-from opreg.core.spec import Arguments, OpSpec, caches_of, check_values
+from opreg.core.spec import Arguments, OpSpec, check_values
 from opreg.runtime import metadata
 from opreg.runtime.staging import through_temporaries, with_copies
 
@@ -108,7 +108,7 @@ def by_reference(spec: OpSpec, arguments: Arguments) -> Any:
             return spec.reference(**given)
 
     try:
-        return through_temporaries(spec, arguments, caches_of(spec), run)
+        return through_temporaries(spec, arguments, spec.caches, run)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

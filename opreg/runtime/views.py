@@ -15,7 +15,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import get_base
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from opreg.runtime.definitions import LIBRARY, define
+from opreg.core.definitions import LIBRARY, define
 
 Kernel = Callable[..., Any]
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import opreg
+import opreg_reference
 from opreg import InvalidInputError, PagedBatch
-from support import DEVICES
+from support import DEVICES, only, targets
 
 
 def located(batch, num_tokens, block_size):
@@ -72,7 +73,6 @@ def test_what_is_written_at_the_slots_is_what_attention_sees(device):
     [
         (([[0]], [1, 1]), "block_ids is of length 1, but must be of length 2"),
         (([[0]], [1], [1, 1]), "q_lens is of length 2"),
-        (([[0]], [2], [3]), r"q_lens\[0\] is 3, but must be at most kv_lens\[0\] = 2"),
         (([[0]], [-1]), r"kv_lens is \[-1\]"),
         (([[0]], [1.0]), "must be a list of ints"),
         (([[2**31]], [1]), r"block_ids\[0\]"),
@@ -102,6 +102,45 @@ def test_a_token_that_cannot_be_located_is_refused(arguments, complaint):
         PagedBatch.from_lists([[7, 2], [5]], [6, 4], [1, 3]).locate(*arguments)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kv_lens", "bounds", "tokens"),
+    [([9], None, 1), ([-1], None, 1), ([4], None, 0), ([2], [0, 3], 3), ([4], [0, 3], 2), ([4], [2, 3], 3)],
+)
+def test_a_gpu_reports_such_a_token_later(kv_lens, bounds, tokens):
+    PagedBatch(*(each and torch.tensor(each, device="cuda") for each in ([[0]], kv_lens, bounds))).locate(tokens, 4)
+    with pytest.raises(InvalidInputError, match=r"^PagedBatch\.locate: "):
+        opreg.check_writes()
+
+
+def test_many_queries_may_attend_to_few_keys():
+    query, (keys, values) = torch.randn(6, 2, 8), torch.randn(2, 1, 4, 1, 8)
+    out = opreg.paged_attention(query, keys, values, PagedBatch.from_lists([[0]], [3], [6]), causal=False)
+    torch.testing.assert_close(out, opreg.attention(query, keys[0, :3], values[0, :3]))
+
+
+@pytest.mark.parametrize("member", ["block_table", "kv_lens", "cu_seqlens_q"])
+def test_plans_last_until_a_tensor_changes_even_unseen_by_torch(member, device):
+    batch = PagedBatch.from_lists([[7, 2], [5]], [6, 3], [1, 3], device=device)
+    batch.plans["mine",] = 1
+    assert batch.plans == {("mine",): 1}
+    getattr(batch, member).data[-1] -= 1
+    assert batch.plans == {}
+
+
+@pytest.mark.parametrize(("backend", "device"), targets("paged_attention", interpreter=True))
+def test_a_batch_that_changed_in_place_gives_what_a_new_one_gives(backend, device):
+    query, caches = torch.randn(4, 2, 64, device=device).half(), torch.randn(2, 9, 16, 1, 64, device=device).half()
+    with torch.inference_mode(), only(backend):
+        batch = PagedBatch.from_lists([[7, 2, 1], [5, 0, 3]], [6, 3], [1, 3], device=device)
+        opreg.paged_attention(query, *caches, batch)
+        new = PagedBatch.from_lists([[4, 6, 8], [2, 3, 1]], [40, 20], [4, 0], device=device)
+        for name in ("block_table", "kv_lens", "cu_seqlens_q"):
+            getattr(batch, name).copy_(getattr(new, name))
+            expected = opreg_reference.paged_attention(query, *caches, batch)
+            torch.testing.assert_close(opreg.paged_attention(query, *caches, batch), expected, rtol=0, atol=4e-3)
+
+
 @pytest.mark.parametrize(
     ("kv_lens", "bounds", "complaint"),
     [
@@ -118,7 +157,7 @@ def test_lengths_that_contradict_each_other_are_refused(kv_lens, bounds, complai
 
 
 @pytest.mark.parametrize("tracer", ["compile", "make_fx"])
-def test_a_traced_locate_follows_new_contents_and_gives_no_slot_to_a_token_without_a_block(tracer, device):
+def test_a_traced_locate_follows_new_contents_and_refuses_a_token_without_a_block(tracer, device):
     def locate(table, lengths, bounds, rows):
         return PagedBatch(table, lengths, bounds).locate(rows.shape[0], 4)
 
@@ -131,8 +170,11 @@ def test_a_traced_locate_follows_new_contents_and_gives_no_slot_to_a_token_witho
     traced = compiled if tracer == "compile" else make_fx(locate)(*first)
     traced(*first)
     with torch.compiler.set_stance("fail_on_recompile"):
-        found = traced(*tensors(5, [[1, 0], [3], [6]], [9, 5, 0], [2, 2, 0]))
-    assert [each.tolist() for each in found] == [[7, 8, 3, 4, 0], [3, -1, 15, -1, -1]]
+        found = traced(*tensors(5, [[1, 0], [3], [6]], [8, 4, 0], [2, 2, 0]))
+        with pytest.raises(InvalidInputError, match=r"^PagedBatch\.locate: "):
+            traced(*tensors(5, [[1, 0], [3], [6]], [9, 5, 0], [2, 2, 0]))
+            opreg.check_writes()
+    assert [each.tolist() for each in found] == [[6, 7, 2, 3, 0], [2, 3, 14, 15, -1]]
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
 """A plugin's operator whose spec says little gives its eager result under a dispatch mode and with overlaps."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from opreg import Case, OpSpec, PagedBatch, registry
+from opreg import Case, ConfigError, OpSpec, PagedBatch, ParityError, Tolerance, registry
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 
@@ -49,3 +51,51 @@ def test_a_bundle_that_only_the_signature_names():
     batch = PagedBatch(torch.tensor([[0]]), torch.tensor([5]))
     with FlopCounterMode(display=False):
         assert declared(times_length)(torch.ones(1), batch) == 5
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "wanted"),
+    [
+        ("writes", lambda call: ["x"], "a list of names"),
+        ("writes", "x", "a list of names"),
+        ("results", "out", "a list of names"),
+        ("required", [0], "a list of names"),
+        ("features", ["strided"], "a dict"),
+        ("tolerance", Tolerance(1e-3), "a function"),
+        ("gradient", lambda: None, "a Gradient"),
+    ],
+)
+def test_a_field_of_the_wrong_type_is_named(field, value, wanted):
+    def same(x: Tensor) -> Tensor:
+        return x.clone()
+
+    with pytest.raises(ConfigError, match=f"^same: {field} is .*, but must be {wanted}$"):
+        declared(same, **{field: value})
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [(3000, 3001), (2**60, 2**60 + 1), (True, False), (1 + 1j, 1 + 2j)],
+    ids=["integer", "beyond float64", "bool", "complex"],
+)
+def test_a_result_that_does_not_round_like_the_input_is_held_to_its_own_value(right, wrong):
+    def constant(x: Tensor) -> Tensor:
+        return torch.tensor([right])
+
+    x, operator = torch.ones(2, dtype=torch.bfloat16), declared(constant)
+    registry.implement("constant", backend="off")(lambda x: torch.tensor([wrong]))
+    assert operator.check(x, backend="mine") == 0
+    with pytest.raises(ParityError):
+        operator.check(x, backend="off")
+
+
+def test_an_integer_result_may_be_off_by_the_specs_atol():
+    def quantise(x: Tensor) -> Tensor:
+        return (x * 100).to(torch.int8)
+
+    operator = declared(quantise, tolerance=lambda call, output: Tolerance(rtol=0.5, atol=1))
+    for name, error in (("near", 1), ("far", 2)):
+        registry.implement("quantise", backend=name)(partial(lambda error, x: quantise(x) + error, error))
+    assert operator.check(torch.ones(2), backend="near") == 1
+    with pytest.raises(ParityError):
+        operator.check(torch.ones(2), backend="far")

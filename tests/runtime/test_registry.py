@@ -117,8 +117,8 @@ def test_an_error_from_a_running_kernel_is_not_retried_elsewhere():
             served()
 
 
-def test_bad_input_is_named_even_if_a_kernel_that_rechecks_trips_over_it():
-    @registry.implement("merge_attention", backend="mine", rechecks=True)
+def test_bad_input_is_named_even_if_a_kernel_would_trip_over_it():
+    @registry.implement("merge_attention", backend="mine")
     def merge(out_a, lse_a, out_b, lse_b):
         return out_a + out_b.cpu(), lse_a
 

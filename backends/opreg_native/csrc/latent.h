@@ -30,7 +30,7 @@ Preamble<T> latent_preamble(const Arguments& arguments) {
   p.parts[kValue] = part(arguments.latent, 0);
   p.parts[kValue].norm = Weights<Element>::of(arguments.norm);
   p.eps = arguments.eps;
-  p.set_slots(arguments.slot_mapping);
+  p.set_slots(arguments.slot_mapping, arguments.mark);
   if constexpr (T::kRotaryDim > 0) p.set_rotation(arguments.positions, arguments.query_pe, arguments.cos_sin_cache);
   return p;
 }

@@ -2,6 +2,8 @@
 // rope.py and kv_cache.py name the arguments.
 #pragma once
 
+#include <cfloat>
+
 #include "kernel.h"
 #include "views.h"
 
@@ -68,6 +70,7 @@ struct Preamble {
   int64_t table_rows, table_row_stride, table_element_stride;
   int64_t block_size, capacity;
   float eps;
+  uint8_t* mark;  // set when a write is lost; the host reads it
 
   // Of all tokens and parts.
   int64_t count_heads() const {
@@ -91,7 +94,7 @@ struct Preamble {
       value.cache = Heads<Stored>::of_cache(arguments.value_cache, arguments.heads_first);
       key.scale = Scale::of(arguments.k_scale);
       value.scale = Scale::of(arguments.v_scale);
-      p.set_slots(arguments.slot_mapping);
+      p.set_slots(arguments.slot_mapping, arguments.mark);
     }
     if constexpr (T::kRotaryDim > 0) p.set_rotation(arguments.positions, arguments.query, arguments.cos_sin_cache);
     if constexpr (!T::kCached) {
@@ -113,7 +116,8 @@ struct Preamble {
   static int count_token_dims(Tensor positions) { return positions.rank() - (T::kAxes > 1); }
 
   // After the key's cache. Without a rotation, the tokens are those that have a slot.
-  void set_slots(Tensor slot_mapping) {
+  void set_slots(Tensor slot_mapping, int64_t mark_address) {
+    mark = reinterpret_cast<uint8_t*>(mark_address);
     slots = Indices::of(slot_mapping);
     block_size = parts[kKey].cache.inners;
     capacity = parts[kKey].cache.outers * block_size;
@@ -138,7 +142,13 @@ struct Preamble {
   // The token's slot, or -1 if it is not to be stored.
   OPREG_INLINE int64_t slot_of(int64_t token) const {
     const int64_t slot = token < slots.inners ? slots[token] : -1;
+    if (slot >= capacity) *mark = 1;
     return slot >= 0 && slot < capacity ? slot : -1;
+  }
+
+  // A scale in a tensor is known only here. What is divided by a bad one cannot be read back.
+  OPREG_INLINE void check_scale(float scale) const {
+    if (!(scale >= FLT_MIN && scale <= FLT_MAX)) *mark = 1;
   }
 };
 

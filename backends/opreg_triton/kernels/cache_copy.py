@@ -8,6 +8,8 @@ from opreg_triton.kernels.loads import widened
 from opreg_triton.kernels.rows import COUNTS, index_rows, inside, split_tile, tile_at
 from opreg_triton.views import Vector
 
+PAIRS_AT_ONCE = tl.constexpr(128)
+
 
 @triton.jit(do_not_specialize=[*COUNTS, "blocks"], do_not_specialize_on_alignment=["slots"])
 def read_cache(
@@ -57,7 +59,10 @@ def _read(
     tl.store(out + (row.middle * heads + row.inner)[:, None] * SIZE + channels[None, :], values, exists)
 
 
-@triton.jit(do_not_specialize=[*COUNTS, "source_blocks", "target_blocks"], do_not_specialize_on_alignment=["pairs"])
+@triton.jit(
+    do_not_specialize=[*COUNTS, "source_blocks", "target_blocks", "pair_count", "is_one_cache"],
+    do_not_specialize_on_alignment=["pairs", "mark"],
+)
 def copy_blocks(
     source: tl.tuple,
     source_stride: tl.tensor,
@@ -66,11 +71,14 @@ def copy_blocks(
     pairs: tl.tensor,
     pair_stride: tl.tensor,
     column_stride: tl.tensor,
+    mark: tl.tensor,
     count: tl.tensor,
     middles: tl.tensor,
     inners: tl.tensor,
     source_blocks: tl.tensor,
     target_blocks: tl.tensor,
+    pair_count: tl.tensor,
+    is_one_cache: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
     """`source` and `target` are the rows of block 0, and their strides lead to the other blocks."""
@@ -85,3 +93,12 @@ def copy_blocks(
     exists = only_if(is_valid, inside(row, channels, TRAITS.size))
     values = tl.load(tile_at(source, row, channels) + read * source_stride, exists)
     tl.store(tile_at(target, row, channels) + written * target_stride, values, exists)
+    tl.store(mark, 1, ~is_valid)
+
+    # A pair's tiles share out the others, to find one that writes its target from another source, or its source.
+    for first in range(tile % tiles_per_block * PAIRS_AT_ONCE, pair_count, tiles_per_block * PAIRS_AT_ONCE):
+        other = first + tl.arange(0, PAIRS_AT_ONCE)
+        at, is_pair = pairs + other.to(tl.int64) * pair_stride, other < pair_count
+        its_source, its_target = tl.load(at, is_pair), tl.load(at + column_stride, is_pair)
+        meets = (its_target == written) | ((its_target == read) & (is_one_cache != 0))
+        tl.store(mark + tl.zeros_like(other), 1, is_pair & meets & (its_source != read))

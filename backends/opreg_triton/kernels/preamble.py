@@ -13,6 +13,8 @@ from opreg_triton.kernels.common import Place, await_inputs, channels_at, elemen
 from opreg_triton.kernels.float8 import quantised
 from opreg_triton.views import Vector
 
+FLOAT32_TINY = tl.constexpr(2.0**-126)
+
 
 class Angles(NamedTuple):
     """Pointers to a token's cosine and sine for each pair, and whether the table has them."""
@@ -28,6 +30,7 @@ class Route(NamedTuple):
     source: Place
     destination: Place
     is_kept: tl.tensor  # false for a slot that is not written
+    mark: Any  # the byte that tells the host of a lost write
 
 
 class Rows(NamedTuple):
@@ -39,7 +42,7 @@ class Rows(NamedTuple):
 
 @triton.jit(
     do_not_specialize=["axis_stride", "outer_stride", "inners", "table_rows", "mapped", "cache_blocks"],
-    do_not_specialize_on_alignment=["positions", "slots"],
+    do_not_specialize_on_alignment=["positions", "slots", "mark"],
 )
 def preamble(
     query: tl.tuple,
@@ -53,6 +56,7 @@ def preamble(
     table: tl.tuple,
     slots: tl.tensor,
     slot_stride: tl.tensor,
+    mark: tl.tensor,
     axis_stride: tl.tensor,
     outer_stride: tl.tensor,
     inners: tl.tensor,
@@ -71,13 +75,14 @@ def preamble(
     source = Place(token // inners, token % inners) if slots is None else Place(0, token)
     await_inputs(TRAITS.sm)
 
-    unmoved = Route(source, source, token >= 0)
+    unmoved = Route(source, source, token >= 0, ())
     route = unmoved
     if slots is not None:
         slot = element(Vector(slots, slot_stride), token, token < mapped)
         block = slot // TRAITS.block_size
         is_kept = (token < mapped) & (slot >= 0) & (block < cache_blocks)
-        route = Route(source, Place(block, slot % TRAITS.block_size), is_kept)
+        route = Route(source, Place(block, slot % TRAITS.block_size), is_kept, mark)
+        tl.store(mark, 1, (token < mapped) & (block >= cache_blocks))
     angles = None
     if TRAITS.pairs > 0:
         position = positions + source.inner.to(tl.int64) * inner_stride + tl.cast(source.outer, tl.int64) * outer_stride
@@ -168,6 +173,9 @@ def _move(
     pointers = head_at(part.destination, route.destination.outer, route.destination.inner, head)
     rows = Rows(pointers, only_if(route.is_kept, exists))
     scale = scale_of(part.scale, head, exists)
+    if len(part.scale) > 1:  # a tensor, which nobody has checked
+        is_sound = (scale >= FLOAT32_TINY) & (scale < float("inf"))
+        tl.store(route.mark + tl.zeros_like(head), 1, rows.exist & ~is_sound)
     if PAIRS > 0:
         rotated_x = x * cos - y * sin
         rotated_y = y * cos + x * sin

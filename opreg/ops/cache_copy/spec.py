@@ -78,6 +78,17 @@ def _check_pairs(source: Tensor, target: Tensor, pairs: Tensor, dim: int) -> Non
             raise InvalidInputError(f"block {read} is both read and written; within one cache, that takes two calls")
 
 
+def _lost_copies(source: Tensor, target: Tensor, pairs: Tensor, dim: int) -> Tensor:
+    """What `_check_pairs` refuses, found without waiting for the device."""
+    read, written = pairs.long().unbind(1)
+    kept_read, kept_written = read.clamp(0, source.shape[dim] - 1), written.clamp(0, target.shape[dim] - 1)
+    origins = torch.arange(target.shape[dim], device=pairs.device).scatter(0, kept_written, read)
+    is_lost = (kept_read != read) | (kept_written != written) | (origins[kept_written] != read)
+    if source is target or (target.is_cuda and _is_one_cache(source, target)):  # XLA's tensors have no address
+        is_lost |= origins[kept_read.clamp(max=target.shape[dim] - 1)] != read
+    return is_lost
+
+
 def _touched_blocks(arguments: Arguments) -> Arguments:
     """The same copy between caches that hold only block 0 and the blocks that it touches."""
     dim, compact, columns = arguments["dim"], {}, []
@@ -99,6 +110,7 @@ COPY_BLOCKS = OpSpec(
     anywhere=("source", "pairs"),
     validate=_validate_copy,
     check_indices=_check_pairs,
+    skips=_lost_copies,
     results=(),
     writes=("target",),
     caches=("target",),

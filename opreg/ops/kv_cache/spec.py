@@ -78,6 +78,17 @@ def check_scale(name: str, scale: float | Tensor | None) -> None:
         need(FLOAT32.tiny <= value <= FLOAT32.max, name, f"a tensor that holds {value}", "positive and finite")
 
 
+def lost_writes(slot_mapping: Tensor, slots: int, *scales: float | Tensor | None) -> Tensor:
+    """What `check_slots` and `check_scale` refuse, found without waiting for the device."""
+    lost = [slot_mapping > min(slots - 1, torch.iinfo(slot_mapping.dtype).max)]
+    lost += [(x.clamp(FLOAT32.tiny, FLOAT32.max) != x).flatten() for x in scales if isinstance(x, Tensor)]
+    return torch.cat(lost) if len(lost) > 1 else lost[0]
+
+
+def _lost_writes(slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any) -> Tensor:
+    return lost_writes(slot_mapping, math.prod(CacheShape.of(key_cache, layout)[:2]), k_scale, v_scale)
+
+
 def with_touched_blocks(arguments: Arguments, caches: Sequence[str], blocks: int, block_size: int) -> Arguments:
     """The same write into caches that hold only block 0 and the blocks that it touches."""
     slots = arguments["slot_mapping"]
@@ -143,6 +154,7 @@ KV_CACHE_WRITE = OpSpec(
     cases=write.KV_CACHE_WRITE,
     validate=_validate_write,
     check_indices=check_slots_and_scales,
+    skips=_lost_writes,
     results=(),
     writes=("key_cache", "value_cache"),
     caches=("key_cache", "value_cache"),
@@ -209,6 +221,7 @@ ROPE_KV_WRITE = OpSpec(
     cases=rope_write.ROPE_KV_WRITE,
     validate=_validate_fused,
     check_indices=_check_fused_indices,
+    skips=_lost_writes,
     results=(),
     writes=("query", "key_cache", "value_cache"),
     caches=("key_cache", "value_cache"),

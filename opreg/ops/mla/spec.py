@@ -36,6 +36,10 @@ def _check_write(slot_mapping: Tensor, cache: Tensor, scale: float | Tensor | No
     kv_cache.check_slots(slot_mapping, math.prod(cache.shape[:2]))
 
 
+def _lost_writes(slot_mapping: Tensor, cache: Tensor, scale: float | Tensor | None, **_: Any) -> Tensor:
+    return kv_cache.lost_writes(slot_mapping, math.prod(cache.shape[:2]), scale)
+
+
 def _touched_blocks(arguments: Arguments) -> Arguments:
     return kv_cache.with_touched_blocks(arguments, ["cache"], *arguments["cache"].shape[:2])
 
@@ -47,6 +51,7 @@ MLA_CACHE_WRITE = OpSpec(
     cases=cases.MLA_CACHE_WRITE,
     validate=_validate_write,
     check_indices=_check_write,
+    skips=_lost_writes,
     results=(),
     writes=("cache",),
     caches=("cache",),

@@ -142,8 +142,9 @@ struct Norm {
 
 // x / scale to the last bit, for less than half of a division's instructions: a product with the reciprocal,
 // corrected by its exact remainder. That needs a scale far from the ends of float32's range.
-template <class Element, int kWidth>
-__device__ void divide(const Vector<Element, kWidth>& elements, float scale, float (&quotients)[kWidth]) {
+template <class T, class Element, int kWidth>
+__device__ void divide(const Preamble<T>& p, const Vector<Element, kWidth>& elements, float scale,
+                       float (&quotients)[kWidth]) {
   constexpr float kBeyondFloat8 = 1 << 20;  // keeps the remainder of an infinity from being NaN
   const float reciprocal = __frcp_rn(scale);
   if (scale > 0x1p-40f && scale < 0x1p40f) {
@@ -153,16 +154,17 @@ __device__ void divide(const Vector<Element, kWidth>& elements, float scale, flo
       quotients[i] = __fmaf_rn(__fmaf_rn(rough, scale, -elements[i]), -reciprocal, rough);
     }
   } else {
+    p.check_scale(scale);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) quotients[i] = __fdiv_rn(elements[i], scale);
   }
 }
 
-template <class Element, int kWidth, class Stored>
-__device__ void store_in_cache(const Vector<Element, kWidth>& elements, Stored* to, float scale) {
+template <class T, class Element, int kWidth, class Stored>
+__device__ void store_in_cache(const Preamble<T>& p, const Vector<Element, kWidth>& elements, Stored* to, float scale) {
   if constexpr (sizeof(Stored) == 1) {
     float quotients[kWidth];
-    divide(elements, scale, quotients);
+    divide(p, elements, scale, quotients);
     Vector<Stored, kWidth>::rounded(quotients).store(to);
   } else {
     elements.store(reinterpret_cast<Element*>(to));

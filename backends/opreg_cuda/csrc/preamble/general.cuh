@@ -18,6 +18,7 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
   const bool is_cached = T::kCached && role != kQuery;
   const int64_t slot = is_cached ? p.slot_of(token) : 0;
   if (slot < 0) return;
+  if (is_cached && T::kQuantised) p.check_scale(part.scale[head]);
   const int size = role == kValue ? T::kValueSize : T::kHeadSize;
   const int pairs = role == kValue ? 0 : T::kPairs;
   const int lane = threadIdx.x % 32;

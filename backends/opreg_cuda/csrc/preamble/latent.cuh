@@ -79,12 +79,15 @@ __device__ void store_latent(const Preamble<T>& p, const Divisor& block_size, ui
       data[v] = Vector<Element, kWidth>::rounded(normed);
     }
   }
-  if (!slot.is_below(p.capacity)) return;
+  if (!slot.is_below(p.capacity)) {
+    if (!slot.is_negative(p.slots)) *p.mark = 1;
+    return;
+  }
   if (!(slot == guessed_slot)) to = place_of(slot);
-  if (has_key) store_in_cache(key, to + T::kValueSize + first_of(0), scale);
+  if (has_key) store_in_cache(p, key, to + T::kValueSize + first_of(0), scale);
 #pragma unroll
   for (int v = 0; v < kOwned; ++v) {
-    if (first_of(v) < T::kValueSize) store_in_cache(data[v], to + first_of(v), scale);
+    if (first_of(v) < T::kValueSize) store_in_cache(p, data[v], to + first_of(v), scale);
   }
 }
 

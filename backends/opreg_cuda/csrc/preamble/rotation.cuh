@@ -18,7 +18,7 @@ __device__ inline float inverse_rms(float sum_of_squares, int size, float eps) {
 
 // A position or a slot, as two words. Widening an int32 would stall the thread until it arrives.
 struct Index {
-  uint32_t low = ~0u, high = 0;
+  uint32_t low = ~0u, high = ~0u;
 
   __device__ static const uint32_t* address(const Indices& indices, int64_t offset) {
     return static_cast<const uint32_t*>(indices.data) + (offset << indices.is_wide);
@@ -32,6 +32,7 @@ struct Index {
   }
 
   __device__ bool is_below(int64_t limit) const { return high == 0 && low <= INT32_MAX && low < limit; }
+  __device__ bool is_negative(const Indices& indices) const { return (indices.is_wide ? high : low) >> 31; }
   __device__ bool operator==(const Index& other) const { return low == other.low & high == other.high; }
 };
 

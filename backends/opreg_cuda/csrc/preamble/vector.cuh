@@ -99,7 +99,10 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
     angles.load(Source(p, rows, thread, rotates));
     place = place_of(slot);
   }
-  if (is_cached && !slot.is_below(p.capacity)) return;
+  if (is_cached && !slot.is_below(p.capacity)) {
+    if (thread == 0 && !slot.is_negative(p.slots)) *p.mark = 1;
+    return;
+  }
 
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
@@ -120,7 +123,7 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
 #pragma unroll
     for (int v = 0; v < kVectors<T>; ++v) {
       if (is_cached) {
-        store_in_cache(data[h][v], place + h * part.cache.head_stride + v * half, scales[h]);
+        store_in_cache(p, data[h][v], place + h * part.cache.head_stride + v * half, scales[h]);
       } else if (T::kInplace) {
         data[h][v].store(from + h * part.from.head_stride + v * half);
       } else {
