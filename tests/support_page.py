@@ -41,7 +41,7 @@ def with_option(name, *shape, dtype):
 
 
 def latent(inputs):
-    arguments = step(inputs, heads=(128, 1), sizes=(576, 1))
+    arguments = step(inputs, heads=(128, 1), sizes=(576, 1), scale=0.05)
     return arguments | {"value_cache": arguments["key_cache"][..., :512]}
 
 

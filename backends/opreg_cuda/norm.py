@@ -3,7 +3,7 @@
 from opreg import Call
 from opreg_cuda import nvcc
 from opreg_cuda.claims import MOST_THREADS, implement
-from opreg_native.rows import NormKernel, add_rms_norm, rms_norm
+from opreg_native.rows import NORM_FEATURES, NormKernel, add_rms_norm, norm_dtypes, rms_norm
 
 WIDEST = 2**24
 
@@ -16,9 +16,9 @@ def declines(call: Call) -> str | None:
 
 
 def load(call: Call) -> NormKernel:
-    defines = {"dtype": call.dtype, "weight_dtype": call.weight.dtype, "size": int(call.x.shape[-1])}
+    defines = norm_dtypes(call) | {"size": int(call.x.shape[-1])}
     return nvcc.load(NormKernel, "norm/norm.cu", nvcc.architecture(call.device), defines)
 
 
 for function in (rms_norm, add_rms_norm):
-    implement(function.__name__, features=["strided"], same_bits=True, declines=declines, prepare=load)(function)
+    implement(function.__name__, features=NORM_FEATURES, same_bits=True, declines=declines, prepare=load)(function)

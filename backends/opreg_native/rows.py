@@ -6,6 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from opreg import Call
+
+NORM_FEATURES = ["strided", "float32_residual", "weight_dtype"]
+
 _new = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
@@ -26,6 +30,12 @@ class NormKernel(Protocol):
 
 class GateKernel(Protocol):
     def __call__(self, x: Tensor, out: Tensor, threads: int = 1, /) -> None: ...
+
+
+def norm_dtypes(call: Call) -> dict[str, torch.dtype]:
+    """Those for which a norm's kernel is built. Without a residual, the "sum" is x."""
+    summed = call.arguments.get("residual") or call.x
+    return {"dtype": call.dtype, "sum_dtype": summed.dtype, "weight_dtype": call.weight.dtype}
 
 
 def rms_norm(
@@ -53,7 +63,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    normed, summed = (x, residual) if inplace else (_new(x), _new(x))
+    normed, summed = (x, residual) if inplace else (_new(x), _new(residual))
     kernel(x, residual, weight, normed, summed, eps, weight_offset)
     return normed, summed
 

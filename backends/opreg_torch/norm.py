@@ -5,6 +5,8 @@ from torch import Tensor
 
 from opreg_torch.claims import implement
 
+FEATURES = ["strided", "many_strides", "float32_residual", "weight_dtype"]
+
 
 def _inverse_rms(rows: Tensor, eps: float) -> Tensor:
     return torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps)
@@ -15,22 +17,22 @@ def _float_rows(x: Tensor) -> Tensor:
     return x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-@implement("rms_norm", features=["strided", "many_strides"])
+@implement("rms_norm", features=FEATURES)
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
     rows = _float_rows(x)
     return rows.mul_(_inverse_rms(rows, eps)).mul_(weight.float() + weight_offset).to(x.dtype)
 
 
-@implement("add_rms_norm", features=["strided", "many_strides"])
+@implement("add_rms_norm", features=FEATURES)
 def add_rms_norm(
     x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
 ) -> tuple[Tensor, Tensor]:
     summed = residual.add_(x) if inplace else (x + residual).contiguous()
     normed = rms_norm(summed, weight, eps, weight_offset=weight_offset)
-    return x.copy_(normed) if inplace else normed, summed
+    return x.copy_(normed) if inplace else normed.to(x.dtype), summed
 
 
-@implement("rms_norm_backward", features=["strided", "many_strides"])
+@implement("rms_norm_backward", features=FEATURES)
 def rms_norm_backward(
     x: Tensor,
     weight: Tensor,
@@ -41,7 +43,8 @@ def rms_norm_backward(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    unit, gradient = _float_rows(x if residual is None else x + residual), _float_rows(grad_output)
+    summed = x if residual is None else x + residual
+    unit, gradient = _float_rows(summed), _float_rows(grad_output)
     factor = _inverse_rms(unit, eps)
     unit *= factor
     grad_weight = (gradient * unit).view(-1, x.shape[-1]).sum(dim=0)
@@ -50,4 +53,4 @@ def rms_norm_backward(
     gradient *= factor
     if grad_summed is not None:
         gradient += grad_summed
-    return gradient.to(x.dtype), grad_weight.to(weight.dtype)
+    return gradient.to(summed.dtype), grad_weight.to(weight.dtype)

@@ -66,6 +66,7 @@ class Plan:
 
         scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
+        self._has_tree_window = bool(call.arguments.get("tree_mask")) and call.window is not None
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
         self._adapts = not call.batch_invariant
@@ -155,6 +156,7 @@ class Plan:
             is_negated,
             has_float64_scores=is_extreme,
             is_latent=self._shape.is_latent,
+            has_tree_window=self._has_tree_window,
         )
         options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:  # an option that AMD lacks

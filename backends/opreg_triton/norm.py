@@ -13,7 +13,7 @@ from opreg_triton.views import rows_of, vector
 WIDEST = 16384  # elements of a row that a program keeps in registers. The forward pass reads a longer row twice.
 BACKWARD_PROGRAMS_PER_SM = 2  # each leaves a row of partial sums for the weights' gradient
 
-implement = partial(claims.implement, features=["strided"])
+implement = partial(claims.implement, features=["strided", "float32_residual", "weight_dtype"])
 _new = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
@@ -50,7 +50,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    normed, summed = (x, residual) if inplace else (_new(x), _new(x))
+    normed, summed = (x, residual) if inplace else (_new(x), _new(residual))
     rows = x.shape[:-1]
     tensors = (rows_of(x), rows_of(residual), vector(weight), rows_of(normed), rows_of(summed))
     kernel.launch(kernel.count_tiles(rows), rows, (*tensors, float(eps), float(weight_offset)))
@@ -75,7 +75,7 @@ def rms_norm_backward(
 ) -> tuple[Tensor, Tensor]:
     *rows, size = x.shape
     programs = min(kernel.count_tiles(rows), BACKWARD_PROGRAMS_PER_SM * kernel.target.processors)
-    grad_x = _new(x)
+    grad_x = _new(x if residual is None else residual)
     partial_sums = x.new_empty((programs, size), dtype=torch.float32)
     added, grad_added = (None if each is None else rows_of(each) for each in (residual, grad_summed))
     inputs = (rows_of(x), added, vector(weight), rows_of(grad_output), grad_added)

@@ -49,6 +49,7 @@ class AttentionTraits(NamedTuple):
     is_negated: bool  # whether the scale is negative
     has_float64_scores: bool
     is_latent: bool  # a key's first `channels` hold its value, as in MLA, so they are loaded once for both products
+    has_tree_window: bool  # a tree and a window, which then counts a draft's depth
 
 
 class BackwardTraits(NamedTuple):

@@ -48,7 +48,7 @@ def attention(
         soft_cap: A score becomes `soft_cap * tanh(score / soft_cap)`. None and 0 mean no cap.
         causal: Query `i` stands at position `p = Tk - Tq + i`, and sees no key after it.
         window: It sees no key before `p - window + 1` either. This needs `causal`.
-        scale: Multiplies `query . key`. The default is `D ** -0.5`.
+        scale: Multiplies `query . key`. The default is `D ** -0.5`, but absorbed MLA has none.
         sinks: `[Hq]`, in float32 or the query's dtype: one more logit for each head, with no value.
         cu_seqlens_q: Integers `[B + 1]`, where each packed sequence's queries begin and end.
         cu_seqlens_k: The same for the keys.
@@ -207,7 +207,7 @@ def paged_attention(
         soft_cap: A score becomes `soft_cap * tanh(score / soft_cap)`. None and 0 mean no cap.
         causal: A sequence's last query stands at its last key, and no query sees a key after its own.
         window: A query sees only the last `window` keys up to its own. This needs `causal`.
-        scale: Multiplies `query . key`. The default is `D ** -0.5`.
+        scale: Multiplies `query . key`. The default is `D ** -0.5`, but absorbed MLA has none.
         sinks: `[Hq]`, in float32 or the output's dtype: one more logit for each head, with no value.
         k_scale: The scale with which a float8 cache's keys were written.
         v_scale: That of its values.
@@ -216,6 +216,7 @@ def paged_attention(
         key_range: Integers `[T, 2]`. A query sees only the keys `start <= j < end` of its sequence.
         tree_mask: Bool `[T, M]`, for a tree of draft tokens. Query `t` sees the `i`-th new token of its sequence
             only if `tree_mask[t, i]`. Earlier keys are unaffected. `M` is at least the most queries of a sequence.
+            `window` and `alibi_slopes` count a draft's depth, as if its chain were alone; `key_range` counts keys.
         alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score after the cap, for a query at position `p`.
         batch_invariant: A sequence's result has the same bits whatever else is in the batch, wherever its blocks
             lie, and whatever the hints say. It may be slower.

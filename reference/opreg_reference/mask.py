@@ -21,13 +21,23 @@ class Mask:
     tree_mask: Tensor | None = None
 
     def chunks(self) -> list[slice]:
-        step = max(1, SCORES_AT_ONCE // max(1, self.keys))
+        step = max(1, SCORES_AT_ONCE // max(1, self.keys, self.queries))
         return [slice(start, start + step) for start in range(0, self.queries, step)]
 
     def distances(self, rows: slice) -> Tensor:
-        """[rows, keys]: how far each key lies behind the query's position. The last query stands at the last key."""
-        positions = torch.arange(self.keys - self.queries, self.keys, device=self.device)
-        return positions[rows, None] - torch.arange(self.keys, device=self.device)
+        """[rows, keys]: how far each key lies behind the query's position. The last query stands at the last key.
+
+        In a tree, positions count along the query's own chain: the tokens that its row hides take up none.
+        """
+        lead = self.keys - self.queries
+        token, key = torch.arange(self.queries, device=self.device), torch.arange(self.keys, device=self.device)
+        own = token[rows, None]
+        if self.tree_mask is None:
+            return lead + own - key
+        is_skipped = ~self.tree_mask[rows, : self.queries] & (token != own)
+        depths = token - (is_skipped.cumsum(dim=1) - is_skipped.long())
+        positions = torch.where(key < lead, key, lead + depths[:, (key - lead).clamp(min=0)])
+        return lead + depths.gather(1, own) - positions
 
     def visible(self, rows: slice) -> Tensor:
         """[rows, keys]"""

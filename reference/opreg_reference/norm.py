@@ -11,7 +11,7 @@ def rms_norm(
 
     Args:
         x: `[..., D]`, such as hidden states `[T, D]` or heads `[T, H, D]`.
-        weight: `[D]`, in float32 or the dtype of `x`.
+        weight: `[D]`, in float32, float16 or bfloat16.
         eps: Added to the mean square.
         weight_offset: Added to each weight, in float32. It is 1 for Gemma.
         out: Write the result here. It may be `x` itself.
@@ -37,15 +37,15 @@ def add_rms_norm(
 
     Args:
         x: `[..., D]`.
-        residual: Of the shape and the dtype of `x`.
+        residual: Of the shape of `x`, in its dtype or in float32.
         weight: As for `rms_norm`.
         eps: As for `rms_norm`.
         weight_offset: As for `rms_norm`.
         inplace: Write `normed` into `x`, and `summed` into `residual`.
 
     Returns:
-        `(normed, summed)`. `summed` is `x + residual`, and `normed` is `rms_norm(summed)` to the bit. They have
-        gradients for `x`, `residual` and `weight`.
+        `(normed, summed)`. `summed` is `x + residual`, in the dtype of `residual`. `normed` is `rms_norm(summed)` to
+        the bit, rounded to the dtype of `x`. They have gradients for `x`, `residual` and `weight`.
 
     Examples:
         >>> import torch, opreg
@@ -54,7 +54,7 @@ def add_rms_norm(
         [[[1.0, -1.0]], [[2.0, -2.0]]]
     """
     summed = (x + residual).contiguous()
-    normed = rms_norm(summed, weight, eps, weight_offset=weight_offset)
+    normed = rms_norm(summed, weight, eps, weight_offset=weight_offset).to(x.dtype)
     return (x.copy_(normed), residual.copy_(summed)) if inplace else (normed, summed)
 
 
@@ -74,13 +74,14 @@ def rms_norm_backward(
         x: As in the forward call.
         weight: As in the forward call.
         grad_output: The gradient of the normed result, like `x`.
-        grad_summed: The gradient of `summed`, like `x`; or None.
+        grad_summed: The gradient of `summed`, in its shape and dtype; or None.
         residual: As in `add_rms_norm`; or None.
         eps: As in the forward call.
         weight_offset: As in the forward call.
 
     Returns:
-        The gradients of `x` and of `weight`, in their dtypes. That of `residual` is that of `x`.
+        The gradients of `x` and of `weight`, in their dtypes. With `residual`, the first is that of both it and `x`,
+        and has the dtype of `residual`.
 
     Examples:
         >>> import torch, opreg

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opreg
+import opreg_reference
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
 from opreg.ops.attention.cases import dense, paged
 from support import case_arguments, implementations, only, targets
@@ -34,6 +35,45 @@ def test_random_ragged_batches_with_random_masks(backend, device):
         }
         chosen = {name: masks[name] for name in draw.choice([["key_range"], ["tree_mask"], list(masks)])}
         assert registry.get("paged_attention", backend=backend).check(**arguments | chosen) < 0.01
+
+
+@pytest.mark.parametrize(("window", "has_alibi"), [(1, False), (3, False), (30, False), (None, True), (4, True)])
+@pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), *taking("tree_mask")])
+def test_a_draft_in_a_tree_gets_what_its_chain_alone_gets(backend, device, window, has_alibi):
+    draw, inputs, earlier, drafts = random.Random(0), Inputs(device, torch.float16), 120, 40
+    chains = [[0]]
+    for token in range(1, drafts):
+        chains.append([*draw.choice(chains[-6:]), token])
+    tree = torch.tensor([[token in chain for token in range(drafts)] for chain in chains], device=device)
+    query, (keys, values) = inputs.normal(drafts, 4, 128), inputs.normal(2, earlier + drafts, 2, 128)
+    options = {"causal": True, "window": window, "alibi_slopes": dense.slopes(inputs, 4) if has_alibi else None}
+    batch = PagedBatch.from_lists([range(10)], [earlier + drafts], [drafts], device=device)
+    caches = keys.view(10, 16, 2, 128), values.view(10, 16, 2, 128)
+    operator = registry.get("paged_attention", backend=backend)
+    if backend == "cuda" and has_alibi:
+        pytest.skip("has no ALiBi")
+
+    found = operator(query, *caches, batch, tree_mask=tree, **options)
+    for token, chain in enumerate(chains):
+        own = [*range(earlier), *(earlier + each for each in chain)]
+        alone = opreg_reference.attention(query[token], keys[own], values[own], **options)
+        torch.testing.assert_close(found[token], alone, rtol=0, atol=4e-3)
+
+
+@pytest.mark.parametrize("options", [{"window": 5}, {"causal": False}], ids=str)
+def test_a_tree_mask_that_hides_nothing_changes_nothing(options):
+    inputs = Inputs("cpu", torch.float32)
+    arguments = paged.call(inputs, (30, 4), (9, 7), alibi_slopes=dense.slopes(inputs, 4), **options)
+    masked = opreg_reference.paged_attention(**arguments, tree_mask=torch.ones(16, 9, dtype=torch.bool))
+    assert torch.equal(masked, opreg_reference.paged_attention(**arguments))
+
+
+def test_a_key_range_in_a_tree_counts_keys_and_not_depth():
+    values = torch.tensor([1.0, 2, 4, 8]).view(1, 4, 1, 1)  # one earlier key, a root, and its two children
+    tree, ranges = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool(), torch.tensor([[0, 4], [2, 4], [3, 4]])
+    batch, options = PagedBatch.from_lists([[0]], [4], [3]), {"tree_mask": tree, "key_range": ranges, "window": 2}
+    out = opreg_reference.paged_attention(torch.zeros(3, 1, 1), values, values, batch, **options)
+    assert out.flatten().tolist() == [1.5, 4, 8]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

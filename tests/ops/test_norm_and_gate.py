@@ -25,6 +25,48 @@ def test_the_fused_norm_has_the_bits_of_a_sum_and_a_norm_whatever_the_layout(bac
                 assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("backend", "device"), targets("add_rms_norm", interpreter=True))
+@pytest.mark.parametrize("width", [333, 4096])
+def test_a_float32_residual_keeps_what_16_bits_would_lose(backend, device, width):
+    inputs = Inputs(device, torch.float16)
+    x, weight = inputs.normal(9, width), inputs.normal(width)
+    residual = inputs.normal(9, width, std=1e5, dtype=torch.float32)  # beyond float16's range
+    summed = residual + x.float()
+    with only(backend):
+        expected = opreg.rms_norm(summed, weight).half(), summed
+        for view in (inputs.tensor, inputs.misaligned, inputs.spread):
+            for inplace in (False, True):
+                given = view(x), view(residual.clone()) if view != inputs.tensor else residual.clone()
+                found = opreg.add_rms_norm(*given, weight, inplace=inplace)
+                assert_close(given if inplace else found, expected, rtol=0, atol=0)
+    assert_close(expected[0], functional.rms_norm(summed, [width], weight.float(), 1e-6).half())
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_float32_residual_has_a_float32_gradient_eagerly_and_compiled(inplace, device):
+    def fused(x, residual, weight):
+        given = x.clone(), residual.clone()
+        returned = opreg.add_rms_norm(*given, weight, inplace=inplace)
+        return given if inplace else returned
+
+    def plain(x, residual, weight):
+        summed = x + residual
+        return functional.rms_norm(summed, [128], weight.float(), 1e-6).to(x.dtype), summed
+
+    inputs = Inputs(device, torch.float16)
+    leaves = [inputs.normal(5, 128), inputs.normal(5, 128, dtype=torch.float32), inputs.normal(128)]
+    leaves, gradients = [leaf.requires_grad_() for leaf in leaves], [torch.randn_like(leaf) for leaf in leaves[:2]]
+    torch.compiler.reset()
+    results = [run(*leaves) for run in (plain, fused, torch.compile(fused, fullgraph=True, backend="aot_eager"))]
+    expected, *found = ((result, torch.autograd.grad(result, leaves, gradients)) for result in results)
+    assert_close(found, [expected] * 2)
+
+
+def test_a_residual_that_is_narrower_than_x_is_refused():
+    with pytest.raises(opreg.InvalidInputError, match=r"residual .* must be float32"):
+        opreg.add_rms_norm(torch.ones(2, 8), torch.ones(2, 8).half(), torch.ones(8))
+
+
 def test_the_references_agree_with_torchs_own_functions():
     x, weight = torch.randn(5, 24) * 3, torch.randn(24)
     gate, up = x.chunk(2, dim=-1)

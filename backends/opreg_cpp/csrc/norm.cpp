@@ -10,9 +10,10 @@
 namespace opreg {
 
 using Element = OPREG_DTYPE;
+using Sum = OPREG_SUM_DTYPE;  // of the residual too; without one, it is Element
 using Weight = OPREG_WEIGHT_DTYPE;
 
-static float sum_of_squares(const Element* row, int64_t stride, int64_t size) {
+static float sum_of_squares(const Sum* row, int64_t stride, int64_t size) {
   constexpr int64_t kRun = 64 * Span::kSize;  // summed apart, so that the error does not grow with a row's length
   double sum = 0;
   for (int64_t start = 0; start < size; start += kRun) {
@@ -28,11 +29,11 @@ static float sum_of_squares(const Element* row, int64_t stride, int64_t size) {
 
 static void run(const Arguments& arguments) {
   const auto x = Rows<Element>::of(arguments.x);
-  const auto residual = Rows<Element>::of(arguments.residual);
+  const auto residual = Rows<Sum>::of(arguments.residual);
   const auto weight = Rows<Weight>::of(arguments.weight);
   const auto out = Rows<Element>::of(arguments.out);
-  const auto summed = Rows<Element>::of(arguments.summed);
-  const Rows<Element>& source = arguments.residual ? summed : x;
+  const auto summed = Rows<Sum>::of(arguments.summed);
+  const auto source = arguments.residual ? summed : Rows<Sum>::of(arguments.x);
   const RowCounts rows(arguments.x);
   const int64_t size = arguments.x.size(-1);
   const float eps = arguments.eps;

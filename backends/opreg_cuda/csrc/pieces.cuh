@@ -23,10 +23,16 @@ __device__ Vector<T, N> load_piece(const T* row, int64_t stride, int64_t first, 
 }
 
 // An aligned piece that is not read again, so the caches drop it first.
-template <class T>
-__device__ Vector<T, kPiece<T>> load_piece_once(const T* from) {
-  const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
-  return {{words.x, words.y, words.z, words.w}};
+template <class T, int N = kPiece<T>>
+__device__ Vector<T, N> load_piece_once(const T* from) {
+  if constexpr (N == kPiece<T>) {
+    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(from));
+    return {{words.x, words.y, words.z, words.w}};
+  } else {
+    static_assert(2 * N == kPiece<T>);
+    const uint2 words = __ldcs(reinterpret_cast<const uint2*>(from));
+    return {{words.x, words.y}};
+  }
 }
 
 template <bool kAligned, class T, int N>

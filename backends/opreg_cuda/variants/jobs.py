@@ -31,9 +31,11 @@ def declines(call: Call, largest_head: int = 256) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
+    has_tree = bool(call.arguments.get("tree_mask"))
     return native.defines(call) | {
         "key_range": bool(call.key_range),
-        "tree_mask": bool(call.arguments.get("tree_mask")),
+        "tree_mask": has_tree,
+        "tree_window": has_tree and call.window is not None,
         "precise": limits.may_have_large_scores(call),
     }
 

@@ -40,6 +40,28 @@ struct TokenMasks {
   OPREG_INLINE bool tree_allows(int outer, int inner, int new_token) const {
     return tree[(outer + inner) * tree_token_stride + new_token * tree_key_stride];
   }
+
+  // How many of the new tokens from `first` to before `stop` the tree hides. They take up no position in its chain.
+  OPREG_INLINE int count_hidden(int outer, int inner, int first, int stop) const {
+    int hidden = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
+    for (int new_token = first; new_token < stop; ++new_token) hidden += !tree_allows(outer, inner, new_token);
+    return hidden;
+  }
+
+  // The first key in the window of the sequence's query `token`: it reaches one key further back for each token in it
+  // that the tree hides. `plain` is that key without a tree, and `lead` is the key of the first new token.
+  OPREG_INLINE int window_start(int outer, int inner, int token, int lead, int plain) const {
+    int first = plain - lead;
+    for (int stop = token; stop > max(first, 0);) {
+      const int from = max(first, 0);
+      first -= count_hidden(outer, inner, from, stop);
+      stop = from;
+    }
+    return max(lead + first, 0);
+  }
 };
 
 }  // namespace opreg

@@ -26,8 +26,11 @@ from opreg_triton.kernels.mask import (
     Mask,
     TileRanges,
     Tree,
+    count_skipped,
+    key_positions,
     ranges_of_rows,
     row_range,
+    row_range_in_tree,
     sequence_range,
     tile_ranges,
     visible,
@@ -151,8 +154,16 @@ def attention(
     rows = row_range(mask, token)
     first_new_key = sequence.k_len - q_len
     is_spoilt = ~(task.has_sound_bounds & sequence.has_sound_length)
+    tree = None
+    if tree_mask is not None:
+        starts = head_at(tree_mask, place.outer, place.inner, 0)
+        tree = Tree(starts, tree_mask.element_stride, exists, first_new_key, token, tl.minimum(q_len, tree_width))
+    if TRAITS.has_tree_window:
+        rows = row_range_in_tree(mask, tree)
+        rows = KeyRange(rows.start, tl.where(exists, rows.stop, rows.start))
     if key_range is not None:
         rows = within_key_range(rows, key_range, place, exists)
+    if key_range is not None or TRAITS.has_tree_window:
         seen = ranges_of_rows(rows, exists)
     if tree_mask is not None:
         seen = TileRanges(seen.any_row, KeyRange(seen.every_row.start, tl.minimum(seen.every_row.stop, first_new_key)))
@@ -190,11 +201,11 @@ def attention(
     edge = Edge(
         None if HAS_GAPS else KeyRange(seen.any_row.start, own.stop),
         KeyRange(rows.start, tl.minimum(rows.stop, own.stop)),
-        None
-        if tree_mask is None
-        else Tree(head_at(tree_mask, place.outer, place.inner, 0), tree_mask.element_stride, exists, first_new_key),
+        tree,
     )
     alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
+    if alibi is not None and tree is not None:
+        alibi = Alibi(alibi.slope, alibi.position - count_skipped(tree, token))
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     if ROWS > 16:
         steps = steps_over(own, seen.every_row, KEYS)
@@ -277,7 +288,10 @@ def _step(
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:
-        scores = biased(scores, scoring, alibi, first_key)
+        if AT_EDGE and edge.tree is not None:
+            scores = biased(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, TRAITS.tile_keys))
+        else:
+            scores = biased(scores, scoring, alibi, first_key)
         factor = tl.full([], 1, scores.dtype)
     if source.cache_blocks is not None:
         scores = tl.where(is_bad[None, :], float("nan"), scores)

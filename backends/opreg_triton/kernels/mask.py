@@ -8,6 +8,7 @@ import triton.language as tl
 from opreg_triton.kernels.common import Place, head_at
 
 QUERIES_AT_ONCE = tl.constexpr(1024)  # whose ranges one step of a scan reads
+COLUMNS_AT_ONCE = tl.constexpr(32)  # of a tree, likewise
 
 
 class Mask(NamedTuple):
@@ -51,6 +52,8 @@ class Tree(NamedTuple):
     column_stride: tl.tensor
     exists: tl.tensor  # for each row
     first_new_key: tl.tensor  # that of column 0; it and those after it have a column, or the sequence is spoilt
+    own: tl.tensor  # each row's own column
+    columns: tl.tensor  # that the sequence has, and that may be read
 
 
 @triton.jit
@@ -62,6 +65,42 @@ def row_range(mask: tl.tuple, query: tl.tensor) -> Any:
         position = mask.k_len - mask.q_len + query
         keys = KeyRange(tl.maximum(position - mask.window + 1, 0), position + 1)
     return keys
+
+
+@triton.jit
+def row_range_in_tree(mask: tl.tuple, tree: tl.tuple) -> Any:
+    """As `row_range` with a window, which reaches one key further back for each token in it that the tree hides."""
+    hidden = tl.zeros_like(tree.own)
+    allowed = tl.zeros_like(tree.own)
+    for back in range(0, tl.minimum(tl.max(tree.own), tree.columns), COLUMNS_AT_ONCE):
+        column = (tree.own - 1 - back)[:, None] - tl.arange(0, COLUMNS_AT_ONCE)[None, :]
+        skips = _skips(tree, column)
+        distance = allowed[:, None] + tl.cumsum(1 - skips, 1)
+        hidden += tl.sum(tl.where(distance < mask.window - 1, skips, 0), 1)
+        allowed += tl.sum(1 - skips, 1)
+    keys = row_range(mask, tree.own)
+    return KeyRange(tl.maximum(keys.start - hidden, 0), keys.stop)
+
+
+@triton.jit
+def count_skipped(tree: tl.tuple, stop: tl.tensor) -> Any:
+    """For each row, how many new tokens before its column `stop` the tree hides. They take up no position."""
+    skipped = tl.zeros_like(tree.own)
+    for start in range(0, tl.minimum(tl.max(stop), tree.columns), COLUMNS_AT_ONCE):
+        column = start + tl.arange(0, COLUMNS_AT_ONCE)[None, :]
+        skipped += tl.sum(tl.where(column < stop[:, None], _skips(tree, column), 0), 1)
+    return skipped
+
+
+@triton.jit
+def key_positions(first_key: tl.tensor, tree: tl.tuple, KEYS: tl.constexpr) -> Any:
+    """[rows, KEYS]: where the keys from `first_key` on stand in each row's own chain, counted from `first_key`."""
+    positions = tl.broadcast_to(tl.arange(0, KEYS)[None, :], (tree.own.shape[0], KEYS))
+    first_column = first_key - tree.first_new_key
+    if first_column + KEYS > 0:
+        earlier = count_skipped(tree, tl.zeros_like(tree.own) + first_column)
+        positions -= earlier[:, None] + tl.cumsum(_skips(tree, first_column + positions), 1)
+    return positions
 
 
 @triton.jit
@@ -169,6 +208,14 @@ def visible_to(first_query: tl.tensor, columns: tl.tuple, QUERIES: tl.constexpr)
     """
     offset = tl.arange(0, QUERIES)[None, :]
     return (offset >= (columns.start - first_query)[:, None]) & (offset < (columns.stop - first_query)[:, None])
+
+
+@triton.jit
+def _skips(tree: tl.tuple, column: tl.tensor) -> Any:
+    """[rows, columns]: 1 for each new token, besides its own, that a row hides."""
+    is_other = tree.exists[:, None] & (column >= 0) & (column < tree.columns) & (column != tree.own[:, None])
+    allows = tl.load(tree.rows[:, None] + column.to(tl.int64) * tree.column_stride, is_other, other=1)
+    return (allows == 0).to(tl.int32)
 
 
 @triton.jit

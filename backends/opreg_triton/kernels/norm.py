@@ -51,7 +51,7 @@ def _add(
     exists = inside(row, channels, TRAITS.size)
     values = load_tile(x, row, channels, exists)
     if residual is not None:
-        sums = (values + load_tile(residual, row, channels, exists)).to(x.data.dtype.element_ty)
+        sums = (values + load_tile(residual, row, channels, exists)).to(residual.data.dtype.element_ty)
         if summed is not None:
             tl.store(tile_at(summed, row, channels), sums, exists)
         values = sums.to(tl.float32)

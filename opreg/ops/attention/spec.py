@@ -23,6 +23,7 @@ from opreg_reference.attention import result_dtype
 DIFFERENTIABLE = ("query", "key", "value", "sinks")
 FLOAT8_QUERY = torch.float8_e4m3fn
 HEAD_DIMS = {"query": -2, "sinks": 0, "alibi_slopes": 0, "out": -2, "lse": -1}
+SMALLEST_LATENT = 256  # of released MLA models, MiniCPM3's among them
 
 
 def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
@@ -46,6 +47,26 @@ def validate_options(call: Call, kv_heads: int, value_size: int) -> None:
         if rows := call.arguments.get(name):
             need_dtype(name, rows, result_of(call))
             need_shape(name, rows, *query.shape[:-1], value_size)
+
+
+def _need_scale_for_mla(call: Call, key: TensorInfo, value: TensorInfo, token_dim: int, head_dim: int) -> None:
+    """Absorbed MLA's values are the start of its keys. A call's metadata has no addresses, so two signs must agree.
+
+    Ordinary heads with narrower values, such as 192 and 128, may show any one of them.
+    """
+    size, latent = key.shape[-1], value.shape[-1]
+    if call.scale is not None or latent >= size:
+        return
+    has_one_head = key.shape[head_dim] == 1 or key.stride(head_dim) == 0
+    row_stride = key.stride(token_dim) if has_one_head else min(key.stride(token_dim), key.stride(head_dim))
+    is_view = value.strides == key.strides and size <= row_stride < size + latent  # no room for values beside keys
+    needed = (
+        "given for absorbed MLA, which keys of {} with values of {} suggest. A model's scale is that of its heads "
+        "before absorption: (qk_nope_head_dim + qk_rope_head_dim) ** -0.5, times RotaryEmbedding.softmax_multiplier. "
+        "If these are ordinary heads, pass scale={} ** -0.5"
+    )
+    signs = (has_one_head, is_view, latent >= SMALLEST_LATENT)
+    need(sum(map(bool, signs)) < 2, "scale", None, needed, size, latent, size)
 
 
 def validate_indices(name: str, tensor: TensorInfo, *shape: int | str) -> None:
@@ -86,6 +107,7 @@ def _validate_dense(call: Call) -> None:
     for name, tensor in (("key", key), ("value", value)):
         need(all(size > 0 for size in tensor.shape[-2:]), name, tensor, "of at least one head and one element")
     validate_options(call, key.shape[-2], value.shape[-1])
+    _need_scale_for_mla(call, key, value, -3, -2)
     validate_hints(max_q_len=call.max_q_len, max_kv_len=call.max_kv_len)
     if call.cu_seqlens_q or call.cu_seqlens_k:
         for name in ("cu_seqlens_q", "cu_seqlens_k"):
@@ -172,6 +194,7 @@ def _validate_paged(call: Call) -> None:
     cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
     kv_cache.validate_scale(call, "q_scale", call.query, cache.heads)
     validate_options(call, cache.heads, call.value_cache.shape[-1])
+    _need_scale_for_mla(call, call.key_cache, call.value_cache, *((1, 2) if call.layout == "NHD" else (2, 1)))
     if call.tree_mask:
         need_dtype("tree_mask", call.tree_mask, torch.bool)
         need_shape("tree_mask", call.tree_mask, call.query.shape[0], "M")

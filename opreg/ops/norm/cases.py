@@ -13,6 +13,7 @@ from opreg.core.workload import Workload
 from opreg.ops.makers import fused, misaligned, spread
 
 SIZE = 128
+SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
 
 def call(
@@ -20,11 +21,14 @@ def call(
     shape: Sequence[int] = (6, SIZE),
     *,
     names: Sequence[str] = ("x",),
+    wide: Sequence[str] = (),
     rows: Callable[[Inputs], Tensor] | None = None,
     weight_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Arguments:
+    """The arguments in `wide` are float32."""
     made = {name: rows(inputs) if rows else inputs.normal(*shape) for name in names}
+    made |= {name: inputs.normal(*shape, dtype=torch.float32) for name in wide}
     return made | {"weight": inputs.normal(made["x"].shape[-1], dtype=weight_dtype)} | options
 
 
@@ -55,6 +59,7 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
         Case("a very wide row", partial(make, shape=(2, 70000)), dtypes=[torch.float16]),
         Case("Gemma's offset", partial(make, weight_offset=1.0)),
         Case("float32 weights, large eps", partial(make, weight_dtype=torch.float32, eps=0.5)),
+        Case("float16 weights", partial(make, weight_dtype=torch.float16), dtypes=[torch.float32, torch.bfloat16]),
         Case("heads of a fused QKV", partial(make, rows=lambda inputs: fused(inputs, 7, SIZE, 5, 2, 2)[0])),
         Case("heads before tokens", partial(make, rows=lambda inputs: inputs.normal(2, 5, 3, SIZE).transpose(1, 2))),
         Case("five dimensions", partial(make, shape=(2, 1, 3, 2, SIZE))),
@@ -83,6 +88,8 @@ RMS_NORM = (
 )
 
 fused_call = partial(call, names=("x", "residual"))
+_wide_residual = partial(call, wide=("residual",))
+_narrow = partial(Case, dtypes=SIXTEEN_BITS)
 
 ADD_RMS_NORM = (
     *_cases(fused_call),
@@ -90,11 +97,21 @@ ADD_RMS_NORM = (
     Case("in place, odd width", partial(fused_call, shape=(5, 333), inplace=True)),
     Case("in place, very wide", partial(fused_call, shape=(2, 70000), inplace=True), dtypes=[torch.float16]),
     Case("in place, with gaps", spread(partial(fused_call, inplace=True))),
+    _narrow("float32 residual", partial(_wide_residual, shape=(3, 4096))),
+    _narrow("float32 residual, in place", partial(_wide_residual, shape=(3, 4096), inplace=True), replay=True),
+    _narrow("float32 residual, misaligned", misaligned(partial(_wide_residual, shape=(3, 4096)))),
+    _narrow(
+        "float32 residual and weights, odd width", partial(_wide_residual, shape=(5, 333), weight_dtype=torch.float32)
+    ),
+    Case(
+        "float32 residual, very wide", partial(_wide_residual, shape=(2, 70000), inplace=True), dtypes=[torch.float16]
+    ),
 )
 
 RMS_NORM_BACKWARD = (
     *_cases(partial(call, names=("x", "grad_output"))),
     Case("after an addition", partial(call, shape=(300, SIZE), names=("x", "residual", "grad_output", "grad_summed"))),
+    _narrow("float32 residual", partial(call, names=("x", "grad_output"), wide=("residual", "grad_summed"))),
     Case("gradient of a sum", lambda inputs: call(inputs) | {"grad_output": inputs.normal(1).expand(6, SIZE)}),
 )
 

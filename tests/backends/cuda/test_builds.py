@@ -30,7 +30,7 @@ from support import case_arguments, implementations
 
 RANGES = torch.zeros(200, 2, dtype=torch.int32)
 TREE = torch.ones(9, 9, dtype=torch.bool)
-MLA = {"sizes": (576, 512), "heads": (16, 1)}
+MLA = {"sizes": (576, 512), "heads": (16, 1), "scale": 0.05}
 # The variant, the GPU, the dtype, the queries, and the options of a call. With `keys`, it is not paged.
 ATTENTION_BUILDS = {
     "decode": (decode, "h100", bfloat16, 1, {}),
@@ -55,6 +55,7 @@ ATTENTION_BUILDS = {
     "hopper, one tile": (hopper, "h100", bfloat16, 9, {"cache_dtype": float8_e4m3fn}),
     "hopper, masked": (hopper, "h100", float16, 200, {"sizes": (72, 136), "soft_cap": 30, "key_range": RANGES}),
     "hopper, a tree": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE}),
+    "hopper, a tree and a window": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE, "window": 4}),
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),
@@ -79,6 +80,7 @@ PREAMBLE_BUILDS = [
 # Builds as the backend makes them for a parity case: the operator, the case, the dtype and the GPU.
 OTHER_BUILDS = [
     ("add_rms_norm", "a model's width", bfloat16, "h100"),
+    ("add_rms_norm", "float32 residual", bfloat16, "h100"),
     ("rms_norm", "float32 weights, large eps", float16, "a100"),
     ("rms_norm", "Llama 405B's width", bfloat16, "h100"),
     ("rms_norm", "a very wide row", float16, "h100"),

@@ -26,6 +26,7 @@ class Kernel:
 
     def batch(self, *lengths, dtype=torch.float16, shares_values=True, **options):
         options = {"sizes": SMALL[self.variant], "return_lse": True} | options
+        options.setdefault("scale", options["sizes"][0] ** -0.5)
         arguments = paged.call(Inputs(self.device, dtype), *lengths, **options)
         if self.variant == "latent" and shares_values:
             arguments["value_cache"] = arguments["key_cache"][..., : options["sizes"][1]]
@@ -117,7 +118,9 @@ def test_random_packed_batches(kernel):
         q_lens = draw.choices([0, 1, 9, 150], k=draw.randint(1, 3))
         kv_lens = [draw.randint(0, 400) for _ in q_lens]
         options = {"padding": draw.choice([0, 3]), "causal": draw.random() < 0.5, "sizes": SMALL[kernel.variant]}
-        arguments = dense.packed(Inputs(kernel.device, torch.float16), q_lens, kv_lens, heads=(2, 1), **options)
+        arguments = dense.packed(
+            Inputs(kernel.device, torch.float16), q_lens, kv_lens, heads=(2, 1), scale=0.1, **options
+        )
         assert kernel.error(arguments, "attention") < 0.01
 
 
@@ -166,6 +169,17 @@ def test_a_nan_key_spoils_just_the_draft_tokens_that_see_it(soft_cap, kernel):
     arguments = kernel.batch([19], [3], heads=(2, 1), shares_values=False, soft_cap=soft_cap, tree_mask=tree)
     arguments["key_cache"][arguments["batch"].block_table[0, 1], 1] = torch.nan  # the second draft token's
     assert kernel.run(arguments)[0].isnan().flatten(1).all(dim=1).tolist() == [False, True, False]
+
+
+@pytest.mark.sweep
+@each_variant
+def test_a_window_in_a_tree_counts_depth_in_every_tile_and_split(kernel):
+    """The drafts span several tiles, and their windows begin in different steps."""
+    q_lens = (150, 7, 70)
+    tree = paged.binary_trees(Inputs(kernel.device, torch.float16), q_lens)
+    for window, heads in ((1, (2, 1)), (4, (4, 2)), (129, (1, 1)), (700, (3, 1))):
+        arguments = kernel.batch((900, 1200, 70), q_lens, heads=heads, window=window, tree_mask=tree)
+        assert kernel.error(arguments) < 0.01
 
 
 @each_variant

@@ -14,6 +14,7 @@ CALLS = [
     ("rope_mla_write", "norm, 128 heads", torch.bfloat16, {}),
     ("rms_norm", "heads before tokens", torch.bfloat16, {}),
     ("add_rms_norm", "in place, very wide", torch.float16, {}),
+    ("add_rms_norm", "float32 residual", torch.bfloat16, {}),
     ("rms_norm_backward", "after an addition", torch.bfloat16, {}),
     ("act_and_mul", "gelu", torch.bfloat16, {}),
     ("act_and_mul_backward", "gelu_tanh", torch.bfloat16, {}),

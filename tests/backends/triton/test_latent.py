@@ -15,7 +15,7 @@ DEEPSEEK = (576, 512)
 
 
 def latent_call(sizes, heads=(4, 1), device="cpu", dtype=torch.float16, **keywords):
-    arguments = paged.call(Inputs(device, dtype), heads=heads, sizes=(sizes[0], 1), **keywords)
+    arguments = paged.call(Inputs(device, dtype), heads=heads, sizes=(sizes[0], 1), scale=sizes[0] ** -0.5, **keywords)
     arguments["value_cache"] = arguments["key_cache"][..., : sizes[1]]
     return implementations("paged_attention")["triton"].spec.bind(**arguments)
 

@@ -16,7 +16,7 @@ struct Sequence {
   int k_start;         // likewise for keys that are not paged
   int queries, keys;
 
-  int position_of(int token) const { return keys - queries + token; }
+  int key_of(int token) const { return keys - queries + token; }
 };
 
 template <class T>
@@ -51,14 +51,28 @@ struct Problem : Attention<T> {
     return int64_t{sequence.outer} * this->queries + sequence.q_start + token;
   }
 
-  // By all masks but the tree's.
-  KeyRange keys_of(const Sequence& sequence, int token) const {
-    return masks.narrow(this->mask().keys_of(sequence, token), sequence.outer, sequence.q_start + token, sequence.keys);
+  // The range of which a tree may still hide new tokens. It is exact for the keys from `from` on.
+  KeyRange keys_of(const Sequence& sequence, int token, int from = 0) const {
+    const int inner = sequence.q_start + token;
+    KeyRange range = this->mask().keys_of(sequence, token);
+    if (masks.tree && range.first > from) {
+      range.first = masks.window_start(sequence.outer, inner, token, sequence.key_of(0), range.first);
+    }
+    return masks.narrow(range, sequence.outer, inner, sequence.keys);
+  }
+
+  // Of `key` in the chain of `token`, which has the earlier keys, the token itself, and what its tree allows.
+  int position_of(const Sequence& sequence, int token, int key) const {
+    if (!masks.tree || sequence.keys == 0) return key;  // padding may have more rows than the tree has columns
+    const int inner = sequence.q_start + token;
+    const int stop = key - sequence.key_of(0);
+    return key - masks.count_hidden(sequence.outer, inner, 0, std::min(stop, token)) -
+           masks.count_hidden(sequence.outer, inner, token + 1, stop);
   }
 
   // `key` is one of the sequence's new tokens.
   bool tree_allows(const Sequence& sequence, int token, int key) const {
-    return masks.tree_allows(sequence.outer, sequence.q_start + token, key - sequence.position_of(0));
+    return masks.tree_allows(sequence.outer, sequence.q_start + token, key - sequence.key_of(0));
   }
 };
 

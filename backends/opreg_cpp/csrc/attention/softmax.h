@@ -40,7 +40,9 @@ struct Row {
   }
 
   // Turns the products with the tile that begins at the key `start` into scores, and raises the row max to them.
-  OPREG_INLINE void score(Floats* scores, KeySpan span, KeySet visible, int start, const Scoring& scoring, float cap) {
+  // `positions` are those of the tile's keys, or null if they count up from `start`.
+  OPREG_INLINE void score(Floats* scores, KeySpan span, KeySet visible, int start, const Integers* positions,
+                          const Scoring& scoring, float cap) {
     const Scoring own = scoring;
     const bool is_plain = own.slope == 0 && (span.keys() & ~visible) == 0;
     const auto scaled = [&](int key) {
@@ -48,7 +50,8 @@ struct Row {
       return T::kCapped ? cap * tanh_of(score) : score;
     };
     const auto masked = [&](int key) {
-      const Floats behind = __builtin_convertvector(own.position - start - key - lane_numbers(), Floats);
+      const Integers position = positions ? positions[key / kWidth] : start + key + lane_numbers();
+      const Floats behind = __builtin_convertvector(own.position - position, Floats);
       const Integers shown = static_cast<int32_t>(visible >> key) & 1 << lane_numbers();
       return shown != 0 ? scaled(key) - own.slope * larger_of(behind, -behind) : all(-INFINITY);
     };

@@ -61,11 +61,11 @@ struct Tile {
     const int count = std::min(job.tile_keys, job.stop_key - start);
     const auto within = [&](int key) { return std::clamp<int64_t>(int64_t{key} - start, 0, count); };
     for (int row = 0, token = job.first_row / problem.group; row < job.rows; ++token) {
-      const KeyRange range = problem.keys_of(sequence, token);
+      const KeyRange range = problem.keys_of(sequence, token, start);
       const KeySpan span{static_cast<int>(within(range.first)), static_cast<int>(within(range.last + 1))};
       KeySet own = span.keys();
       if (problem.masks.tree) {
-        for (int i = std::max<int>(span.first, within(sequence.position_of(0))); i < span.stop; ++i) {
+        for (int i = std::max<int>(span.first, within(sequence.key_of(0))); i < span.stop; ++i) {
           own &= ~(KeySet{!problem.tree_allows(sequence, token, start + i)} << i);
         }
       }

@@ -45,7 +45,8 @@ class Worker {
       typename T::Element gathered[T::kHeadSize];
       Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
       const float slope = problem.slopes.data ? problem.slopes[head] * kLog2E : 0;
-      scorings_[i] = {problem.scale_of(kv_head), slope, job.sequence.position_of(token)};
+      const int position = slope == 0 ? 0 : problem.position_of(job.sequence, token, job.sequence.key_of(token));
+      scorings_[i] = {problem.scale_of(kv_head), slope, position};
     }
     std::memset(queries_ + count, 0, (padded_rows(job) - count) * sizeof *queries_);
   }
@@ -75,6 +76,7 @@ class Worker {
     keys_.point_at(tile.keys, tile.span, problem.key, job.first_head + head);
     values_.point_at(tile.values, tile.span, problem.value, job.first_head + head);
     kernel_.take(keys_.rows, values_.rows, tile.span);
+    const bool needs_depths = problem.masks.tree && problem.slopes.data && tile.start + kKeys > job.sequence.key_of(0);
     for (int first = 0; first < job.rows; first += Kernel::kStripRows) {
       const int count = std::min(Kernel::kStripRows, job.rows - first);
       const KeySet seen = union_of(tile.visible + first, count);
@@ -83,11 +85,27 @@ class Worker {
       const int at = head * job.rows + first;
       kernel_.multiply_keys(queries_ + at, scores_, count, span, prefetcher_);
       for (int i = 0; i < count; ++i) {
-        rows[at + i].score(scores_[i], span, tile.visible[first + i], tile.start, scorings_[at + i], problem.cap);
+        const Integers* positions = needs_depths ? positions_in_chain(problem, job, first + i, tile.start) : nullptr;
+        rows[at + i].score(scores_[i], span, tile.visible[first + i], tile.start, positions, scorings_[at + i],
+                           problem.cap);
       }
       for (int i = 0; i < count; ++i) rows[at + i].template weigh<Operands>(scores_[i], span);
       kernel_.multiply_values(scores_, rows + at, count, span, prefetcher_);
     }
+  }
+
+  // For ALiBi in a tree: those of the keys of the tile from `start`, as the job's row `index` counts them.
+  __attribute__((noinline)) const Integers* positions_in_chain(const Problem<T>& problem, const Job& job, int index,
+                                                               int start) {
+    const Sequence& sequence = job.sequence;
+    const int token = job.place_of(index, problem.group).token;
+    int position = problem.position_of(sequence, token, start);
+    for (int i = 0, key = start; i < kKeys; ++i, ++key) {
+      positions_[i / kWidth][i % kWidth] = position;
+      const bool may_be_hidden = key >= sequence.key_of(0) && key < sequence.keys && key != sequence.key_of(token);
+      position += !may_be_hidden || problem.tree_allows(sequence, token, key);
+    }
+    return positions_;
   }
 
   Tile<T, kKeys> tiles_[2];
@@ -100,6 +118,7 @@ class Worker {
   HeadOfTile<Stored, T::kHeadSize, kKeys> keys_;
   HeadOfTile<Stored, T::kValueSize, kKeys> values_;
   Row<T> stretch_[kJobRows];
+  Integers positions_[kKeys / kWidth];
 };
 
 }  // namespace opreg

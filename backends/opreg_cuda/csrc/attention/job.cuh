@@ -8,10 +8,11 @@
 namespace opreg {
 
 // Each mask that is given for each token has builds of its own, since its code slows the calls that do not use it.
-template <class Base, bool kHasRanges_, bool kHasTree_>
+template <class Base, bool kHasRanges_, bool kHasTree_, bool kHasTreeWindow_>
 struct MaskTraits : Base {
   static constexpr bool kHasRanges = kHasRanges_;
   static constexpr bool kHasTree = kHasTree_;
+  static constexpr bool kHasTreeWindow = kHasTreeWindow_;  // a tree and a window, which then counts a draft's depth
   static constexpr bool kHasTokenMasks = kHasRanges || kHasTree;
 };
 

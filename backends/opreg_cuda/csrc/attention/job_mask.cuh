@@ -61,7 +61,7 @@ class JobMask {
     const auto token_of = [&](int r) {
       return p.token_of(job, min(first_row + fresh_thread_index() % 32 / 4 + 8 * r, job.rows - 1));
     };
-    const auto keys_of = [&](int r) { return range_of(p, job, token_of(r)).within(keys); };
+    const auto keys_of = [&](int r) { return range_of(p, job, token_of(r), first_key).within(keys); };
     TileSoftmax<T, T::kKeys>::mask(keys_of, first_key, scores);
     if constexpr (T::kHasTree) {
       if (first_key + T::kKeys <= first_in_tree(p, job)) return;
@@ -111,9 +111,14 @@ class JobMask {
     return any;
   }
 
-  __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token) {
+  // It is exact for the keys from `from` on, which is not negative. So only the steps at a window's start read the
+  // tree.
+  __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token, int from = 0) {
     const Sequence& s = job.sequence;
-    const KeyRange range = p.mask().keys_of(s, token);
+    KeyRange range = p.mask().keys_of(s, token);
+    if (T::kHasTreeWindow && range.first > from) {
+      range.first = p.masks.window_start(outer_of(p, s), s.q_start + token, token, first_in_tree(p, job), range.first);
+    }
     return T::kHasRanges ? p.masks.narrow(range, outer_of(p, s), s.q_start + token, s.keys) : range;
   }
 
@@ -129,7 +134,7 @@ class JobMask {
   }
 
   __device__ static bool sees(const JobParams<T>& p, const Job& job, int token, int key) {
-    return range_of(p, job, token).contains(key) & tree_allows(p, job, token, key);
+    return range_of(p, job, token, key).contains(key) & tree_allows(p, job, token, key);
   }
 
   // Sets a bit for each of this lane's keys that a token's tree hides. The loop is rolled, so it needs few registers,

@@ -1,6 +1,6 @@
 // RMSNorm, with or without the residual's addition. A row belongs to a part of a warp or to a whole block, and each
-// of its threads owns every kThreadsPerRow-th piece. That depends on the row's size alone, and no operation is left
-// for the compiler to fuse, so a row has the same bits in any batch and in both operators.
+// of its threads owns every kThreadsPerRow-th piece. That depends only on the size and type of the normalised row,
+// and no operation is left for the compiler to fuse, so a row has the same bits in any batch and in both operators.
 #pragma once
 
 #include <algorithm>
@@ -13,12 +13,14 @@
 
 namespace opreg {
 
-template <class Element_, class Weight_, int kSize_>
+template <class Element_, class Sum_, class Weight_, int kSize_>
 struct NormTraits {
   using Element = Element_;
+  using Sum = Sum_;  // of the residual too: Element, or float32
   using Weight = Weight_;
+  static constexpr bool kWidens = !std::is_same_v<Sum, Element>;
   static constexpr int kSize = kSize_;
-  static constexpr int kWidth = kPiece<Element>;
+  static constexpr int kWidth = kPiece<Sum>;
   static constexpr int kPieces = ceil_div(kSize, kWidth);
   static constexpr int kPairs = ceil_div(kPieces, 2);  // a thread keeps two pieces in flight
   static constexpr int kThreadsPerRow =
@@ -32,9 +34,32 @@ template <class T>
 struct NormParams {
   float eps, weight_offset;
   Rows<typename T::Weight> weight;
-  Rows<typename T::Element> x, out, residual, summed;
+  Rows<typename T::Element> x, out;
+  Rows<typename T::Sum> residual, summed;
   RowGrid rows;
+
+  // Without an addition, x stands in for the residual and the sum.
+  template <bool kAdds>
+  __device__ const Rows<typename T::Sum>& or_x(const Rows<typename T::Sum>& sums) const {
+    if constexpr (kAdds) {
+      return sums;
+    } else {
+      return x;
+    }
+  }
 };
+
+template <class Sum, class Element, int N>
+__device__ Vector<Sum, N> widened(const Vector<Element, N>& piece) {
+  if constexpr (std::is_same_v<Sum, Element>) {
+    return piece;
+  } else {
+    float elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements[i] = piece[i];
+    return Vector<Sum, N>::rounded(elements);
+  }
+}
 
 template <int N>
 __device__ float sum_in_pairs(const float* terms) {
@@ -62,7 +87,7 @@ class OwnPieces {
 
   __device__ Piece load_input(int owned) const {
     if (!kAligned || !T::kIsKept || !exists(owned)) return load(owned);
-    return load_piece_once(start_ + offset_of(owned));
+    return load_piece_once<Element, T::kWidth>(start_ + offset_of(owned));
   }
 
   __device__ void store(const Piece& piece, int owned) const {
@@ -110,33 +135,37 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
   constexpr bool kKeepsWeights = T::kIsKept && T::kThreads * kNormBlocks<T, kAdds> <= 1536;  // registers allowing
   constexpr int kRowsPerBlock = T::kThreads / T::kThreadsPerRow;
   using Elements = OwnPieces<T, typename T::Element, kAligned>;
+  using Sums = OwnPieces<T, typename T::Sum, kAligned>;
   using Weights = OwnPieces<T, typename T::Weight, kAligned>;
   admit_next_kernel();
   const uint32_t number = blockIdx.x * kRowsPerBlock + (kRowsPerBlock > 1 ? threadIdx.x / T::kThreadsPerRow : 0);
   const RowIndex row = kFlat ? RowIndex{0, 0, number} : p.rows.index_of(number);
   const bool exists = kRowsPerBlock == 1 || number < p.rows.count;
   const Elements input(p.x, row, exists), out(p.out, row, exists);
-  const Elements residual(kAdds ? p.residual : p.x, row, exists), summed(kAdds ? p.summed : p.x, row, exists);
+  const Sums residual(p.template or_x<kAdds>(p.residual), row, exists);
+  const Sums summed(p.template or_x<kAdds>(p.summed), row, exists);
   const Weights weight(p.weight, {}, true);
 
   // On an H100, a prefetch here gains up to a fifth after another norm, but loses a little after a product, as in a
   // model.
   await_inputs();
 
-  typename Elements::Piece x[kAtOnce];
+  typename Sums::Piece x[kAtOnce];
   typename Weights::Piece weights[kAtOnce];
   float squares[2] = {};
   for (int start = 0; start < T::kOwned; start += kAtOnce) {
-    typename Elements::Piece added[kAtOnce];
+    typename Elements::Piece given[kAtOnce];
+    typename Sums::Piece added[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      x[i] = input.load_input(start + i);
+      given[i] = input.load_input(start + i);
       if constexpr (kAdds) added[i] = residual.load_input(start + i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce && kKeepsWeights; ++i) weights[i] = weight.load(i);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
+      x[i] = widened<typename T::Sum>(given[i]);
       if constexpr (kAdds) {
         x[i] = x[i].plus(added[i]);
         summed.store(x[i], start + i);
@@ -169,6 +198,7 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
 template <class T, bool kAdds>
 void launch_norm(const Arguments& arguments) {
   using Data = Rows<typename T::Element>;
+  using Sums = Rows<typename T::Sum>;
   const RowGrid rows{RowCounts(arguments.x)};
   if (rows.count == 0) return;
   const Device device(arguments.x);
@@ -177,14 +207,14 @@ void launch_norm(const Arguments& arguments) {
                         Rows<typename T::Weight>::of(arguments.weight),
                         Data::of(arguments.x),
                         Data::of(arguments.out),
-                        Data::of(arguments.residual),
-                        Data::of(arguments.summed),
+                        Sums::of(arguments.residual),
+                        Sums::of(arguments.summed),
                         rows};
   const unsigned blocks = ceil_div(rows.count, T::kThreads / T::kThreadsPerRow);
   if constexpr (T::kSize % T::kWidth == 0) {
-    bool is_aligned = p.weight.has_vectors_of(kPiece<typename T::Weight>);
-    const Data* const all[] = {&p.x, &p.residual, &p.out, &p.summed};
-    for (const Data* each : all) is_aligned &= each->has_vectors_of(T::kWidth);
+    const auto have_pieces = [](const auto&... each) { return (each.has_vectors_of(T::kWidth) && ...); };
+    const bool is_aligned =
+        p.weight.has_vectors_of(kPiece<typename T::Weight>) && have_pieces(p.x, p.residual, p.out, p.summed);
     const bool is_flat = rows.inners.value == rows.count;
     if (is_aligned && is_flat) return device.launch<norm<T, kAdds, true, true>>(blocks, T::kThreads, p);
     if (is_aligned) return device.launch<norm<T, kAdds, true>>(blocks, T::kThreads, p);

@@ -3,6 +3,7 @@
 #include "norm/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
-  using Traits = NormTraits<OPREG_DTYPE, OPREG_WEIGHT_DTYPE, OPREG_SIZE>;
-  arguments.residual ? launch_norm<Traits, true>(arguments) : launch_norm<Traits, false>(arguments);
+  using Traits = NormTraits<OPREG_DTYPE, OPREG_SUM_DTYPE, OPREG_WEIGHT_DTYPE, OPREG_SIZE>;
+  // A build with a wider sum serves only add_rms_norm.
+  arguments.residual ? launch_norm<Traits, true>(arguments) : launch_norm<Traits, Traits::kWidens>(arguments);
 }

@@ -60,7 +60,7 @@ _OWN = [
     Case("only padding", partial(dense.packed, q_lens=[0], kv_lens=[4], padding=2, sinks=True)),
     Case("every option", _every_option, replay=True),
     Case("wider values", partial(_causal, sizes=(80, 256))),
-    Case("latent attention", partial(_causal, sizes=(576, 512))),
+    Case("latent attention", partial(_causal, sizes=(576, 512), scale=0.05)),
 ]
 
 ATTENTION_BACKWARD = [

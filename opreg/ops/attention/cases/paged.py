@@ -140,6 +140,21 @@ def _masked(inputs: Inputs, tree: int = 0, ranges: bool = False, alibi: bool = F
     }
 
 
+def binary_trees(inputs: Inputs, q_lens: Sequence[int]) -> Tensor:
+    """A `tree_mask` in which each token has two children, so that its depth is far below its index."""
+    sees = torch.eye(max(q_lens), dtype=torch.bool, device="cpu")
+    for token in range(1, len(sees)):
+        sees[token] |= sees[(token - 1) // 2]
+    return inputs.tensor(torch.cat([sees[:queries] for queries in q_lens]), torch.bool)
+
+
+def _trees(inputs: Inputs, **keywords: Any) -> Arguments:
+    q_lens = (70, 7, 9, 1)
+    return _masked(inputs, kv_lens=(400, 7, 12, 70), q_lens=q_lens, **keywords) | {
+        "tree_mask": binary_trees(inputs, q_lens)
+    }
+
+
 def _freed_blocks(inputs: Inputs, first_seen: int = 96) -> Arguments:
     """As with Llama 4's chunks: the blocks before the last chunk have been given back."""
     arguments = call(inputs, (150, 120), return_lse=True)
@@ -187,6 +202,11 @@ PAGED_ATTENTION = (
     Case(
         "wide tree, not causal", partial(_masked, kv_lens=(200, 45), q_lens=(70, 1), tree=80, causal=False, padding=2)
     ),
+    Case("tree, window", partial(_trees, window=200), replay=True),
+    Case("tree, window below its depth", partial(_trees, window=3)),
+    Case("tree, window and ranges", partial(_drafts, tree=7, ranges=True, window=4, padding=9)),
+    Case("tree, ALiBi", partial(_trees, alibi=True)),
+    Case("tree, ALiBi, not causal", partial(_drafts, tree=7, alibi=True, causal=False, padding=9)),
     Case("ranges", partial(_masked, kv_lens=(170, 33), q_lens=(40, 1), ranges=True, causal=False)),
     Case("range past freed blocks", _freed_blocks),
     Case("decode, ALiBi", partial(_masked, kv_lens=(300, 5), alibi=True)),
@@ -226,8 +246,10 @@ PAGED_ATTENTION = (
     _bad("range over a freed block", partial(_freed_blocks, first_seen=95)),
     _bad("tree too narrow", partial(_drafts, tree=5)),
     _bad("falling bounds", partial(_spoilt, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
+    _bad("tree too narrow, window", partial(_drafts, tree=5, window=3)),
     _large("long decode", partial(call, kv_lens=(33001, 1, 700, 0, 4096), heads=(8, 2), soft_cap=50.0)),
     _large("long tree", partial(_masked, kv_lens=(9000, 300), q_lens=(8, 30), tree=30, heads=(8, 2))),
+    _large("long tree, window", partial(_masked, kv_lens=(9000, 300), q_lens=(8, 150), tree=150, window=4096)),
     _large("many sequences", partial(call, kv_lens=[7 * i % 300 for i in range(1100)], heads=(2, 1))),
     _large("long mix", partial(_long, heads=(14, 2))),
     _large("long mix, head size 256", partial(_long, sizes=(256, 256), soft_cap=50.0, block_size=64)),
@@ -254,5 +276,6 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         hints=model.queries > 1,  # without them, any sequence might have most of the queries
     )
     if latent:
-        arguments["value_cache"] = arguments["key_cache"][..., :latent]
+        head_size = model.expanded_sizes[0] if model.expanded_sizes else model.head_size
+        arguments |= {"value_cache": arguments["key_cache"][..., :latent], "scale": head_size**-0.5}
     return arguments | dense.model_options(inputs, model)

@@ -61,7 +61,7 @@ struct Batch : JobParams<T> {
     if (threadIdx.x % 32 == 0) counters->is_reset.raise();
   }
 
-  // `key_range` is left out, so the tile may have fewer.
+  // An estimate, since `key_range` and `tree_mask` are left out.
   __device__ int count_steps(const Sequence& s, int first_row, int rows) const {
     const int first = this->mask().keys_of(s, this->by_group.quotient(first_row)).first;
     const int last = this->mask().keys_of(s, this->by_group.quotient(first_row + rows - 1)).last;
