@@ -40,7 +40,7 @@ def main(
     ] = None,
     output: Annotated[Path, typer.Option(help="The folder for each suite's JSON and plot.")] = Path("build/benchmarks"),
 ) -> None:
-    """Print each suite's times in microseconds. Exits with 1 if anyone's result is wrong."""
+    """Print each suite's times in microseconds. Exits with 1 if a result of ours is wrong."""
     known = all_suites(seed)
     if strangers := set(suites) - set(known):
         sys.exit(unknown("suite", strangers.pop(), known))
@@ -60,7 +60,7 @@ def main(
                 torch.cuda.empty_cache()  # for the other processes that build
         else:
             results = _run(chosen, backends, missing, seed, output / suite)
-            is_faulty |= any(result["faults"] for result in results)
+            is_faulty |= report.has_own_fault(results)
     for peer, reason in missing.items():
         print(f"{peer} is missing, so the ratios leave it out: {reason}")
     sys.exit(is_faulty)

@@ -174,13 +174,13 @@ def measure(row: Row, entrants: dict[str, Entrant], device: torch.device) -> dic
 
 
 def main(match: Annotated[str, typer.Option(help="Only the rows whose names hold this.")] = "") -> None:
-    """Print the times in microseconds. Exits with 1 if anyone's result is wrong."""
+    """Print the times in microseconds. Exits with 1 if our result is wrong; a peer's fault is shown in its row."""
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
     device = torch.device("cuda")
     results = [measure(row, OURS | PEERS, device) for row in ROWS if match in str(row)]
     print(f"{machine.hardware(device)}, torch {torch.__version__}\n\n{report.table(results, list(OURS))}")
-    sys.exit(any(result["faults"] for result in results))
+    sys.exit(report.has_own_fault(results))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,17 @@ def _add_norm(size: int, tokens: int) -> Row:
     return _row(f"add_rms_norm {size} T={tokens}", "add_rms_norm", make, (4 * tokens + 1) * size, "x", "residual")
 
 
+def _add_norm_in_float32(size: int, tokens: int) -> Row:
+    """Of the peers, only torch.compile takes a float32 residual."""
+    row = _add_norm(size, tokens)
+
+    def make() -> Arguments:
+        return row.make() | {"residual": normal(tokens, size).float()}
+
+    name, peers = f"add_rms_norm {size} float32 residual T={tokens}", {"torch.compile": [layer_peers.inductor]}
+    return replace(row, name=name, make=make, moved_bytes=(12 * tokens + 2) * size, peers=peers)
+
+
 def _gate(activation: str, size: int, tokens: int) -> Row:
     def make() -> Arguments:
         return {"x": normal(tokens, 2 * size), "activation": activation, "out": normal(tokens, size)}
@@ -89,6 +100,7 @@ SUITES = {
     "layer": [row(tokens) for row in _KERNELS for tokens in TOKENS],
     "layer-more": [
         *(row(size, 300) for row in (_norm, _add_norm) for size in (896, 2304, 7168, 16384)),
+        *(_add_norm_in_float32(4096, tokens) for tokens in TOKENS),
         *(_norm(128, heads) for heads in (32, 32 * 1024)),
         *(_gate("silu", size, 300) for size in (768, 4864, 18944)),
     ],

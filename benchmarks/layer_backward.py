@@ -69,12 +69,17 @@ def measure(row: Row) -> list[dict[str, Any]]:
     sets = [row.make() for _ in range(sets_needed(moved_bytes))]
     expected = gradients_of(getattr(opreg_reference, row.op), *sets[0])
     entrants = {"opreg": getattr(opreg, row.op), "Liger": liger(row.op)}
-    for name, function in entrants.items():
+    faults = {}
+    for name, function in list(entrants.items()):
         found = gradients_of(function, *([x.clone() for x in tensors] for tensors in sets[0]))
-        for actual, wanted in zip(found, expected, strict=True):
-            largest_error(name, actual, wanted, TOLERANCE)
+        try:
+            for actual, wanted in zip(found, expected, strict=True):
+                largest_error(row.op, actual, wanted, TOLERANCE)
+        except opreg.ParityError as error:  # a wrong kernel gets no time
+            faults[name] = str(error)
+            del entrants[name]
     loops = {name: [partial(gradients_of, function, *each) for each in sets] * 2 for name, function in entrants.items()}
-    facts = {"row": f"{row.op} {row.size} T={row.tokens}", "bytes": moved_bytes, "peers": ["Liger"]}
+    facts = {"row": f"{row.op} {row.size} T={row.tokens}", "bytes": moved_bytes, "peers": ["Liger"], "faults": faults}
     return [
         facts | {"times": {name: device_time(calls, DEVICE, capture=capture).median for name, calls in loops.items()}}
         for capture in (True, False)
@@ -88,6 +93,7 @@ def main() -> None:
     tables = zip(*map(measure, ROWS), strict=True)
     for title, results in zip(("From a CUDA graph", "On the wall clock"), tables, strict=True):
         print(f"\n{title}\n\n{report.table(list(results), ['opreg'])}", flush=True)
+    sys.exit(report.has_own_fault(list(results)))
 
 
 if __name__ == "__main__":

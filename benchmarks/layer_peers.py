@@ -81,7 +81,7 @@ def _norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor]:
 
 def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     summed = x + residual
-    return *_norm(summed, weight, eps), summed
+    return _norm(summed, weight.to(summed.dtype), eps)[0].to(x.dtype), summed
 
 
 def _gate(x: Tensor, activation: str) -> tuple[Tensor]:

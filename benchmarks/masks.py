@@ -10,7 +10,9 @@ from benchmarks.architectures import MODELS
 from benchmarks.attention import DECODE, MIXED, PREFILL
 from benchmarks.rows import DEVICE, Row
 from benchmarks.steps import Lengths, Step, even, label
+from opreg import Inputs
 from opreg.core.spec import Arguments
+from opreg.ops.attention.cases import paged
 
 TREES = (
     ("llama3-8b", even(1, 32768, 8)),
@@ -20,6 +22,7 @@ TREES = (
     ("llama3-8b", even(4, 8192, 64)),
     ("llama3-70b", even(8, 16384, 8)),
 )
+WINDOWED_TREES = (("gemma3-27b local", even(64, 4096, 8)), ("gpt-oss window", even(4, 8192, 64)))
 RANGES = (
     *(("llama3-8b", lengths) for lengths in (DECODE, even(64, 4096, 4), even(1, 32768, 512), PREFILL, MIXED)),
     *((model, lengths) for model in ("gemma3-27b local", "gpt-oss window") for lengths in (DECODE, PREFILL)),
@@ -28,11 +31,7 @@ RANGES = (
 
 def _binary_trees(step: Step) -> Arguments:
     """Each sequence's draft tokens form a binary tree, in which a token sees itself and its ancestors."""
-    size = max(each.queries for each in step.lengths)
-    sees = torch.eye(size, dtype=torch.bool)
-    for token in range(1, size):
-        sees[token] |= sees[(token - 1) // 2]
-    return {"tree_mask": torch.cat([sees[: each.queries] for each in step.lengths]).to(DEVICE)}
+    return {"tree_mask": paged.binary_trees(Inputs(DEVICE, torch.bool), [each.queries for each in step.lengths])}
 
 
 def _as_ranges(step: Step) -> Arguments:
@@ -50,9 +49,9 @@ def _against(baseline: dict[str, Any], option: str, name: str, step: Step) -> Ro
     return replace(step.row(f"{option} {name}", peers={}, kind=option), baseline=baseline)
 
 
-def _tree(model: str, lengths: tuple[Lengths, ...]) -> Row:
+def _tree(model: str, lengths: tuple[Lengths, ...], kind: str = "tree_mask") -> Row:
     step = Step(MODELS[model], lengths, options=_binary_trees)
-    return _against({"tree_mask": None}, "tree_mask", f"{model} {label(lengths)}", step)
+    return _against({"tree_mask": None}, kind, f"{model} {label(lengths)}", step)
 
 
 def _range(model: str, lengths: tuple[Lengths, ...]) -> Row:
@@ -64,6 +63,7 @@ def _range(model: str, lengths: tuple[Lengths, ...]) -> Row:
 def rows(seed: int) -> list[Row]:
     return [
         *(_tree(*each) for each in TREES),
+        *(_tree(*each, kind="tree_mask, window") for each in WINDOWED_TREES),
         *(_range(*each) for each in RANGES),
         *(
             _against({"batch_invariant": False}, "batch_invariant", name, replace(step, options=_invariant))

@@ -18,6 +18,11 @@ def ratio(result: dict[str, Any], backend: str) -> float | None:
     return times[backend] / fastest if fastest and backend in times else None
 
 
+def has_own_fault(results: Results) -> bool:
+    """Whether a kernel of ours failed. A peer's fault is only reported."""
+    return any(name not in result["peers"] for result in results for name in result["faults"])
+
+
 def progress(result: dict[str, Any]) -> str:
     times = ", ".join(f"{name} {_figure(taken)}" for name, taken in result["times"].items())
     return f"{result['row']}: {times} (on {result['served_by']}; took {result['seconds']:.1f} s)"
@@ -52,6 +57,9 @@ def table(results: Results, backends: list[str]) -> str:
     for title, statistic in (("Geometric mean", geometric_mean), ("Worst", max)):
         figures = [f"**{statistic(values):.2f}**" if values else "" for values in known]
         lines.append([title, *[""] * (len(columns) + 1), *figures])
+    if any(result.get("faults") for result in results):
+        for line, cell in zip(lines, ["Faults", "---", *map(_faults, results), "", ""], strict=True):
+            line.append(cell)
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
@@ -73,6 +81,11 @@ def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
     axes.grid(alpha=0.3)
     axes.legend(loc="upper left")
     figure.savefig(path, dpi=90)
+
+
+def _faults(result: dict[str, Any]) -> str:
+    text = "; ".join(f"{name}: {fault}" for name, fault in result["faults"].items())
+    return " ".join(text.split()).replace("|", "\\|")
 
 
 def _figure(value: float | None) -> str:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import attention, attention_peers, decoder, drawn, measure, report, rows, sample, steps
+from benchmarks import attention, attention_peers, backward, decoder, drawn, measure, report, rows, sample, steps
 from benchmarks.steps import Dense, Lengths, Step
 from opreg import ParityError, registry
 from opreg.core.call import map_tensors
@@ -70,7 +70,9 @@ def test_a_right_result_passes_a_rows_check(row):
     assert list(result["times"]) == ["torch", *["torch baseline"] * bool(row.baseline)]
 
 
-@pytest.mark.parametrize("name", ["merge T=64", "mla_cache_write T=1", "single H=32 D=128 1x729"])
+@pytest.mark.parametrize(
+    "name", ["merge T=64", "mla_cache_write T=1", "float32 residual T=1", "single H=32 D=128 1x729"]
+)
 def test_a_right_result_passes_the_check_of_the_other_operators(name):
     row = next(row for suite in SUITES.values() for row in suite if row.name.endswith(name))
     result = measure.measure(replace(row, peers={}), ["torch"], {})
@@ -92,6 +94,21 @@ def test_a_wrong_peer_gets_no_time(peer):
     result = measure.measure(row, [], {})
     assert list(result["times"]) == ["right"]
     assert result["faults"]["wrong"].startswith("ParityError")
+
+
+@pytest.mark.parametrize(("culprit", "fails"), [("cuDNN", False), ("opreg", True)])
+def test_a_wrong_gradient_is_shown_in_its_row_and_fails_the_run_only_if_it_is_ours(culprit, fails, monkeypatch):
+    def wrong(row, device):
+        return lambda *inputs: [gradient + 1 for gradient in backward.ours(row, device)(*inputs)]
+
+    monkeypatch.setattr(backward, "sets_needed", lambda moved_bytes: 1)
+    monkeypatch.setattr(backward, "device_time", lambda *_, **__: SimpleNamespace(median=1.0))
+    row, entrants = backward.Row("tiny", rows.Model(2, 1, 16), 1, 8), dict.fromkeys(["opreg", "cuDNN"], backward.ours)
+    with registry.use(prefer=["torch"]):
+        results = [backward.measure(row, entrants | {culprit: wrong}, torch.device("cpu"))]
+    assert report.has_own_fault(results) == fails
+    assert culprit not in results[0]["times"]
+    assert f"{culprit}: ParityError" in report.table(results, ["opreg"]).splitlines()[2]
 
 
 def test_a_peer_that_goes_wrong_while_it_is_timed_gets_no_time(clock):

@@ -34,9 +34,9 @@ def test_a_float32_residual_keeps_what_16_bits_would_lose(backend, device, width
     summed = residual + x.float()
     with only(backend):
         expected = opreg.rms_norm(summed, weight).half(), summed
-        for view in (inputs.tensor, inputs.misaligned, inputs.spread):
+        for view in (torch.clone, inputs.misaligned, inputs.spread):
             for inplace in (False, True):
-                given = view(x), view(residual.clone()) if view != inputs.tensor else residual.clone()
+                given = view(x), view(residual)
                 found = opreg.add_rms_norm(*given, weight, inplace=inplace)
                 assert_close(given if inplace else found, expected, rtol=0, atol=0)
     assert_close(expected[0], functional.rms_norm(summed, [width], weight.float(), 1e-6).half())
