@@ -44,6 +44,7 @@ from opreg_triton.kernels.softmax import (
     accumulate,
     begin,
     biased,
+    biased_at,
     capped,
     finish,
     uncapped_factor,
@@ -204,7 +205,7 @@ def attention(
         tree,
     )
     alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
-    if alibi is not None and tree is not None:
+    if alibi_slopes is not None and tree_mask is not None:
         alibi = Alibi(alibi.slope, alibi.position - count_skipped(tree, token))
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     if ROWS > 16:
@@ -289,7 +290,7 @@ def _step(
     factor = scoring.factor
     if alibi is not None:
         if AT_EDGE and edge.tree is not None:
-            scores = biased(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, TRAITS.tile_keys))
+            scores = biased_at(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, TRAITS.tile_keys))
         else:
             scores = biased(scores, scoring, alibi, first_key)
         factor = tl.full([], 1, scores.dtype)

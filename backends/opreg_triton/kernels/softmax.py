@@ -65,10 +65,14 @@ def capped(products: tl.tensor, scoring: tl.tuple, MAY_APPROXIMATE: tl.constexpr
 
 
 @triton.jit
-def biased(scores: tl.tensor, scoring: tl.tuple, alibi: tl.tuple, first_key: tl.tensor, positions: Any = None) -> Any:
-    """`capped` scores with their factor, less ALiBi's penalty. The keys' `positions` count from `first_key`."""
-    if positions is None:
-        positions = tl.arange(0, scores.shape[1])[None, :]
+def biased(scores: tl.tensor, scoring: tl.tuple, alibi: tl.tuple, first_key: tl.tensor) -> Any:
+    """`capped` scores with their factor, less ALiBi's penalty."""
+    return biased_at(scores, scoring, alibi, first_key, tl.arange(0, scores.shape[1])[None, :])
+
+
+@triton.jit
+def biased_at(scores: tl.tensor, scoring: tl.tuple, alibi: tl.tuple, first_key: tl.tensor, positions: tl.tensor) -> Any:
+    """The same for keys at these `positions`, which count from `first_key`."""
     distance = tl.abs((alibi.position - first_key)[:, None] - positions)
     return scores * scoring.factor - (alibi.slope.to(scores.dtype) * LOG2_E)[:, None] * distance.to(scores.dtype)
 
