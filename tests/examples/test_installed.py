@@ -120,6 +120,12 @@ def test_the_released_plugin_harms_no_backend_in_any_order_of_imports(with_relea
     assert "skipping backend" not in run.stderr
 
 
+@pytest.mark.sweep
+def test_the_plugin_of_release_0_2_passes_its_parity_cells(tmp_path):
+    cells = command(install(DATA / "release-0.2.0" / "plugin", tmp_path), "parity", "--backend", "aten")
+    assert {cell["op"] for cell in cells if cell["status"] == "passed"} == {"attention", "layer_norm"}
+
+
 def test_a_plugin_that_fails_to_import_is_reported_and_harms_nothing(tmp_path):
     (metadata := tmp_path / "broken-1.dist-info").mkdir()
     (metadata / "METADATA").write_text("Name: broken\nVersion: 1\n")
