@@ -16,7 +16,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +27,7 @@ from filelock import FileLock
 
 from opreg.core.machine import stand_in_for_cache
 from opreg.core.paths import located
+from opreg.kit.includes import included_files
 
 log = logging.getLogger("opreg")
 
@@ -46,6 +47,14 @@ class Toolchain:
     identity: str
 
 
+@dataclass(frozen=True)
+class _Job:
+    source: Path
+    command: list[str]
+    name: str
+    current_name: Callable[[], str]  # another one, if a file has been edited since
+
+
 def build(
     toolchain: Toolchain,
     source: Path,
@@ -60,20 +69,25 @@ def build(
 
     flags: follow the source on the command line. Their -I and -L paths are left out of the library's name, so that
         machines can share the folder; `depends_on` stands for what those paths hold, such as a package's version
-    includes: folders of headers whose contents count, like those of the source's own folder
+    includes: folders of headers. The name covers the contents of those that the source includes
     """
     portable = [flag for flag in flags if not flag.startswith(("-I", "-L"))]
     system = platform.machine(), platform.libc_ver()
-    key = [*toolchain.command, toolchain.identity, system, depends_on, *portable, _contents(source.parent, *includes)]
-    name = f"{source.stem}-{_checksum(repr(key).encode())}"
+    key = [*toolchain.command, toolchain.identity, system, depends_on, *portable]
+
+    def current_name() -> str:
+        files = included_files(source, includes, [*toolchain.command[1:], *portable])
+        return f"{source.stem}-{_checksum(repr([key, files]).encode())}"
+
     command = [*toolchain.command, str(source.absolute()), *(f"-I{path.absolute()}" for path in includes), *flags]
+    job = _Job(source, command, current_name(), current_name)
     try:
         with suppress(FileNotFoundError):  # the folder was deleted during the build, which gets a second try
-            return _cached(folder, name, command, source)
-        return _cached(folder, name, command, source)
+            return _cached(folder, job)
+        return _cached(folder, job)
     except (OSError, NotImplementedError) as error:  # the latter from a file system without locks
         reason = getattr(error, "strerror", None) or str(error)
-        return _cached(stand_in_for_cache(str(folder), reason), name, command, source)
+        return _cached(stand_in_for_cache(str(folder), reason), job)
 
 
 @cache
@@ -104,7 +118,8 @@ def cxx_command() -> list[str]:
     return list(map(anchored, words)) if find_program(words[0]) else words
 
 
-def _cached(folder: Path, name: str, command: list[str], source: Path) -> Path:
+def _cached(folder: Path, job: _Job) -> Path:
+    name = job.name
     if not (library := _intact(folder, name)):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{name}.lock"):
@@ -112,8 +127,8 @@ def _cached(folder: Path, name: str, command: list[str], source: Path) -> Path:
                 for damaged in _libraries(folder, name):
                     log.warning("opreg: removing %s, which is damaged", damaged)
                     damaged.unlink()
-                log.warning("opreg: building %s, once, into %s", source.name, folder)
-                library = _compile(command, folder, name)
+                log.warning("opreg: building %s, once, into %s", job.source.name, folder)
+                library = _compile(job, folder)
         _remove_killed_builds(folder)
     if os.statvfs(library).f_flag & getattr(os, "ST_NOEXEC", 0):
         raise OSError(errno.EPERM, "Its file system is mounted noexec")
@@ -136,8 +151,9 @@ def _file_name(name: str, library: Path) -> str:
     return f"{name}-{_checksum(library.read_bytes())}.so"
 
 
-def _compile(command: list[str], folder: Path, name: str) -> Path:
+def _compile(job: _Job, folder: Path) -> Path:
     """The library appears under its name whole or not at all, however the build ends."""
+    name, command = job.name, job.command
     with tempfile.TemporaryDirectory(prefix=f"{name}.build-", dir=folder, ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, f"{name}.out")
         try:
@@ -147,6 +163,8 @@ def _compile(command: list[str], folder: Path, name: str) -> Path:
         except RuntimeError:
             draft.write_bytes(os.urandom(ROOM_FOR_A_LIBRARY))  # an OSError here blames the folder: gone, or full
             raise
+        if job.current_name() != name:  # the compiler may have read either version, so no later process must find it
+            name = f"{job.source.stem}-{_checksum(os.urandom(DIGITS))}"
         return draft.replace(folder / _file_name(name, draft))
 
 
@@ -171,8 +189,3 @@ def _run(command: Sequence[str], cwd: str | None = None, timeout: float | None =
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:DIGITS]
-
-
-def _contents(*folders: Path) -> list[bytes]:
-    files = [path for parent in folders for path in sorted(parent.rglob("*"))]
-    return [path.read_bytes() for path in files if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
