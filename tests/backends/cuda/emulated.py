@@ -23,8 +23,9 @@ from opreg.runtime.state import state
 from opreg_cuda import nvcc
 
 EMULATOR = Path(__file__).parent / "emulator"
-# For each variant of attention whose blocks can run one after another, a GPU so small that small cases fill it.
+# For each variant of attention, a GPU so small that small cases fill it. `decode` needs 34 SMs to combine in groups.
 GPUS = {
+    "decode": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=40),
     "general": dataclasses.replace(machine.KNOWN_GPUS["a100"], processors=4),
     "hopper": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=8),
     "latent": dataclasses.replace(machine.KNOWN_GPUS["h100"], processors=8),
@@ -55,7 +56,7 @@ def implementations(op):
     """By variant. An operator with one kernel counts as the variant whose GPU it needs."""
     variants = state.catalog.variants(state.catalog.spec(op), "cuda")
     names = [each.variant or ("hopper" if op == "attention_backward" else "general") for each in variants]
-    return {name: each for name, each in zip(names, variants, strict=True) if name in GPUS}
+    return dict(zip(names, variants, strict=True))
 
 
 def bind(op, arguments, variant="general"):

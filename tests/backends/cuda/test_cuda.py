@@ -6,13 +6,11 @@ import torch
 from opreg import Inputs, PagedBatch, registry
 from opreg.core.call import named_tensors
 from opreg.ops.attention.cases import dense as dense
-from opreg.ops.attention.cases import paged as paged_attention
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.kv_cache.cases import write as kv_cache
 from opreg.ops.rope import cases as rope
 from opreg.runtime.comparison import bits
 from opreg_cuda import nvcc
-from opreg_cuda.variants import decode
 from support import case_arguments
 
 
@@ -72,33 +70,6 @@ def test_each_size_of_launch_gives_the_references_bits(op, tokens):
         registry.get(op, backend=backend)(**arguments)
     for (name, actual), (_, expected) in zip(*map(named_tensors, calls.values()), strict=True):
         assert torch.equal(bits(actual), bits(expected)), name
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("sequences", [1, 3, 8, 16, 28, 31, 32, 40])
-def test_a_decode_is_right_whether_or_not_each_sequence_has_ranges_of_its_own(sequences):
-    lengths = torch.randint(2500, (sequences,)).tolist()
-    arguments = paged_attention.call(Inputs("cuda", torch.bfloat16), lengths, heads=(32, 8), return_lse=True)
-    assert registry.get("paged_attention").check(**arguments, backend="cuda") < 0.02
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("block_size", [1, 16])
-@pytest.mark.parametrize("lengths", [[600], [7000], [40000], [3, 30000, 0, 9000], [20000] + [50] * 40])
-def test_a_decode_on_one_kv_head_combines_its_many_splits_in_groups(lengths, block_size):
-    options = {"heads": (7, 1), "block_size": block_size, "return_lse": True}
-    arguments = paged_attention.call(Inputs("cuda", torch.bfloat16), lengths, **options)
-    assert registry.get("paged_attention", backend="cuda", variant="decode").check(**arguments) < 0.02
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "q_lens"), [((16, 1), None), ((24, 2), None), ((8, 2), [4, 0, 3])])
-def test_the_decode_kernel_has_tiles_of_16_rows_for_the_gpus_besides_hopper(
-    heads, q_lens, scratch_registry, monkeypatch
-):
-    monkeypatch.setattr(decode, "_is_hopper", lambda call: False)
-    arguments = paged_attention.call(Inputs("cuda", torch.bfloat16), [20000, 5, 700], q_lens, heads, hints=True)
-    assert registry.get("paged_attention", backend="cuda", variant="decode").check(**arguments) < 0.02
 
 
 @pytest.mark.gpu

@@ -17,6 +17,11 @@
 using std::max;
 using std::min;
 
+namespace opreg {
+using std::min;
+inline unsigned min(unsigned a, int b) { return min(a, static_cast<unsigned>(b)); }
+}  // namespace opreg
+
 inline void __syncthreads() { emulator::sync_block(); }
 inline void __syncwarp(unsigned mask = ~0u) { emulator::sync_warp(mask); }
 
@@ -63,6 +68,13 @@ template <class T>
 T __reduce_add_sync(unsigned, T value) {
   const T* values = emulator::exchange(value);
   return std::accumulate(values, values + 32, T{});
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> (choices >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
 }
 
 inline void __threadfence() {}

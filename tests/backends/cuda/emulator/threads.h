@@ -1,5 +1,6 @@
 // CUDA's threads on the CPU. A block's threads are fibers of one system thread, and blocks run one after another.
-// A warp runs on until it must wait for another, so a missing barrier shows as stale data.
+// A warp runs on until it must wait for another, so a missing barrier shows as stale data. A block can wait only
+// for those of lower index, as on a GPU that is too busy to start the others.
 #pragma once
 
 #include <setjmp.h>
@@ -11,7 +12,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -33,12 +33,17 @@ struct Block {
   std::vector<jmp_buf> paused;
   std::vector<uint32_t> live;  // a bit for each lane of each warp
   std::map<std::pair<int, uint32_t>, Barrier> barriers;  // by warp and mask; warp -1 has the named barriers
-  std::set<const void*> released;  // words that `store_release` has written
   jmp_buf scheduler;
   bool has_moved;
 };
 inline Block* block;
 inline void* dynamic_memory;  // the block's shared memory, which starts as NaN
+
+struct Signal {
+  uint64_t word;
+  bool was_awaited;
+};
+inline std::map<const uint64_t*, Signal> signals;  // what `store_release` has written in this launch
 
 // Waits for `expected()` threads, and returns the barrier's generation.
 template <class Count>
@@ -129,7 +134,7 @@ inline void run_block(const std::function<void()>& kernel, char* stacks) {
         any_moved |= own.has_moved;
       } while (own.has_moved);
     }
-    if (!any_moved) throw std::runtime_error("the block's threads wait for each other");
+    if (!any_moved) throw std::runtime_error("the block's threads wait for each other, or for a later block");
   }
 }
 
@@ -143,6 +148,7 @@ inline void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, con
   }
   if (shared_bytes > 227 * 1024) throw std::runtime_error("no GPU has so much shared memory");
   const std::unique_ptr<char[]> stacks(new char[threads * kStackBytes]);
+  signals.clear();
   gridDim.x = blocks;
   blockDim.x = threads;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
@@ -150,6 +156,11 @@ inline void run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, con
     std::memset(shared.data(), 0xff, shared_bytes);
     dynamic_memory = shared.data();
     run_block(kernel, stacks.get());
+  }
+  // Either is a race on a GPU, though the result is right here.
+  for (const auto& [address, signal] : signals) {
+    if (!signal.was_awaited) throw std::runtime_error("no block waited for a signal");
+    if (*address == signal.word) throw std::runtime_error("a signal stays raised for the next launch");
   }
 }
 

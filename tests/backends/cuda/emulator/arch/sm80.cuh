@@ -35,6 +35,11 @@ void store_if(bool stores, T* to, Vector<T, 4> vector) {
 
 inline void prefetch(const void*) {}
 
+template <int, class T>
+Vector<T, 8> load_streaming(const T* from) {
+  return Vector<T, 8>::load(from);
+}
+
 // A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.
 struct PendingCopy {
   uint4* to;
@@ -92,15 +97,16 @@ void barrier_arrive(int id) {
   emulator::block->has_moved = true;
 }
 
-// Blocks run one after another, and only the first signals to the others.
 inline void store_release(uint64_t* to, uint64_t word) {
   *to = word;
-  emulator::block->released.insert(to);
+  emulator::signals[to] = {word, false};
   emulator::block->has_moved = true;
 }
 
+// It waits here, since a loop around it would never let another thread run.
 inline uint64_t load_acquire(const uint64_t* from) {
-  emulator::wait_until([&] { return emulator::block->released.count(from) || blockIdx.x > 0; });
+  emulator::wait_until([&] { return emulator::signals.count(from) && *from == emulator::signals[from].word; });
+  emulator::signals[from].was_awaited = true;
   return *from;
 }
 
