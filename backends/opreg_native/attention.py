@@ -1,6 +1,7 @@
 """`attention` and `paged_attention` as calls of a native kernel."""
 
 import math
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -44,8 +45,15 @@ class AttentionKernel(Protocol):
         tree_mask: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         batch_invariant: bool = False,
+        prefix_plan: Tensor | None = None,
+        prefix_slots: Tensor | None = None,
+        plans_prefixes: bool = False,
         /,
     ) -> None: ...
+
+
+class NeedsBatch(partial[None]):
+    """An `AttentionKernel` that takes the call's `PagedBatch` before its other arguments."""
 
 
 def score_scale(call: Call) -> float:
@@ -137,6 +145,8 @@ def paged_attention(
     if query.dtype is FLOAT8_QUERY:  # widening is exact
         query = query.to(torch.bfloat16 if out is None else out.dtype, memory_format=torch.contiguous_format)
     result, lse = _allocate(query, value_cache, return_lse, out)
+    if type(kernel) is NeedsBatch:
+        kernel = partial(kernel, batch)
     kernel(
         aligned(query),
         aligned(key_cache),

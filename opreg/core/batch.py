@@ -53,6 +53,11 @@ class PagedBatch(Bundle):
         kept["contents"] = contents
         return plans
 
+    @property
+    def unchecked_plans(self) -> dict[tuple[Any, ...], Any]:
+        """Like `plans`, but it never waits and is never emptied. For a plan that its kernels check on the device."""
+        return vars(self._token[0]).setdefault("unchecked_plans", {}) if self._token else {}
+
     @classmethod
     def from_lists(
         cls,

@@ -8,7 +8,7 @@ from torch import Tensor
 from opreg import Call
 from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc
-from opreg_cuda.variants import limits
+from opreg_cuda.variants import general, hopper, limits, prefixes
 from opreg_cuda.variants.limits import CHUNK
 from opreg_native import attention as native
 
@@ -47,10 +47,18 @@ def prepare(call: Call) -> native.AttentionKernel:
     # For each of two blocks on an SM: two partial results of up to 16 rows, in float32.
     workspace_bytes = gpu_of(call.device).processors * 2 * 2 * 16 * (int(Extent.of(call).value_size) + 8) * 4
 
-    def with_workspace(query: Tensor, *rest: Any) -> None:
-        kernel(query, *rest, 1, query.new_empty(workspace_bytes, dtype=torch.uint8))
+    def with_masks(*masks: Tensor | bool | None) -> Any:  # and any later arguments
+        def run(query: Tensor, *rest: Any) -> None:
+            kernel(query, *rest, 1, query.new_empty(workspace_bytes, dtype=torch.uint8), *masks)
 
-    return with_workspace
+        return run
+
+    sharing = prefixes.before(with_masks, call, _for_runs)
+    return sharing(None, None, None, False) if sharing else with_masks()
+
+
+def _for_runs(call: Call) -> prefixes.RunKernel:
+    return (general if hopper.declines(call) else hopper).for_runs(call)
 
 
 def _rows(call: Call, extent: Extent) -> int:

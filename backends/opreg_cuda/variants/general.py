@@ -6,7 +6,7 @@ from typing import Any
 
 from opreg import Call
 from opreg.kit import Extent, gpu_of
-from opreg_cuda.variants import jobs
+from opreg_cuda.variants import jobs, prefixes
 from opreg_native import masked_attention
 
 SOURCE = "attention/general/general.cu"
@@ -33,25 +33,39 @@ def declines(call: Call) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    tiling, shared_bytes = _fit(call, Extent.of(call))
-    return jobs.defines(call) | asdict(tiling) | {"shared_bytes": shared_bytes}
+    """A batch-invariant call's tiling must not depend on its lengths."""
+    extent = Extent.of(call)
+    return _defines(
+        call, extent.value_size <= 128 and (call.batch_invariant or extent.longest_query * extent.group > 64)
+    )
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     macros = defines(call)
-    return jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=2 * macros["blocks_per_sm"])
+    usual = jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=2 * macros["blocks_per_sm"])
+    return prefixes.before(usual, call, for_runs) or usual
 
 
-def _fit(call: Call, extent: Extent) -> tuple[Tiling, int]:
+def for_runs(call: Call) -> prefixes.RunKernel:
+    """A warp without rows only loads, so the largest tiles serve a sequence's own keys too."""
+    macros = _defines(call, is_long=True)
+    return prefixes.RunKernel(SOURCE, macros, macros["rows"], macros["blocks_per_sm"])
+
+
+def _defines(call: Call, is_long: bool) -> dict[str, Any]:
+    tiling, shared_bytes = _fit(call, Extent.of(call), is_long)
+    return jobs.defines(call) | asdict(tiling) | {"shared_bytes": shared_bytes}
+
+
+def _fit(call: Call, extent: Extent, is_long: bool) -> tuple[Tiling, int]:
     """The first tiling that fits, and its shared memory. The order follows FlashAttention-2's.
 
     The registers allow 128 rows, or three blocks on an SM, only with values of up to 128 channels. With 128 rows, a
-    longer ring than two slots is slower on an H100. A batch-invariant call's tiling must not depend on its lengths.
+    longer ring than two slots is slower on an H100.
     """
     channels = -(-max(int(extent.head_size), int(extent.value_size)) // 16) * 16
     shapes = [(64, 2), (64, 1)]  # rows, blocks on an SM
     if extent.value_size <= 128:
-        is_long = call.batch_invariant or extent.longest_query * extent.group > 64
         shapes.insert(0, (128, 2) if is_long else (64, 3))
     on_an_sm = gpu_of(call.device).shared_bytes + RESERVED_SHARED_BYTES
     for (rows, blocks), keys, slots in product(shapes, (64, 32), (4, 3, 2)):

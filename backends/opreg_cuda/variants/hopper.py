@@ -5,7 +5,7 @@ from typing import Any
 from opreg import Call
 from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc
-from opreg_cuda.variants import jobs, limits
+from opreg_cuda.variants import jobs, limits, prefixes
 from opreg_native import masked_attention
 
 SOURCE = "attention/hopper/hopper.cu"
@@ -46,7 +46,14 @@ def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
-    return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
+    usual = jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
+    return prefixes.before(usual, call, for_runs) or usual
+
+
+def for_runs(call: Call) -> prefixes.RunKernel:
+    extent, macros = Extent.of(call), jobs.defines(call)
+    macros |= loading(call, extent, rows=0)
+    return prefixes.RunKernel(SOURCE, macros | _fit(macros, gpu_of(call.device).shared_bytes), ROWS)
 
 
 def panel_bytes(size: int) -> int:

@@ -37,6 +37,7 @@ def defines(call: Call) -> dict[str, Any]:
         "tree_mask": has_tree,
         "tree_window": has_tree and call.window is not None,
         "precise": limits.may_have_large_scores(call),
+        "least_gain": 0,
     }
 
 
@@ -48,7 +49,7 @@ def load(
     partials = 0 if call.batch_invariant else partials_per_sm * gpu_of(call.device).processors
     fixed_bytes = HEADER_BYTES + partials * (RECORD_BYTES + rows * (macros["value_size"] + 2) * 4)
 
-    def with_masks(*masks: Tensor | bool | None) -> Any:
+    def with_masks(*masks: Tensor | bool | None) -> Any:  # and any later arguments
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Any, *rest: Any) -> None:
             most_sequences = (query if bounds is None else bounds).shape[0]
             workspace = query.new_empty(fixed_bytes + (most_sequences + 1) * RECORD_BYTES, dtype=torch.uint8)

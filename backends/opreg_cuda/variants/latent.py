@@ -4,7 +4,7 @@ from typing import Any
 
 from opreg import Call
 from opreg.kit import Extent
-from opreg_cuda.variants import hopper, jobs
+from opreg_cuda.variants import hopper, jobs, prefixes
 from opreg_native import masked_attention
 
 SOURCE = "attention/latent/latent.cu"
@@ -27,4 +27,9 @@ def defines(call: Call) -> dict[str, Any]:
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
-    return jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=hopper.PARTIALS_PER_SM)
+    usual = jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=hopper.PARTIALS_PER_SM)
+    return prefixes.before(usual, call, for_runs) or usual
+
+
+def for_runs(call: Call) -> prefixes.RunKernel:
+    return prefixes.RunKernel(SOURCE, jobs.defines(call) | hopper.loading(call, Extent.of(call), rows=0), ROWS)

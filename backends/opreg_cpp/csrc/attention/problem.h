@@ -9,13 +9,22 @@ namespace opreg {
 constexpr int divide_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
 constexpr int round_up(int count, int step) { return divide_up(count, step) * step; }
 
+struct Token {
+  int outer, inner;  // in the query
+};
+
 // A row is a query head of a token. Those that share a KV head (GQA) are counted token by token.
+// A run of runs.h is a sequence too, which has only some of the keys, and may have the queries of several.
 struct Sequence {
   int index;           // the rows past the last sequence are one more, without keys
   int outer, q_start;  // token t of the query is (outer, q_start + t)
   int k_start;         // likewise for keys that are not paged
   int queries, keys;
+  const Token* tokens = nullptr;  // of a shared run
+  KeyRange own_keys = {0, INT32_MAX};
+  int64_t first_slot = -1;  // of a run's rows
 
+  Token token(int number) const { return tokens ? tokens[number] : Token{outer, q_start + number}; }
   int key_of(int token) const { return keys - queries + token; }
 };
 
@@ -53,12 +62,13 @@ struct Problem : Attention<T> {
 
   // The range of which a tree may still hide new tokens. It is exact for the keys from `from` on.
   KeyRange keys_of(const Sequence& sequence, int token, int from = 0) const {
+    if (sequence.tokens) return sequence.own_keys;
     const int inner = sequence.q_start + token;
     KeyRange range = this->mask().keys_of(sequence, token);
     if (masks.tree && range.first > from) {
       range.first = masks.window_start(sequence.outer, inner, token, sequence.key_of(0), range.first);
     }
-    return masks.narrow(range, sequence.outer, inner, sequence.keys);
+    return masks.narrow(range, sequence.outer, inner, sequence.keys).within(sequence.own_keys);
   }
 
   // Of `key` in the chain of `token`, which has the earlier keys, the token itself, and what its tree allows.

@@ -47,14 +47,14 @@ class Schedule {
   size_t partial_rows = 0;
   int threads;
 
-  Schedule(const Problem<T>& problem, int most_threads) : problem_(problem) {
+  Schedule(const Problem<T>& problem, const std::vector<Sequence>& sequences, int most_threads) : problem_(problem) {
     std::vector<Job> blocks;
-    for (int i = 0; i < problem.sequences + problem.is_packed(); ++i) cut_rows(problem.sequence(i), blocks);
+    for (const Sequence& sequence : sequences) cut_rows(sequence, blocks);
     const Job* end = blocks.data() + blocks.size();
     work_ = work_of(blocks.data(), end);
     threads = threads_for(std::min(work_ * (T::kHeadSize + T::kValueSize) / 16, 0x1p60), most_threads);
     for (const Job *first = blocks.data(), *stop = first; first < end; first = stop) {
-      while (stop < end && stop->sequence.index == first->sequence.index) ++stop;
+      while (stop++->first_row > 0) continue;
       cut_heads(first, stop);
     }
   }

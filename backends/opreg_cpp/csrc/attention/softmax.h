@@ -92,10 +92,15 @@ struct Row {
     row_sums += weight * other.row_sums;
   }
 
-  // Writes the result and the lse of the job's row `index`.
-  __attribute__((noinline)) void finish(const Problem<T>& problem, const Job& job, int index) {
-    const Sequence& sequence = job.sequence;
-    const auto [token, kv_head, head] = job.place_of(index, problem.group);
+  // The job's row `index` has seen all keys of its sequence, or of its run.
+  void deliver(const Problem<T>& problem, const Job& job, int index, Row* slots) {
+    const Job::Place place = job.place_of(index, problem.group);
+    if (job.sequence.first_slot < 0) return finish(problem, job.sequence, place.token, place.head);
+    slots[job.sequence.first_slot + int64_t{place.token} * problem.query.count + place.head] = *this;
+  }
+
+  // Writes the result and the lse.
+  __attribute__((noinline)) void finish(const Problem<T>& problem, const Sequence& sequence, int token, int head) {
     float given_sink = -INFINITY;
     if (problem.sinks.data && sequence.index < problem.sequences) {
       given_sink = problem.sinks[head];
@@ -104,7 +109,7 @@ struct Row {
       row_sums[0] += std::exp2(sink - row_max);
     }
     const float row_sum = sum_of(row_sums);
-    const float factor = row_sum == 0 ? 0 : problem.v_scale[kv_head] / row_sum;
+    const float factor = row_sum == 0 ? 0 : problem.v_scale[head / problem.group] / row_sum;
     for (Floats& elements : accumulator) elements *= factor;
     auto* to = problem.out.at(sequence.outer, sequence.q_start + token, head);
     narrow<T::kValueSize>(reinterpret_cast<float*>(accumulator), to, problem.out.element_stride);

@@ -14,8 +14,8 @@ constexpr int kStretchTiles = 128;
 template <class T, class Kernel>
 class Worker {
  public:
-  // Finishes the job's rows or, if it is a split, leaves them in `partials`.
-  void run(const Problem<T>& problem, const Job& job, Row<T>* partials) {
+  // Delivers the job's rows or, if it is a split, leaves them in `partials`.
+  void run(const Problem<T>& problem, const Job& job, Row<T>* partials, Row<T>* slots) {
     [[maybe_unused]] const typename Kernel::Multiplier multiplier{};  // configures AMX until the job ends
     read_queries(problem, job);
     attend(problem, job);
@@ -24,7 +24,7 @@ class Worker {
       if (job.splits > 1) {
         partials[job.partial + i] = totals_[i];
       } else {
-        totals_[i].finish(problem, job, i);
+        totals_[i].deliver(problem, job, i, slots);
       }
     }
   }
@@ -41,7 +41,8 @@ class Worker {
     const int count = job.heads * job.rows;
     for (int i = 0; i < count; ++i) {
       const auto [token, kv_head, head] = job.place_of(i, problem.group);
-      const auto* from = problem.query.at(job.sequence.outer, job.sequence.q_start + token, head);
+      const auto [outer, inner] = job.sequence.token(token);
+      const auto* from = problem.query.at(outer, inner, head);
       typename T::Element gathered[T::kHeadSize];
       Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
       const float slope = problem.slopes.data ? problem.slopes[head] * kLog2E : 0;

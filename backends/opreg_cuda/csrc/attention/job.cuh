@@ -16,12 +16,21 @@ struct MaskTraits : Base {
   static constexpr bool kHasTokenMasks = kHasRanges || kHasTree;
 };
 
+// A build with kLeastGain above 0 is the first kernel of a call that may share prefixes; prefix/plan.cuh explains.
+// Sharing must save each block that many steps.
+template <class Base, int kLeastGain_>
+struct RunTraits : Base {
+  static constexpr int kLeastGain = kLeastGain_;
+  static constexpr bool kAttendsToRuns = kLeastGain > 0;
+};
+
 struct Job {
   Sequence sequence;
   int kv_head;
   int first_row, rows;  // of the sequence's rows for this KV head, which are counted token by token
   int split, splits;
   int first_partial, last_partial;  // where the splits' results go. All but the last are adjacent
+                                    // In a run, `first_partial` is the slot of the first row
 
   __device__ void set_split(int number, int count, int first) {
     split = number;
@@ -39,6 +48,11 @@ struct PartialResult {
   SplitResult<T, T::kRows> result;
 };
 
+struct PartialRow {
+  float4* quads;
+  float2* max_and_sum;
+};
+
 // The workspace holds the partial results, and then the scheduler's `records`.
 template <class T>
 struct JobParams : Params<T> {
@@ -50,7 +64,7 @@ struct JobParams : Params<T> {
   JobParams(const Arguments& arguments, int most_partials)
       : Params<T>(arguments),
         masks(arguments),
-        capacity(arguments.batch_invariant ? 0 : most_partials),
+        capacity(arguments.batch_invariant || T::kAttendsToRuns ? 0 : most_partials),
         partials(reinterpret_cast<PartialResult<T>*>(this->workspace)),
         records(partials + capacity) {}
 
@@ -59,9 +73,12 @@ struct JobParams : Params<T> {
     if (arguments.workspace.size(0) < needed) throw std::logic_error("the workspace is too small");
   }
 
-  // If any sequence's bounds are invalid, all rows are padding, and NaN.
+  // If any sequence's bounds are invalid, all rows are padding, and NaN. Rows that were merged from runs are left out.
   __device__ Sequence checked(Sequence s, bool all_have_valid_bounds) const {
     if (!all_have_valid_bounds) return {s.index, 0, s.index == this->sequences ? this->queries : 0, 0, 0, false, true};
+    if (T::kPaged && !T::kAttendsToRuns && this->sharing.is_in_use()) {
+      if (s.queries <= prefix::kMostQueries || s.index == this->sequences) s.queries = 0;
+    }
     if (T::kHasTree && s.index < this->sequences && s.queries > masks.tree_width) {
       s.keys = 0;
       s.is_invalid = true;
@@ -84,7 +101,32 @@ struct JobParams : Params<T> {
   // In `heads`, which is the query or the result.
   template <class Element>
   __device__ Element* row_of(const Heads<Element>& heads, const Job& job, int row) const {
+    if (is_shared(job)) {
+      const int number = this->sharing.tokens[job.sequence.q_start + token_of(job, row)].number;
+      return this->q_bounds.data ? heads.at(0, number, head_of(job, row)) : heads.at(number, 0, head_of(job, row));
+    }
     return opreg::head_of(*this, heads, job.sequence, token_of(job, row), head_of(job, row));
+  }
+
+  __device__ static bool is_shared(const Job& job) { return T::kAttendsToRuns && job.sequence.is_shared; }
+
+  // Into L2, by a whole warp.
+  __device__ void prefetch_queries(const Job& job) const {
+    for (int row = threadIdx.x % 32; row < job.rows; row += 32) {
+      const auto* query = row_of(this->query, job, row);
+      for (int channel = 0; channel < T::kHeadSize; channel += 64) prefetch(query + channel);
+    }
+  }
+
+  // Where one row of a job that is split, or part of a run, leaves its result.
+  __device__ PartialRow partial_row(const Job& job, int row) const {
+    if constexpr (T::kAttendsToRuns) {
+      const int slot = job.first_partial + row;
+      return {this->sharing.slots.row(slot), this->sharing.slots.max_and_sum + slot};
+    } else {
+      SplitResult<T, T::kRows>& result = partials[job.partial_of(job.split)].result;
+      return {result.accumulators.quads[row], result.max_and_sum + row};
+    }
   }
 };
 

@@ -20,8 +20,10 @@ class JobMask {
   JobMask() = default;
 
   // By a whole warp. Of the keys that any row sees, the split takes the share from `start / whole` to `stop / whole`.
-  __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole) {
-    const KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
+  // All tiles of a `run` read all of it, so that each finds a missing block.
+  __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole, KeyRange run = {}) {
+    KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
+    if (T::kAttendsToRuns) any = T::kHasTokenMasks ? any.within(run) : run;
     const int first = any.first / T::kKeyAlignment * T::kKeyAlignment;
     const int steps = any.is_empty() ? 0 : steps_of<T>({first, any.last});
     const float steps_per_unit = __fdividef(steps, whole);
@@ -115,6 +117,7 @@ class JobMask {
   // tree.
   __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token, int from = 0) {
     const Sequence& s = job.sequence;
+    if (p.is_shared(job)) return {0, s.keys - 1};
     KeyRange range = p.mask().keys_of(s, token);
     if (T::kHasTreeWindow && range.first > from) {
       range.first = p.masks.window_start(outer_of(p, s), s.q_start + token, token, first_in_tree(p, job), range.first);
@@ -124,7 +127,7 @@ class JobMask {
 
   // The first key that a tree may hide.
   __device__ static int first_in_tree(const JobParams<T>& p, const Job& job) {
-    return T::kHasTree ? job.sequence.keys - job.sequence.queries : INT32_MAX;
+    return T::kHasTree && !p.is_shared(job) ? job.sequence.keys - job.sequence.queries : INT32_MAX;
   }
 
   __device__ static bool tree_allows(const JobParams<T>& p, const Job& job, int token, int key) {

@@ -4,6 +4,7 @@
 
 #include "arch/numbers.cuh"
 #include "attention.h"
+#include "attention/prefix/plan.cuh"
 
 namespace opreg {
 
@@ -15,12 +16,14 @@ struct Params : Attention<T> {
   Divisor by_group;
   Divisor by_block_size;
   char* workspace;  // not cleared
+  prefix::Sharing<T> sharing;
 
   explicit Params(const Arguments& arguments)
       : Attention<T>(arguments),
         by_group(this->group),
         by_block_size(this->key.inners),
-        workspace(arguments.workspace.data<char>()) {}
+        workspace(arguments.workspace.data<char>()),
+        sharing(arguments, this->sequences) {}
 };
 
 }  // namespace opreg

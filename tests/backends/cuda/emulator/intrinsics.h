@@ -79,6 +79,9 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
 
 inline void __threadfence() {}
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
+inline void atomicAdd(unsigned long long* to, unsigned long long value) { *to += value; }
+inline void atomicMin(int* to, int value) { *to = min(*to, value); }
+inline void atomicMax(int* to, int value) { *to = max(*to, value); }
 
 inline bool __syncthreads_and(bool vote) {
   static bool votes[1024];

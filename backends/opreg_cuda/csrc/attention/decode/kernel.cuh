@@ -3,6 +3,7 @@
 
 #include "arch/launch.cuh"
 #include "attention/decode/decoder.cuh"
+#include "attention/prefix/merge.cuh"
 
 namespace opreg::decode {
 
@@ -15,6 +16,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
   __shared__ State<kRows, kWarps> state;
   const Decoder<T, kRows, kWarps> decoder{{p, grid, scratch, state}};
   admit_next_kernel();
+  if (prefix::merge<false>(p)) return;
   if (threadIdx.x == 0) state.init();
   decoder.run();
 }

@@ -1,10 +1,11 @@
-// The last kernel. It combines the results of split keys, and spoils the sequences that named a missing block.
-// There is a block for each partial result.
+// The last kernel. It combines the results of shared runs and of split keys, and spoils the sequences that named a
+// missing block. There is a block for each partial result.
 #pragma once
 
 #include "arch/pdl.cuh"
 #include "attention/combine_splits.cuh"
 #include "attention/general/plan.cuh"
+#include "attention/prefix/merge.cuh"
 
 namespace opreg::general {
 
@@ -21,6 +22,7 @@ __device__ void spoil(const Plan<T>& p, Sequence s) {
 template <class T>
 __global__ void __launch_bounds__(kCombiningThreads) finish(const __grid_constant__ Plan<T> p) {
   admit_next_kernel();
+  if (prefix::merge<true>(p)) return;
   await_inputs();
   const Totals totals = *p.totals;
   if (blockIdx.x < totals.partials) {

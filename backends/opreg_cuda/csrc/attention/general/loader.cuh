@@ -59,6 +59,9 @@ class Loader {
     }
   }
 
+  // In a run, and among this thread's keys. Otherwise the plan is told.
+  __device__ bool lacks_a_block() const { return lacks_a_block_; }
+
  private:
   static constexpr int kWarpKeys = T::kKeys / kWarps;
   template <bool kIsValue>
@@ -100,7 +103,9 @@ class Loader {
     const Sequence& s = job_.sequence;
     const int block = entry_.block(p_, s);
     const bool is_seen = mask_.is_seen(p_, job_, key);
-    if (is_seen && block == kNoBlock) p_.report_missing_block(s);
+    if (is_seen && block == kNoBlock) {
+      T::kAttendsToRuns ? void(lacks_a_block_ = true) : p_.report_missing_block(s);
+    }
     const Heads<Stored>& cache = threadIdx.x % 32 < 16 ? p_.key : p_.value;
     const Stored* row = cache.at(block, row_in_block(p_, s, key), job_.kv_head);
     address_ = is_seen && block != kNoBlock ? reinterpret_cast<uintptr_t>(row) : 0;
@@ -129,6 +134,7 @@ class Loader {
   Tiles<T>& tiles_;
   int first_key_;  // of the next tile to request
   int free_slot_ = 0;
+  bool lacks_a_block_ = false;
   TableEntry entry_;
   uintptr_t address_ = 0;  // 0 for a row that is not read
 };

@@ -81,11 +81,12 @@ class WarpRows {
     });
   }
 
-  __device__ void store_partial(SplitResult<T, T::kRows>& result) const {
+  __device__ void store_partial(bool is_invalid) const {
     for_accumulated_rows([&](int f, int r, int row, float row_sum) {
       if (first_row() + row >= job_.rows) return;
-      if (threadIdx.x % 4 == 0) result.max_and_sum[first_row() + row] = {softmax_[f].row_max[r], row_sum};
-      auto* pairs = reinterpret_cast<float2*>(result.accumulators.quads[first_row() + row]);
+      const PartialRow result = p_.partial_row(job_, first_row() + row);
+      if (threadIdx.x % 4 == 0) *result.max_and_sum = {softmax_[f].row_max[r], is_invalid ? NAN : row_sum};
+      auto* pairs = reinterpret_cast<float2*>(result.quads);
       for_own_pairs(f, r, [&](int channel, float low, float high) { pairs[channel / 2] = {low, high}; });
     });
   }
@@ -118,7 +119,7 @@ class WarpRows {
   }
 
   __device__ Element* head_at(const Heads<Element>& heads, int row) const {
-    return head_of(p_, heads, job_.sequence, p_.token_of(job_, first_row() + row), p_.head_of(job_, first_row() + row));
+    return p_.row_of(heads, job_, first_row() + row);
   }
 
   // The rows that this lane helps to copy.

@@ -6,6 +6,7 @@
 #include "attention/hopper/consumer.cuh"
 #include "attention/hopper/copy_loader.cuh"
 #include "attention/hopper/tma_loader.cuh"
+#include "attention/prefix/planner.cuh"
 
 namespace opreg::hopper {
 
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
   if (threadIdx.x == 32) maps.prefetch();
 
-  const Block<T> block(p, shared.jobs, shared.orders, shared.census);
+  const BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  if (!block.has_work()) return;
   const int consumer = uniform(threadIdx.x / kWarpgroupThreads) - T::kProducerWarps / 4;
   if (consumer < 0) {
     block.produce([&](int warp) { load(p, maps, shared, warp); });
@@ -46,6 +48,7 @@ void launch(const Arguments& arguments) {
   const int blocks = device.count_sms();
   const Batch<T> p(arguments, blocks);
   if (p.is_empty()) return;
+  if constexpr (T::kAttendsToRuns) prefix::plan_if_asked<T>(device, arguments, p, blocks);
   const TensorMaps<T> maps(p, false, true);
   const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, maps, polynomial);

@@ -3,8 +3,8 @@
 
 #include "arch/pipeline.cuh"
 #include "attention/hopper/traits.cuh"
-#include "attention/persistent/block.cuh"
 #include "attention/persistent/finale.cuh"
+#include "attention/persistent/run_block.cuh"
 
 namespace opreg::hopper {
 

@@ -10,6 +10,7 @@
 #include "attention/latent/adder.cuh"
 #include "attention/latent/loader.cuh"
 #include "attention/latent/scorer.cuh"
+#include "attention/prefix/planner.cuh"
 
 namespace opreg::latent {
 
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) maps.prefetch();
 
-  const Block<T> block(p, shared.jobs, shared.orders, shared.census);
+  const BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  if (!block.has_work()) return;
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) return block.produce([&](int warp) { load(p, maps, shared, warp); });
   block.survey();
@@ -41,6 +43,7 @@ void launch(const Arguments& arguments) {
   const int blocks = device.count_sms();
   const LatentBatch<T> p(arguments, blocks);
   if (p.is_empty()) return;
+  if constexpr (T::kAttendsToRuns) prefix::plan_if_asked<T>(device, arguments, p, blocks);
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, TensorMaps<T>(p, true, p.has_own_values));
 }
 

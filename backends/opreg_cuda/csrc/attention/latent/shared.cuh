@@ -7,10 +7,10 @@
 
 #include "arch/pipeline.cuh"
 #include "arch/wgmma.cuh"
-#include "attention/persistent/block.cuh"
 #include "attention/persistent/finale.cuh"
 #include "attention/persistent/float16_rows.cuh"
 #include "attention/persistent/row_copier.cuh"
+#include "attention/persistent/run_block.cuh"
 
 namespace opreg::latent {
 

@@ -7,6 +7,7 @@
 
 #include "arch/pdl.cuh"
 #include "attention/persistent/scheduler.cuh"
+#include "attention/prefix/merge.cuh"
 
 namespace opreg::persistent {
 
@@ -16,6 +17,9 @@ class Block {
   // `census` may share its memory with anything that is first written for a job.
   __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Orders& orders, Census<T>& census)
       : p_(p), jobs_(jobs), orders_(orders), census_(census) {}
+
+  // By all threads, before all else.
+  __device__ bool has_work() const { return !prefix::merge<true>(p_); }
 
   // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
   template <class Load>
@@ -29,7 +33,7 @@ class Block {
     load(warp - 1);
   }
 
-  // By the consumers, before all else.
+  // By the consumers, before their jobs.
   __device__ void survey() const {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses();; is_guess = false) {
@@ -66,7 +70,7 @@ class Block {
       const bool exists = scheduler.next(share);
       QueuedJob<T> job{};
       if (exists && !T::kHasTokenMasks) job = share.queued(p_);
-      if (exists && n > 0) scheduler.prefetch_for(share.job);
+      if (exists && n > 0) p_.prefetch_queries(share.job);
       if (is_guess) {
         is_guess = false;
         if (!confirm(scheduler.end_guess())) continue;

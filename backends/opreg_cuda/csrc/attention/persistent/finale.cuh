@@ -21,6 +21,7 @@ class Finale {
   // By kCombiningThreads threads, among them all that stored partial results, once they are done with all jobs.
   // `scratch` is shared memory for the combiner.
   __device__ void run(void* scratch) const {
+    if (T::kAttendsToRuns) return;
     jobs_.is_settled.await(0);
     const int count = jobs_.split_count;
     const int others = jobs_.combines_for_others ? p_.capacity : 0;

@@ -14,10 +14,10 @@ struct RowSums {
   float max, sum;
 
   __device__ void store(const JobParams<T>& p, const Job& job, int row) const {
-    if (job.splits == 1) {
+    if (!T::kAttendsToRuns && job.splits == 1) {
       store_result(p, job, row);
     } else if (row < job.rows) {
-      store_partial(p.partials[job.partial_of(job.split)].result, row, job.sequence.is_invalid);
+      store_partial(p.partial_row(job, row), job.sequence.is_invalid);
     }
   }
 
@@ -34,10 +34,10 @@ struct RowSums {
                          [&](int i) { return sums[i + 2 * r] * factor; });
   }
 
-  __device__ void store_partial(SplitResult<T, T::kRows>& result, int row, bool is_invalid) const {
+  __device__ void store_partial(PartialRow result, bool is_invalid) const {
     const int t = fresh_thread_index() & 3;
-    if (t == 0 && first_channel == 0) result.max_and_sum[row] = {max, is_invalid ? NAN : sum};
-    float2* to = reinterpret_cast<float2*>(result.accumulators.quads[row]) + first_channel / 2 + t;
+    if (t == 0 && first_channel == 0) *result.max_and_sum = {max, is_invalid ? NAN : sum};
+    float2* to = reinterpret_cast<float2*>(result.quads) + first_channel / 2 + t;
 #pragma unroll
     for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});
   }

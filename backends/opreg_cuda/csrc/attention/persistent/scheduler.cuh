@@ -246,14 +246,6 @@ class Scheduler {
     if (n > 0 || job.steps > JobQueue<T>::kStepsOfNotice) check_in();  // else the end may be urgent
   }
 
-  // Its queries, into L2.
-  __device__ void prefetch_for(const Job& job) const {
-    for (int row = threadIdx.x % 32; row < job.rows; row += 32) {
-      const auto* query = p_.row_of(p_.query, job, row);
-      for (int channel = 0; channel < T::kHeadSize; channel += 64) prefetch(query + channel);
-    }
-  }
-
   // After the last job.
   __device__ void settle() {
     check_in();
