@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attention, drawn, layer, masks, measure, mla, report, rows
+from benchmarks import attention, drawn, forests, layer, masks, measure, mla, report, rows
 from opreg.core.errors import unknown
 from opreg.tuning.profile import versions
 
@@ -18,8 +18,13 @@ WITH_TRITON = rows.SUITES | layer.SUITES | attention.COMMON_SUITES  # the others
 
 
 def all_suites(seed: int) -> dict[str, list[rows.Row]]:
-    seeded = {"drawn": drawn.rows(seed), "mla": mla.rows(seed), "masks": masks.rows(seed)}
-    return WITH_TRITON | attention.WIDE_SUITES | seeded
+    seeded = {
+        "drawn": drawn.rows(seed),
+        "forests": forests.drawn(seed),
+        "mla": mla.rows(seed),
+        "masks": masks.rows(seed),
+    }
+    return WITH_TRITON | attention.WIDE_SUITES | forests.SUITES | seeded
 
 
 def main(

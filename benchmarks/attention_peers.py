@@ -16,7 +16,7 @@ from opreg.tuning.timing import Thunk
 FLASHMLA_BLOCK_SIZE = 64
 
 
-def fa3(op: str, a: SimpleNamespace, planned: bool = False) -> Thunk | None:
+def fa3(op: str, a: SimpleNamespace, planned: bool = False, with_lse: bool = False) -> Thunk | None:
     """FlashAttention-3 as vLLM ships it. vLLM makes the plan once a step, for all layers."""
     inputs = _fa3_paged(a) if op == "paged_attention" else _fa3_packed(a)
     if inputs is None:
@@ -39,7 +39,7 @@ def fa3(op: str, a: SimpleNamespace, planned: bool = False) -> Thunk | None:
     }
     if planned:
         arguments["scheduler_metadata"] = _fa3_plan(library, SimpleNamespace(**arguments))
-    return lambda: forward(*arguments.values())[0]
+    return lambda: forward(*arguments.values())[slice(2) if with_lse else 0]
 
 
 def _fa3_paged(a: SimpleNamespace) -> dict[str, Any] | None:

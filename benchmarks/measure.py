@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import cycle, islice
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -103,7 +104,7 @@ class Entrant:
 def measure(row: Row, backends: Collection[str], missing: dict[str, str]) -> dict[str, Any]:
     """Times in microseconds. The peers in `missing` are left out, and one that is not installed is added to it."""
     started, faults = time.perf_counter(), dict[str, str]()
-    problem = Problem.of(row, min(sets_needed(row.moved_bytes), row.most_sets))
+    problem = Problem.of(row, min(sets_needed(row.moved_bytes) + bool(row.layers), row.most_sets))
     entrants = _entrants(problem, backends, missing)
 
     def each(action: Callable[[Entrant], None], among: Sequence[Entrant]) -> list[Entrant]:
@@ -174,6 +175,8 @@ def _arguments(row: Row, seed: int) -> SimpleNamespace:
 
 def _time(row: Row, calls: list[Thunk]) -> float:
     """After a product, it is what the calls add to the product's time."""
+    if row.layers:  # opreg takes a call on the first cache for the start of a step
+        calls = [calls[0], *islice(cycle(calls[1:]), row.layers - 1)]
     if not row.follows_a_product:
         return device_time(calls, DEVICE).median
     product = partial(torch.mm, LLAMA.normal(64, 4096), LLAMA.normal(4096, 4096), out=LLAMA.normal(64, 4096))

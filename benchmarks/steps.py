@@ -15,6 +15,8 @@ from opreg import PagedBatch, Tolerance
 from opreg.core.spec import Arguments
 
 MOST_BYTES = 16 * 2**30  # that all of a row's caches may hold
+LAYERS = 32  # that share one plan
+MOST_LAYER_PRODUCTS = 10**10  # in a larger call, the plan's share is small anyway
 FLOAT8_TOLERANCE = Tolerance(rtol=2**-3)  # FA3 rounds the softmax's weights to float8
 CAP_TOLERANCE = Tolerance(rtol=2**-4)  # the peers' approximate tanh shows on large scores
 
@@ -93,6 +95,7 @@ class Step:
             flops=2 * scores * model.query_heads * sizes,
             kind=kind,
             most_sets=max(2, MOST_BYTES // (key_bytes * sum(each.keys for each in self.lengths))),
+            layers=LAYERS * (len(self.lengths) > 1 and scores * model.query_heads * sizes < MOST_LAYER_PRODUCTS),
             peer_tolerance=FLOAT8_TOLERANCE if self.float8 else CAP_TOLERANCE if is_saturated else TOLERANCE,
             expected=sample.expected,
         )
