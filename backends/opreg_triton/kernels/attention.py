@@ -161,10 +161,9 @@ def attention(
         tree = Tree(starts, tree_mask.element_stride, exists, first_new_key, token, tl.minimum(q_len, tree_width))
     if TRAITS.has_tree_window:
         rows = row_range_in_tree(mask, tree)
-        rows = KeyRange(rows.start, tl.where(exists, rows.stop, rows.start))
+        seen = TileRanges(KeyRange(tl.min(rows.start), seen.any_row.stop), seen.every_row)  # windows only grow
     if key_range is not None:
         rows = within_key_range(rows, key_range, place, exists)
-    if key_range is not None or TRAITS.has_tree_window:
         seen = ranges_of_rows(rows, exists)
     if tree_mask is not None:
         seen = TileRanges(seen.any_row, KeyRange(seen.every_row.start, tl.minimum(seen.every_row.stop, first_new_key)))

@@ -70,16 +70,14 @@ def row_range(mask: tl.tuple, query: tl.tensor) -> Any:
 @triton.jit
 def row_range_in_tree(mask: tl.tuple, tree: tl.tuple) -> Any:
     """As `row_range` with a window, which reaches one key further back for each token in it that the tree hides."""
-    hidden = tl.zeros_like(tree.own)
-    allowed = tl.zeros_like(tree.own)
-    for back in range(0, tl.minimum(tl.max(tree.own), tree.columns), COLUMNS_AT_ONCE):
-        column = (tree.own - 1 - back)[:, None] - tl.arange(0, COLUMNS_AT_ONCE)[None, :]
-        skips = _skips(tree, column)
-        distance = allowed[:, None] + tl.cumsum(1 - skips, 1)
-        hidden += tl.sum(tl.where(distance < mask.window - 1, skips, 0), 1)
-        allowed += tl.sum(1 - skips, 1)
     keys = row_range(mask, tree.own)
-    return KeyRange(tl.maximum(keys.start - hidden, 0), keys.stop)
+    start = keys.start
+    columns = tl.minimum(tl.max(tree.own), tree.columns)
+    for back in tl.range(0, columns, loop_unroll_factor=8):  # so that the loads overlap
+        column = columns - 1 - back
+        allows = tl.load(tree.rows + tl.cast(column, tl.int64) * tree.column_stride, tree.exists, other=1)
+        start -= ((allows == 0) & (column < tree.own) & (tree.first_new_key + column >= start)).to(tl.int32)
+    return KeyRange(tl.maximum(start, 0), keys.stop)
 
 
 @triton.jit
