@@ -161,7 +161,8 @@ def attention(
         tree = Tree(starts, tree_mask.element_stride, exists, first_new_key, token, tl.minimum(q_len, tree_width))
     if TRAITS.has_tree_window:
         rows = row_range_in_tree(mask, tree)
-        seen = TileRanges(KeyRange(tl.min(rows.start), seen.any_row.stop), seen.every_row)  # windows only grow
+        # No window begins before the root's. With the least of `rows.start`, Triton 3.7 would not pipeline the steps.
+        seen = TileRanges(KeyRange(sequence_range(mask).start, seen.any_row.stop), seen.every_row)
     if key_range is not None:
         rows = within_key_range(rows, key_range, place, exists)
         seen = ranges_of_rows(rows, exists)
