@@ -204,9 +204,10 @@ def attention(
         KeyRange(rows.start, tl.minimum(rows.stop, own.stop)),
         tree,
     )
-    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
+    depth = token
     if alibi_slopes is not None and tree_mask is not None:
-        alibi = Alibi(alibi.slope, alibi.position - count_skipped(tree, token))
+        depth = token - count_skipped(tree, token)
+    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + depth)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     if ROWS > 16:
         steps = steps_over(own, seen.every_row, KEYS)

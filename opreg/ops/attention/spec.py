@@ -62,8 +62,8 @@ def _need_scale_for_mla(call: Call, key: TensorInfo, value: TensorInfo, token_di
     is_view = value.strides == key.strides and size <= row_stride < size + latent  # no room for values beside keys
     needed = (
         "given for absorbed MLA, which keys of {} with values of {} suggest. A model's scale is that of its heads "
-        "before absorption: (qk_nope_head_dim + qk_rope_head_dim) ** -0.5, times RotaryEmbedding.softmax_multiplier. "
-        "If these are ordinary heads, pass scale={} ** -0.5"
+        "before absorption: (qk_nope_head_dim + qk_rope_head_dim) ** -0.5, which is 192 ** -0.5 for DeepSeek, times "
+        "RotaryEmbedding.softmax_multiplier. If these are ordinary heads, pass scale={} ** -0.5"
     )
     signs = (has_one_head, is_view, latent >= SMALLEST_LATENT)
     need(sum(map(bool, signs)) < 2, "scale", None, needed, size, latent, size)

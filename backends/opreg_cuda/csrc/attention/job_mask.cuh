@@ -111,8 +111,7 @@ class JobMask {
     return any;
   }
 
-  // It is exact for the keys from `from` on, which is not negative. So only the steps at a window's start read the
-  // tree.
+  // Exact for the keys from `from` on, which is not negative. So only the steps at a window's start search the tree.
   __device__ static KeyRange range_of(const JobParams<T>& p, const Job& job, int token, int from = 0) {
     const Sequence& s = job.sequence;
     KeyRange range = p.mask().keys_of(s, token);
