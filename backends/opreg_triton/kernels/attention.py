@@ -26,8 +26,11 @@ from opreg_triton.kernels.mask import (
     Mask,
     TileRanges,
     Tree,
+    count_skipped,
+    key_positions,
     ranges_of_rows,
     row_range,
+    row_range_in_tree,
     sequence_range,
     tile_ranges,
     visible,
@@ -41,6 +44,7 @@ from opreg_triton.kernels.softmax import (
     accumulate,
     begin,
     biased,
+    biased_at,
     capped,
     finish,
     uncapped_factor,
@@ -151,6 +155,14 @@ def attention(
     rows = row_range(mask, token)
     first_new_key = sequence.k_len - q_len
     is_spoilt = ~(task.has_sound_bounds & sequence.has_sound_length)
+    tree = None
+    if tree_mask is not None:
+        starts = head_at(tree_mask, place.outer, place.inner, 0)
+        tree = Tree(starts, tree_mask.element_stride, exists, first_new_key, token, tl.minimum(q_len, tree_width))
+    if TRAITS.has_tree_window:
+        rows = row_range_in_tree(mask, tree)
+        # No window begins before the root's. With the least of `rows.start`, Triton 3.7 would not pipeline the steps.
+        seen = TileRanges(KeyRange(sequence_range(mask).start, seen.any_row.stop), seen.every_row)
     if key_range is not None:
         rows = within_key_range(rows, key_range, place, exists)
         seen = ranges_of_rows(rows, exists)
@@ -190,11 +202,12 @@ def attention(
     edge = Edge(
         None if HAS_GAPS else KeyRange(seen.any_row.start, own.stop),
         KeyRange(rows.start, tl.minimum(rows.stop, own.stop)),
-        None
-        if tree_mask is None
-        else Tree(head_at(tree_mask, place.outer, place.inner, 0), tree_mask.element_stride, exists, first_new_key),
+        tree,
     )
-    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
+    depth = token
+    if alibi_slopes is not None and tree_mask is not None:
+        depth = token - count_skipped(tree, token)
+    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + depth)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     if ROWS > 16:
         steps = steps_over(own, seen.every_row, KEYS)
@@ -277,7 +290,10 @@ def _step(
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:
-        scores = biased(scores, scoring, alibi, first_key)
+        if AT_EDGE and edge.tree is not None:
+            scores = biased_at(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, TRAITS.tile_keys))
+        else:
+            scores = biased(scores, scoring, alibi, first_key)
         factor = tl.full([], 1, scores.dtype)
     if source.cache_blocks is not None:
         scores = tl.where(is_bad[None, :], float("nan"), scores)
