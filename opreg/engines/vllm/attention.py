@@ -1,6 +1,6 @@
 """The attention backend: decoders, encoders and cross-attention, with the cache write."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -12,15 +12,17 @@ from vllm.v1.attention.backend import (
     AttentionImpl,
     AttentionMetadataBuilder,
     AttentionType,
+    MultipleOf,
 )
 from vllm.v1.attention.backends.registry import register_backend
 
 from opreg.core.batch import PagedBatch
-from opreg.core.errors import ConfigError
 from opreg.runtime import operators
 
 FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY  # they have no cache
+ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY  # they have no cache, and see all their tokens
+HOPPER = 9
+FAR = 2**30  # further than any key
 
 
 @dataclass
@@ -29,20 +31,26 @@ class Step:
 
     batch: PagedBatch
     starts: Tensor  # of each sequence's queries
-    causal: bool
+    causal: bool | Tensor  # a tensor has a flag for each sequence
     slot_mapping: Tensor  # cross-attention replaces it
-    key_ranges: dict[tuple[int, bool], Tensor] = field(default_factory=dict)
+    key_ranges: dict[tuple[int, int, bool, bool], Tensor] = field(default_factory=dict)
 
-    def two_sided_window(self, window: int, tokens: int, is_cached: bool) -> Tensor:
-        """Computed once a step, and once more in a capture, so that the graph holds the computation."""
-        name = window, self.starts.is_cuda and torch.cuda.is_current_stream_capturing()
+    def key_range(self, window: int, tokens: int, is_cached: bool) -> Tensor:
+        """A window on both sides of each query, or on one in a sequence that is flagged as causal.
+
+        It is computed once a step, and once more in a capture, so that the graph holds the computation.
+        """
+        name = window, tokens, is_cached, self.starts.is_cuda and torch.cuda.is_current_stream_capturing()
         if name not in self.key_ranges:
             ends = self.starts[1:]
             rows = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
             sequences = torch.searchsorted(ends, rows, right=True).clamp_(max=len(ends) - 1)
             first_keys = ends - self.batch.kv_lens if is_cached else self.starts[:-1]
             positions = rows - first_keys[sequences]
-            self.key_ranges[name] = torch.stack([positions - (window - 1), positions + window], dim=1)
+            stops = positions + window
+            if is_cached and isinstance(self.causal, Tensor):
+                stops = stops.where(self.causal[sequences] == 0, positions + 1)
+            self.key_ranges[name] = torch.stack([positions - (window - 1), stops], dim=1)
         return self.key_ranges[name]
 
 
@@ -55,15 +63,13 @@ class Builder(AttentionMetadataBuilder):
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         step = common_attn_metadata
-        if isinstance(step.causal, Tensor):
-            raise ConfigError("opreg cannot mix causal and non-causal sequences in a step; use --attention-backend")
         hints = {"max_q_len": int(step.max_query_len), "max_kv_len": int(step.max_seq_len)}
         batch = PagedBatch(step.block_table_tensor, step.seq_lens, step.query_start_loc, **hints)
         return Step(batch, step.query_start_loc, step.causal, step.slot_mapping)
 
     def update_draft_decode_metadata(self, metadata: Step) -> None:
         """vLLM has advanced the lengths in place, so what was derived from them is stale."""
-        metadata.batch.plans.clear()
+        metadata.batch = replace(metadata.batch)
         metadata.key_ranges.clear()
 
 
@@ -81,16 +87,14 @@ class Impl(AttentionImpl):
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
-        **others: object,
+        **unset: object,  # a layer that sets any other is left to vLLM
     ) -> None:
-        if others := {name: value for name, value in others.items() if (name, value) != ("chunk_lookback", -1)}:
-            raise ConfigError(f"opreg's attention does not take {', '.join(others)}; use --attention-backend")
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_kv_heads or num_heads, head_size
-        self.scale, self.window = float(scale), sliding_window
+        self.scale, self.window = float(scale), max(sliding_window or 0, 0) or None
         self.kv_cache_dtype, self.is_cached = kv_cache_dtype, attn_type not in ENCODERS
         self.scoring: dict[str, Any] = {
             "scale": self.scale,
-            "soft_cap": logits_soft_cap,
+            "soft_cap": max(logits_soft_cap or 0, 0) or None,
             "sinks": sinks,
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
             "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
@@ -118,13 +122,17 @@ class Impl(AttentionImpl):
         """vLLM passes the last two only to a backend that offers to quantise its output."""
         if (step := attn_metadata) is None:  # the run that measures memory
             return output.zero_()
-        options: dict[str, Any] = self.scoring | {"causal": step.causal, "out": output}
-        if step.causal:
+        has_flags = self.is_cached and isinstance(step.causal, Tensor)
+        causal = self.is_cached and not has_flags and bool(step.causal)
+        options: dict[str, Any] = self.scoring | {"causal": causal, "out": output}
+        if causal:
             options["window"] = self.window
-        elif self.window is not None:
-            options["key_range"] = step.two_sided_window(self.window, len(query), self.is_cached)
+        elif self.window or has_flags:
+            options["key_range"] = step.key_range(self.window or FAR, len(query), self.is_cached)
         if self.is_cached:
             keys, values, storage = self._caches(layer, kv_cache)
+            if query.itemsize == 1:  # the model has quantised it
+                options["q_scale"] = layer._q_scale
             operators.paged_attention(query, keys, values, step.batch, **storage, **options)
         else:
             options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), step.starts)
@@ -142,7 +150,40 @@ class Impl(AttentionImpl):
         return keys, values, storage
 
 
-class Backend(AttentionBackend):
+class Claims(AttentionBackend):
+    """What this backend shares with MLA's."""
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
+        """vLLM derives block sizes from this, for hybrid models and for windows. The TMA loads no others."""
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        """A connector may read a backend's metadata, or expect the backend's name of the engine at its other end."""
+        return False
+
+    @classmethod
+    def supports_combination(
+        cls,
+        head_size: int,
+        dtype: torch.dtype,
+        kv_cache_dtype: str | None,
+        block_size: int | None,
+        use_mla: bool,
+        has_sink: bool,
+        use_sparse: bool,
+        use_mm_prefix: bool,
+        device_capability: Any,
+    ) -> str | None:
+        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
+            return f"a {kv_cache_dtype} cache needs a {kv_cache_dtype} model"
+        if kv_cache_dtype in FLOAT8 and device_capability.major != HOPPER:
+            return "a float8 cache is served only on Hopper"
+        return None
+
+
+class Backend(Claims):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FLOAT8]
@@ -160,12 +201,21 @@ class Backend(AttentionBackend):
         return Builder
 
     @classmethod
-    def supports_combination(
-        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any
-    ) -> str | None:
-        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
-            return f"a {kv_cache_dtype} cache needs a {kv_cache_dtype} model"
-        return None
+    def get_supported_head_sizes(cls) -> list[int]:
+        """Those of the CUDA kernels."""
+        return list(range(8, 257, 8))
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        """Where vLLM runs FlashAttention 2 or 3. On a B200 it has kernels for tensor cores that ours do not use."""
+        return capability.major in (8, HOPPER, 12)
+
+    @classmethod
+    def validate_configuration(cls, *args: Any, **needs: Any) -> list[str]:
+        reasons: list[str] = super().validate_configuration(*args, **needs)
+        if needs.get("attn_type") == AttentionType.ENCODER and needs.get("has_sliding_window"):
+            reasons.append("vLLM's backends differ on the window of an encoder that feeds a decoder")
+        return reasons
 
     @classmethod
     def _always(cls, *_: object) -> bool:

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.model_executor.layers.attention import mla_attention as common
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
 from opreg.core.batch import PagedBatch
+from opreg.engines.vllm.attention import HOPPER, Claims
 from opreg.runtime import operators
 
 FLOAT8 = "fp8", "fp8_e4m3"  # vLLM reads any float8 latent cache as e4m3
@@ -66,28 +68,36 @@ class Impl(common.MLACommonImpl):
             cache, scale = (
                 (kv_cache.view(torch.float8_e4m3fn), k_scale) if kv_cache_dtype in FLOAT8 else (kv_cache, None)
             )
-            slots = slot_mapping.flatten()[: len(k_pe)]
-            operators.mla_cache_write(kv_c_normed, k_pe.squeeze(1), cache, slots, scale=scale)
+            # The operator joins two parts. A model without rotary channels has one, which is cut in two.
+            latent, rest = (kv_c_normed, k_pe.squeeze(1)) if k_pe.shape[-1] else kv_c_normed.chunk(2, dim=-1)
+            operators.mla_cache_write(latent, rest, cache, slot_mapping.flatten()[: len(latent)], scale=scale)
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, None]:
         rows = kv_c_and_k_pe_cache.unsqueeze(2)
         stored = layer._k_scale if self.kv_cache_dtype in FLOAT8 else None
+        query = torch.cat(q, dim=-1) if isinstance(q, tuple) else q
         output = operators.paged_attention(
-            torch.cat(q, dim=-1) if isinstance(q, tuple) else q,
+            query,
             rows,
             rows[..., : self.kv_lora_rank],
             attn_metadata.decode.batch,
             scale=self.scale,
+            q_scale=layer._q_scale if query.itemsize == 1 else None,
             k_scale=stored,
             v_scale=stored,
         )
         return output, None
 
 
-class Backend(common.MLACommonBackend):
-    supported_kv_cache_dtypes: ClassVar = ["auto", *FLOAT8]
+class Backend(Claims, common.MLACommonBackend):
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FLOAT8]
+
+    @classmethod
+    def supports_compute_capability(cls, capability: Any) -> bool:
+        """The CUDA kernel for latents needs Hopper."""
+        return bool(capability.major == HOPPER)
 
     @staticmethod
     def get_name() -> str:
@@ -145,6 +155,7 @@ class Prefill(MLAPrefillBackend):
             max_q_len=int(queries.max_query_len),
             max_kv_len=int(max_kv_len),
             return_lse=True,
+            batch_invariant=bool(envs.VLLM_BATCH_INVARIANT),
             **options,
         )
         return output, lse

@@ -28,6 +28,7 @@ assert "vllm" not in sys.modules
 )
 def test_the_switch_takes_the_usual_spellings(value, is_on, monkeypatch):
     monkeypatch.setenv(plugin.SWITCH, value)
+    monkeypatch.setattr(plugin, "_declines_installation", lambda: None)
     assert (plugin.choose_platform() is not None) == is_on
 
 
@@ -38,8 +39,9 @@ def test_another_value_is_refused_where_vllm_does_not_swallow_the_error(monkeypa
         plugin.make_platform()
 
 
-def test_another_release_of_vllm_is_refused(monkeypatch):
+def test_another_release_of_vllm_runs_without_the_plugin_and_says_so_once(monkeypatch, caplog):
     monkeypatch.setenv(plugin.SWITCH, "1")
     monkeypatch.setattr(plugin, "version", lambda _: "0.36.1")
-    with pytest.raises(ConfigError, match=r"needs vLLM 0\.35, not 0\.36\.1"):
-        plugin.make_platform()
+    plugin.takes.cache_clear()
+    assert [plugin.choose_platform(), plugin.choose_platform()] == [None, None]
+    assert caplog.messages == ["opreg leaves everything to vLLM: the plug-in needs vLLM 0.35, not 0.36.1."]

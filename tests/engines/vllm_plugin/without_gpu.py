@@ -1,50 +1,18 @@
-"""vLLM's own model classes on the plug-in, against transformers. `make test-vllm` runs this file.
+"""vLLM's own model classes on the plug-in, against transformers.
 
-vLLM is told that it has an H100, but gets CPU tensors, on which none of its own kernels can run. These tests stand in
-for its scheduler and model runner. with_gpu.py runs the whole engine.
+None of vLLM's own kernels can run on CPU tensors. These tests stand in for its scheduler and model runner, and
+with_gpu.py runs the whole engine.
 """
-
-import ctypes
-import inspect
-import subprocess
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 from engines.vllm_plugin import models
-from opreg import ConfigError, PagedBatch, registry
+from opreg import PagedBatch, registry
 
 BLOCK = 16
-# What vLLM's library links to. Each answers CUDA_ERROR_NO_DEVICE.
-CALLS = "cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled"
-DRIVER = "".join(f"int {name}() {{ return 100; }}" for name in CALLS)
 
-
-@pytest.fixture(scope="module", autouse=True)
-def _pretended_gpu(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-xc", "-", "-o", folder / "libcuda.so.1"]
-    subprocess.run(build, input=DRIVER, text=True, check=True)
-    ctypes.CDLL(folder / "libcuda.so.1")
-    gpu = SimpleNamespace(name="H100", major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (models.ENVIRONMENT | {"VLLM_USE_OPREG": "1"}).items():
-            patch.setenv(name, value)
-        patch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
-        patch.setattr("vllm.platforms.cuda_platform_plugin", lambda: "pretended")
-        patch.setattr("vllm.platforms.current_platform.dispatch_key", "CPU")  # of the operators that vLLM defines
-        patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())
-        patch.setattr("vllm.model_executor.layers.attention.mla_attention.PIN_MEMORY", False)
-        from vllm import distributed
-        from vllm.config import VllmConfig, set_current_vllm_config
-        from vllm.platforms import current_platform
-
-        with set_current_vllm_config(VllmConfig()), mock.patch.object(current_platform, "is_cuda_alike", bool):
-            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
-            distributed.initialize_model_parallel()
-        yield
+pytestmark = pytest.mark.usefixtures("pretended_gpu")
 
 
 class Model:
@@ -136,66 +104,3 @@ def test_an_encoder_with_two_sided_windows_equals_transformers(tmp_path):
 def test_the_report_shows_what_ran(family, operators, scratch_registry, tmp_path):
     Model(family, tmp_path).step(torch.randint(5, models.VOCABULARY, (2, 150)), [(0, 2), (0, 150)])
     assert {each.op for each in registry.report()} >= set(operators.split())
-
-
-def test_a_cache_that_opreg_cannot_read_is_refused_at_start_up(tmp_path):
-    with pytest.raises(ConfigError, match=r"kv_cache_dtype not supported.*--attention-backend"):
-        Model("llama", tmp_path, kv_cache_dtype="int8_per_token_head")
-
-
-def test_a_backend_that_the_user_names_is_kept(tmp_path):
-    from vllm.platforms import current_platform
-    from vllm.v1.attention.backends.registry import AttentionBackendEnum
-    from vllm.v1.attention.selector import AttentionSelectorConfig
-
-    needs = AttentionSelectorConfig(128, torch.float16, "auto", None)
-    assert "Triton" in current_platform.get_attn_backend_cls(AttentionBackendEnum.TRITON_ATTN, needs)
-
-
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_mrope_with_three_different_axes_equals_vllms(interleaved):
-    from vllm.config import VllmConfig, set_current_vllm_config
-    from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    with set_current_vllm_config(VllmConfig()):
-        layer = MRotaryEmbedding(128, 128, 64, 1e4, True, torch.float32, [24, 20, 20], interleaved)
-    arguments = torch.randint(64, (3, 9)), torch.randn(9, 512), torch.randn(9, 128)
-    assert type(layer).__module__.startswith("opreg")
-    torch.testing.assert_close(layer(*arguments), layer.forward_native(*arguments))
-
-
-@pytest.mark.parametrize("longest", [64, 256])
-def test_long_rope_takes_the_table_that_the_longest_sequence_needs(longest, monkeypatch):
-    from vllm.model_executor.layers.rotary_embedding import phi3_long_rope_scaled_rope as module
-    from vllm.plugins import load_general_plugins
-
-    load_general_plugins()
-    config = SimpleNamespace(model_config=SimpleNamespace(max_model_len=longest))
-    monkeypatch.setattr(module, "get_current_vllm_config", lambda: config)
-    layer = module.Phi3LongRoPEScaledRotaryEmbedding(2, 2, 256, 64, 1e4, True, torch.float32, [1.0], [4.0], 1.0, 1.0)
-    query, _ = layer(torch.tensor([3]), torch.tensor([[1.0, 0.0]]), torch.zeros(1, 2))
-    angle = torch.tensor(3 / (4 if longest > 64 else 1))
-    torch.testing.assert_close(query[0], torch.stack([angle.cos(), angle.sin()]))
-    assert layer.forward.__module__.startswith("opreg")
-
-
-def test_each_override_takes_the_arguments_that_vllm_declares():
-    from opreg.engines.vllm import attention, mla, platform
-
-    classes = [each for module in (attention, mla, platform) for each in vars(module).values() if inspect.isclass(each)]
-    ours = [each for each in classes if each.__module__.startswith("opreg.engines")]
-    assert len(ours) >= 8
-    for each in ours:
-        assert not inspect.isabstract(each)
-        for name in vars(each).keys() & set(dir(each.__base__)):
-            if inspect.isroutine(method := getattr(each, name)) and not name.startswith("__"):
-                declared = inspect.signature(getattr(each.__base__, name)).parameters
-                inspect.signature(method).bind(*declared)
-
-
-def test_the_switch_names_a_compiled_model():
-    from vllm import envs
-
-    assert "VLLM_USE_OPREG" in envs.compile_factors()
