@@ -9,8 +9,13 @@ import pytest
 import torch
 
 LIBRARIES = "vllm._C_stable_libtorch", "vllm.vllm_flash_attn._vllm_fa2_C"
-# What layers look up in those libraries as they are built.
-KERNELS = "silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"
+# What layers and compiler passes look up in those libraries. None can be called.
+KERNELS = """
+    silu_and_mul gelu_and_mul gelu_tanh_and_mul rotary_embedding fused_qk_norm_rope fused_add_rms_norm
+    static_scaled_fp8_quant dynamic_scaled_fp8_quant dynamic_per_token_scaled_fp8_quant per_token_group_fp8_quant
+    silu_and_mul_quant silu_and_mul_per_block_quant rms_norm_static_fp8_quant fused_add_rms_norm_static_fp8_quant
+    rms_norm_dynamic_per_token_quant rms_norm_per_block_quant rms_norm
+"""
 QUESTIONS = "cutlass_scaled_mm_supports_fp8", "cutlass_scaled_mm_supports_block_fp8"
 
 
@@ -26,13 +31,14 @@ def pretended_gpu(tmp_path_factory):
             patch.setenv(name, value)
         for name in LIBRARIES:
             patch.setitem(sys.modules, name, ModuleType(name))
-        for name in KERNELS:
-            patch.setattr(torch.ops._C, name, lambda *_, name=name: pytest.fail(f"vLLM's {name} ran"), raising=False)
+        for name in KERNELS.split():
+            torch.library.define(f"_C::{name}", "() -> ()")
         for name in QUESTIONS:
             patch.setattr(torch.ops._C, name, lambda *_: False, raising=False)
         patch.setattr(torch.cuda, "get_device_properties", lambda *_: gpu)
         patch.setattr(torch.accelerator, "empty_cache", lambda: None)
         patch.setattr(torch.accelerator, "memory_stats", lambda *_: {})
+        patch.setattr(torch.accelerator, "max_memory_allocated", lambda: 0)
         patch.setattr("vllm.platforms.cuda_platform_plugin", lambda: "pretended")
         patch.setattr("vllm.platforms.current_platform.dispatch_key", "CPU")  # of the operators that vLLM defines
         patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda function: function())

@@ -36,6 +36,8 @@ FAMILIES = {
     "qwen3": ("qwen3", {"rope_scaling": LLAMA_3}),
     "gemma2": ("gemma2", {"head_dim": 128, "sliding_window": 48, "attn_logit_softcapping": 2.0}),
     "qwen2_vl": ("qwen2_vl", {"rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}),
+    # vLLM's Qwen2-VL imports torchvision. This has its MRoPE, which on text equals the RoPE that transformers runs.
+    "mrope": ("qwen3", {"rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}),
     "deepseek": (
         "deepseek_v3",
         {

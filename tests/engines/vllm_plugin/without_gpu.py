@@ -69,7 +69,7 @@ def assert_close(actual, expected, share=0.01):
 
 
 @pytest.mark.parametrize(("cache", "share"), [("auto", 0.04), ("fp8", 0.2)])
-@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name != "modernbert"])
+@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name not in ("modernbert", "qwen2_vl")])
 def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_decode(family, cache, share, tmp_path):
     model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
     for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
@@ -97,7 +97,7 @@ def test_an_encoder_with_two_sided_windows_equals_transformers(tmp_path):
     [
         ("llama", "kv_cache_write paged_attention rms_norm act_and_mul"),
         ("qwen3", "rope add_rms_norm"),
-        ("qwen2_vl", "mrope"),
+        ("mrope", "mrope"),
         ("deepseek", "rope mla_cache_write attention paged_attention"),
     ],
 )
