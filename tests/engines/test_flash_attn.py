@@ -146,6 +146,61 @@ def test_packed_sequences_read_their_keys_through_a_block_table(options, device)
     assert_close(actual, torch.cat([*expected, torch.zeros_like(q[7:])]), **CLOSE)
 
 
+def test_every_function_returns_the_lse_in_flash_attns_layout(options, device):
+    qkv, ends = random(3, 5, 3, heads=HEADS, device=device), bounds([5] * 3, device)
+    q, kv = qkv[:, :, 0], qkv[:, :3, 1:]  # with more queries than keys, a causal row may see none
+    rows, keys, lengths = q.flatten(0, 1), kv.flatten(0, 1), (ends, bounds([3] * 3, device), 5, 3)
+    asked, table = options | {"return_attn_probs": True}, torch.arange(3, device=device)[:, None]
+    on_three_keys = [
+        flash_attn_func(q, *kv.unbind(2), **asked),
+        flash_attn.flash_attn_kvpacked_func(q, kv, **asked),
+        flash_attn_varlen_func(rows, *keys.unbind(1), *lengths, **asked),
+        flash_attn_varlen_func(rows, *kv.unbind(2), *lengths, **asked, block_table=table),
+        flash_attn.flash_attn_varlen_kvpacked_func(rows, keys, *lengths, **asked),
+    ]
+    on_all_keys = [
+        flash_attn.flash_attn_qkvpacked_func(qkv, **asked),
+        flash_attn.flash_attn_varlen_qkvpacked_func(qkv.flatten(0, 1), ends, 5, **asked),
+    ]
+    for results, seen in ((on_three_keys, kv), (on_all_keys, qkv[:, :, 1:])):
+        outs, lses = zip(*(formula(q[i], *seen[i].unbind(1), i, **options) for i in range(3)), strict=True)
+        for out, lse, probabilities in results:
+            expected = (
+                (torch.stack(outs), torch.stack(lses)) if out.ndim == 4 else (torch.cat(outs), torch.cat(lses, 1))
+            )
+            assert_close((out, lse, probabilities), (*expected, q.new_empty(0)), **CLOSE)
+            assert lse.is_contiguous()
+
+
+@pytest.mark.parametrize("first_query", [0, 2])
+def test_a_call_with_a_block_table_has_gradients_and_may_begin_at_any_row(first_query, options, device):
+    q_lens, kv_lens = [4, 1, 2], [4, 9, 6]
+    q, caches = random(first_query + 7, heads=HEADS, device=device), random(2, 8, 3, device=device)
+    q.requires_grad = caches.requires_grad = True
+    table = torch.tensor([[5, 0, -1], [5, 7, 2], [1, 3, 99]], device=device)  # with a shared block, and unused entries
+    expected = [
+        formula(own, *caches[:, table[i, : -(-kv_lens[i] // 3)]].flatten(1, 2)[:, : kv_lens[i]], i, **options)[0]
+        for i, own in enumerate(q[first_query:].split(q_lens))
+    ]
+    lengths = bounds(q_lens, device) + first_query, bounds(kv_lens, device) + 5, 4, 9
+    actual = flash_attn_varlen_func(q, *caches, *lengths, **options, block_table=table)[first_query:]
+    assert_close(with_gradients(actual, q, caches), with_gradients(torch.cat(expected), q, caches), **CLOSE)
+
+
+@pytest.mark.parametrize("mask", ["causal", "both sides"])
+def test_a_call_with_a_block_table_compiles_whole_with_the_gradient_of_its_lse(mask):
+    q, caches = random(5, heads=HEADS).requires_grad_(), random(2, 2, 4)
+
+    def attend(q):
+        lengths, table = (bounds([5]), bounds([7]), 5, 7), torch.tensor([[1, 0]])
+        return flash_attn_varlen_func(q, *caches, *lengths, **OPTIONS[mask], return_attn_probs=True, block_table=table)
+
+    torch.compiler.reset()
+    lse = torch.compile(attend, fullgraph=True, backend="aot_eager")(q)[1]
+    expected = formula(q, *caches.flip(1).flatten(1, 2)[:, :7], 0, **OPTIONS[mask])[1]
+    assert_close(with_gradients(lse, q), with_gradients(expected, q), **CLOSE)
+
+
 CACHES = {  # the caches' first two sizes, and what says where a sequence's keys are
     "one length": ((4, 12), {"cache_seqlens": 5}),
     "lengths": ((4, 12), {"cache_seqlens": [5, 0, 9]}),
@@ -267,6 +322,9 @@ def test_no_tensor_is_read_on_the_host(cache):
     assert flash_attn_with_kvcache(**given, **options).shape == given["q"].shape
     q, ends = given["q"].flatten(0, 1), bounds([2] * 3, "meta")
     assert flash_attn_varlen_func(q, q, q, ends, ends, ends.max(), ends.max(), **options).shape == q.shape
+    blocks, table = given["q"].requires_grad_(), ends[1:, None]
+    out = flash_attn_varlen_func(q, blocks, blocks, ends, ends, 2, 2, **options, block_table=table)
+    assert torch.autograd.grad(out.sum(), blocks)[0].shape == blocks.shape
 
 
 @pytest.mark.gpu
@@ -339,18 +397,24 @@ def test_numpys_numbers_and_slopes_that_are_a_parameter_are_taken():
     assert torch.equal(actual, expected)
 
 
+def test_slopes_that_are_a_parameter_get_no_gradient():
+    x, slopes = random(1, 3, heads=HEADS).requires_grad_(), torch.nn.Parameter(torch.rand(HEADS))
+    (out := flash_attn_func(x, x, x, alibi_slopes=slopes)).sum().backward()
+    assert_close(out[0], formula(x[0], x[0], x[0], 0, alibi_slopes=slopes)[0], **CLOSE)
+    assert slopes.grad is None
+
+
 def test_the_query_is_rotated_even_without_new_tokens():
     given = step("lengths", 2, 0) | {"k": random(3, 0), "v": random(3, 0)} | angles()
     assert_step_follows_formula(given, {})
 
 
-@pytest.mark.parametrize(("option", "value"), [("dropout_p", 0.1), ("return_attn_probs", True)])
-def test_dropout_and_probabilities_are_refused_by_name(option, value):
+def test_dropout_is_refused_by_name():
     x = random(1, 3)
-    with pytest.raises(InvalidInputError, match=f"{option} must be"):
-        flash_attn_func(x, x, x, **{option: value})
-    with pytest.raises(InvalidInputError, match=f"{option} must be"):
-        flash_attn_varlen_func(*x.expand(3, -1, -1, -1), bounds([3]), bounds([3]), 3, 3, **{option: value})
+    with pytest.raises(InvalidInputError, match="dropout_p must be"):
+        flash_attn_func(x, x, x, 0.1)
+    with pytest.raises(InvalidInputError, match="dropout_p must be"):
+        flash_attn_varlen_func(*x.expand(3, -1, -1, -1), bounds([3]), bounds([3]), 3, 3, 0.1)
 
 
 def test_a_tensor_of_another_form_is_refused():

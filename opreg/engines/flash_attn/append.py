@@ -52,9 +52,7 @@ def rotate(
     interleaved: bool,
 ) -> tuple[Tensor, Tensor]:
     """`positions` are those of `k`. The queries stand at `starts`, [batch, 1], or, if they advance, from there on."""
-    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
-        raise InvalidInputError("rotary_cos and rotary_sin must both be of shape [positions, rotary_dim / 2]")
-    turn = partial(_turn, cos, sin, interleaved)
+    turn = partial(rotate_at, ("cache_seqlens", "rotary_cos", "rotary_sin"), cos, sin, interleaved)
     tokens = q.shape[1]
     if tokens == k.shape[1] and (advances or tokens == 1):
         q, rotated = turn(positions, q, k)
@@ -64,19 +62,28 @@ def rotate(
     return turn(q_positions, q, None)[0], turn(positions, k, None)[0]
 
 
-def _turn(
-    cos: Tensor, sin: Tensor, interleaved: bool, at: Tensor, first: Tensor, second: Tensor | None
+def rotate_at(
+    names: tuple[str, str, str],
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    at: Tensor,
+    first: Tensor,
+    second: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
+    """`names` are the caller's for the first position, `cos` and `sin`."""
+    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
+        raise InvalidInputError(f"{names[1]} and {names[2]} must both be of shape [positions, rotary_dim / 2]")
     if not at.numel():
         return first, second
     # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
     rows = at.clamp(0, cos.shape[0] - 1)
-    table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, 1).detach()
+    table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, -2).detach()
     index = torch.arange(at.numel(), device=at.device).view(at.shape).masked_fill(rows != at, -1)
     try:
         return rope(index, first, second, first.shape[-1], table, not interleaved)
     except InvalidInputError:
-        need_range("cache_seqlens plus a token's index", at, 0, len(cos) - 1, f"rotary_cos has {len(cos)} rows")
+        need_range(f"{names[0]} plus a token's index", at, 0, len(cos) - 1, f"{names[1]} has {len(cos)} rows")
         raise
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from opreg.core.batch import PagedBatch
-from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, refusal, translate
-from opreg.runtime.operators import attention, paged_attention
+from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, heads_first, no_dropout, translate
+from opreg.engines.flash_attn.paged import bind_paged
+from opreg.runtime.operators import attention
 
 
 def flash_attn_func(
@@ -23,7 +23,7 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """Attention over a batch of equal lengths. The result has the shape of `q`.
 
     Query `i` stands at position `p = seqlen_k - seqlen_q + i`. One that sees no key gives 0.
@@ -39,17 +39,21 @@ def flash_attn_func(
         softcap: If positive, a score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: Float32 `[nheads]` or `[batch, nheads]`. Adds `-slope * abs(p - j)` to the score of key `j`.
         deterministic: Has no effect, since a call always gives the same bits.
-        return_attn_probs: Must be false.
+        return_attn_probs: Return `(out, lse, probabilities)`. The lse is `[batch, nheads, seqlen_q]`, and `inf` where
+            no key is seen. Without dropout the probabilities are empty, as in `flash_attn`.
     """
-    if dropout_p or return_attn_probs:
-        raise refusal(dropout_p)
+    if dropout_p:
+        raise no_dropout(dropout_p)
     if q.ndim != 4:
         raise bad_shape("q", q, "batch, seqlen, nheads, headdim")
     options, is_complete = translate(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    if is_complete:
-        out: Tensor = attention(q, k, v, **options)
-        return out
-    return attend_in_ranges(partial(attention, q, k, v), options, Queries.batched(q, k.shape[1]), window_size)[0]
+    if not is_complete:
+        out, lse = attend_in_ranges(partial(attention, q, k, v), options, Queries.batched(q, k.shape[1]), window_size)
+    elif return_attn_probs:
+        out, lse = attention(q, k, v, **options, return_lse=True)
+    else:
+        return attention(q, k, v, **options)
+    return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
 
 def flash_attn_varlen_func(
@@ -69,21 +73,22 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """Attention over sequences laid end to end. The options not listed here are those of `flash_attn_func`.
 
     Args:
         q: `[total_q, nheads, headdim]`.
         k: `[total_k, nheads_k, headdim]` or, with `block_table`, `[blocks, block_size, nheads_k, headdim]`.
         v: As `k`.
-        cu_seqlens_q: `[batch + 1]`, where each sequence's queries begin and end.
+        cu_seqlens_q: `[batch + 1]`, where each sequence's queries begin and end. The first need not begin at 0.
         cu_seqlens_k: The same for its keys.
         max_seqlen_q: A hint. A wrong one costs only time. A tensor is not read, since that would synchronise.
         max_seqlen_k: The same for the keys.
-        block_table: `[batch, max_blocks]`. With it, the call has no gradient.
+        return_attn_probs: The lse is `[nheads, total_q]`.
+        block_table: `[batch, max_blocks]`.
     """
-    if dropout_p or return_attn_probs:
-        raise refusal(dropout_p)
+    if dropout_p:
+        raise no_dropout(dropout_p)
     options, is_complete = translate(softmax_scale, causal, window_size, softcap, alibi_slopes)
     max_q_len = max_seqlen_q if isinstance(max_seqlen_q, int) else None
     max_kv_len = max_seqlen_k if isinstance(max_seqlen_k, int) else None
@@ -95,12 +100,14 @@ def flash_attn_varlen_func(
         options["max_kv_len"] = max_kv_len
         attend = partial(attention, q, k, v)
     else:
-        batch = PagedBatch(block_table, cu_seqlens_k.diff(), cu_seqlens_q, max_q_len=max_q_len, max_kv_len=max_kv_len)
-        attend = partial(paged_attention, q, k, v, batch)
-    if is_complete:
-        out: Tensor = attend(**options)
-        return out
-    return attend_in_ranges(attend, options, Queries.packed(q, cu_seqlens_q, cu_seqlens_k.diff()), window_size)[0]
+        attend = bind_paged(q, k, v, block_table, cu_seqlens_q, cu_seqlens_k, max_q_len, max_kv_len)
+    if not is_complete:
+        out, lse = attend_in_ranges(attend, options, Queries.packed(q, cu_seqlens_q, cu_seqlens_k.diff()), window_size)
+    elif return_attn_probs:
+        out, lse = attend(**options, return_lse=True)
+    else:
+        return attend(**options)
+    return (out, heads_first(lse), q.new_empty(0)) if return_attn_probs else out
 
 
 def flash_attn_qkvpacked_func(
@@ -113,7 +120,7 @@ def flash_attn_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` on `qkv`, `[batch, seqlen, 3, nheads, headdim]`."""
     q, k, v = _unpack("qkv", qkv, 5)
     return flash_attn_func(
@@ -132,7 +139,7 @@ def flash_attn_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_func` on `kv`, `[batch, seqlen_k, 2, nheads_k, headdim]`."""
     k, v = _unpack("kv", kv, 5)
     return flash_attn_func(
@@ -152,7 +159,7 @@ def flash_attn_varlen_qkvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` on `qkv`, `[total, 3, nheads, headdim]`."""
     q, k, v = _unpack("qkv", qkv, 4)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -174,7 +181,7 @@ def flash_attn_varlen_kvpacked_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-) -> Tensor:
+) -> Any:
     """`flash_attn_varlen_func` on `kv`, `[total_k, 2, nheads_k, headdim]`."""
     k, v = _unpack("kv", kv, 4)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs

@@ -12,7 +12,7 @@ from opreg.core.batch import PagedBatch
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import need
 from opreg.engines.flash_attn.append import append, check_before_writing, rotate
-from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, need_indices, translate
+from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, heads_first, need_indices, translate
 from opreg.runtime.operators import attention, paged_attention
 
 
@@ -62,8 +62,6 @@ def flash_attn_with_kvcache(
         raise bad_shape("q", q, "batch, seqlen, nheads, headdim")
     if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
         q, k_cache, v_cache = q.detach(), k_cache.detach(), v_cache.detach()
-    if alibi_slopes is not None and alibi_slopes.requires_grad:
-        alibi_slopes = alibi_slopes.detach()
     batch, tokens, _, _ = q.shape
     options, is_complete = translate(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if num_splits == 1:
@@ -118,10 +116,7 @@ def flash_attn_with_kvcache(
     else:
         out, lse = attend_in_ranges(attend, options, queries, window_size, cache_leftpad)
     out = out.view(*q.shape[:-1], out.shape[-1])
-    if not return_softmax_lse:
-        return out
-    lse = lse.view(q.shape[:-1]).transpose(1, 2)
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf).contiguous()
+    return (out, heads_first(lse.view(q.shape[:-1]))) if return_softmax_lse else out
 
 
 def _for_each(lengths: int | Tensor, q: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ def translate(
         raise InvalidInputError(f"{given} must be a number or None, a number, and two ints") from None
     if not (cap <= 0 or TINY <= cap <= LARGEST) or not (scale is None or abs(scale) <= LARGEST):
         raise InvalidInputError(f"softmax_scale={scale} and softcap={cap} must lie within the range of float32")
+    if alibi_slopes is not None and alibi_slopes.requires_grad:  # they get no gradient in flash_attn either
+        alibi_slopes = alibi_slopes.detach()
     is_causal = True if causal else right == 0
     options = {
         "scale": scale,
@@ -46,13 +48,13 @@ def translate(
     return options, (is_causal or (left < 0 and right < 0)) and (alibi_slopes is None or alibi_slopes.dim() != 2)
 
 
-def refusal(dropout_p: float) -> InvalidInputError:
-    if dropout_p:
-        return InvalidInputError(f"opreg's attention has no dropout, so dropout_p must be 0, not {dropout_p}")
-    return InvalidInputError(
-        "opreg's attention does not return probabilities, so return_attn_probs must be False; "
-        "for the lse alone, call opreg.attention(..., return_lse=True)"
-    )
+def no_dropout(dropout_p: float) -> InvalidInputError:
+    return InvalidInputError(f"opreg's attention has no dropout, so dropout_p must be 0, not {dropout_p}")
+
+
+def heads_first(lse: Tensor) -> Tensor:
+    """FlashAttention's lse: `[..., nheads, tokens]`, with `inf` where no key is seen."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf).transpose(-1, -2).contiguous()
 
 
 def need_indices(name: str, given: object, q: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The functions of the `flash_attn` package, version 2: `from opreg.flash_attn import flash_attn_func`."""
+"""The attention functions, under the name of the module that defines them in `flash_attn`."""
 
 from opreg.engines.flash_attn.functions import (
     flash_attn_func,
