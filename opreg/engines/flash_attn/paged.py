@@ -34,7 +34,7 @@ def bind_paged(
 
 
 def _with_gradient(q: Tensor, k: Tensor, v: Tensor, batch: PagedBatch, return_lse: bool = False, **options: Any) -> Any:
-    out, lse = _Gathering.apply(q, k, v, batch, options)
+    out, lse = _Gathering.apply(q, k, v, batch, options)  # type: ignore[no-untyped-call]
     return (out, lse) if return_lse else out
 
 

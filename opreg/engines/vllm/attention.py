@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm import envs
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -97,7 +96,6 @@ class Impl(AttentionImpl):
             "soft_cap": max(logits_soft_cap or 0, 0) or None,
             "sinks": sinks,
             "alibi_slopes": None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32),
-            "batch_invariant": bool(envs.VLLM_BATCH_INVARIANT),
         }
 
     def do_kv_cache_update(
@@ -157,6 +155,11 @@ class Claims(AttentionBackend):
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         """vLLM derives block sizes from this, for hybrid models and for windows. The TMA loads no others."""
         return [MultipleOf(16)]
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        """vLLM's needs the same bits however a prompt is cut into chunks, which `batch_invariant` does not promise."""
+        return False
 
     @classmethod
     def supports_kv_connector(cls) -> bool:
@@ -222,7 +225,7 @@ class Backend(Claims):
         return True
 
     supports_attn_type = supports_head_size_v = supports_non_causal = supports_sliding_window = _always
-    supports_sink = supports_per_head_quant_scales = supports_batch_invariance = _always
+    supports_sink = supports_per_head_quant_scales = _always
 
 
 register_backend(Backend.get_name(), ".".join(Backend.full_cls_name()))  # a layer looks its backend's name up

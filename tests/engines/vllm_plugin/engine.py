@@ -17,6 +17,7 @@ def prompts():
 def served(worker):
     import opreg
 
+    opreg.check_writes()  # no run of vLLM's, a dummy or a padded one, sent a slot beyond the cache
     return sorted({f"{why.op} {why.backend}" for why in opreg.registry.report()})
 
 

@@ -49,8 +49,10 @@ FAMILIES = {
         },
     ),
     "bloom": ("bloom", {}),  # ALiBi
+    "pangu": ("llama", {"is_causal": False}),  # an encoder that vLLM builds from its decoders' class of attention
     "modernbert": ("modernbert", {"local_attention": 32, "cls_token_id": 1, "sep_token_id": 2}),  # an encoder
 }
+ENCODERS = "modernbert", "pangu"
 LOADERS = {"qwen2_vl": transformers.AutoModelForImageTextToText, "modernbert": transformers.AutoModel}
 
 
@@ -70,15 +72,17 @@ def save(family, folder):
         if weight.dim() == 1:
             weight += 0.2 * torch.randn_like(weight)
     model.save_pretrained(folder)
-    if family == "modernbert":  # vLLM's pooling needs one, even for prompts of tokens
+    if family in ENCODERS:  # vLLM's pooling needs one, even for prompts of tokens
         words = tokenizers.models.WordLevel({str(token): token for token in range(VOCABULARY)}, unk_token="0")
         transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     return model.eval()
 
 
 def engine_options(family):
+    pooling = {"runner": "pooling", "skip_tokenizer_init": False}
     return {"dtype": "float16", "max_model_len": 1024, "skip_tokenizer_init": True} | {
         "gemma2": {"dtype": "bfloat16"},  # vLLM refuses float16
         "qwen2_vl": {"language_model_only": True},
-        "modernbert": {"runner": "pooling", "skip_tokenizer_init": False},
+        "modernbert": pooling,
+        "pangu": pooling | {"convert": "embed", "hf_overrides": {"architectures": ["PanguEmbeddedForCausalLM"]}},
     }.get(family, {})

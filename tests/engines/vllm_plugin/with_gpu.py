@@ -1,4 +1,4 @@
-"""The whole vLLM engine with the plug-in, against the same engine without. `make test-vllm` runs this file."""
+"""The whole vLLM engine with the plug-in, against the same engine without. `make test-vllm-engine` runs it."""
 
 import json
 import os
@@ -71,7 +71,16 @@ def test_greedy_tokens_and_logprobs_are_vllms_own(name, tmp_path):
     assert off["served"] == []
 
 
-def test_an_encoders_embeddings_are_vllms_own(tmp_path):
-    on, off = on_and_off("modernbert", {"enforce_eager": True, "max_num_batched_tokens": 1024}, tmp_path)
+@pytest.mark.parametrize("family", models.ENCODERS)
+def test_an_encoders_embeddings_are_vllms_own(family, tmp_path):
+    on, off = on_and_off(family, {"enforce_eager": True, "max_num_batched_tokens": 1024}, tmp_path)
     torch.testing.assert_close(torch.tensor(on["answers"]), torch.tensor(off["answers"]), rtol=0, atol=2e-3)
     assert "attention cuda" in on["served"]
+
+
+def test_attention_that_is_left_to_vllm_runs_beside_opregs_norms_and_is_logged_once(tmp_path):
+    on, off = on_and_off("qwen3", {"enforce_eager": True, "attention_config": {"flash_attn_version": 3}}, tmp_path)
+    assert sum(count_agreeing(*pair, 0.03) for pair in zip(on["answers"], off["answers"], strict=True)) >= 24
+    assert "add_rms_norm cuda" in on["served"]
+    assert not any(each.startswith(("paged_attention", "kv_cache_write")) for each in on["served"])
+    assert (tmp_path / "1.log").read_text().count("opreg leaves attention to vLLM") == 1

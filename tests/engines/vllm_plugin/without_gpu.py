@@ -69,7 +69,7 @@ def assert_close(actual, expected, share=0.01):
 
 
 @pytest.mark.parametrize(("cache", "share"), [("auto", 0.04), ("fp8", 0.2)])
-@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name not in ("modernbert", "qwen2_vl")])
+@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name not in (*models.ENCODERS, "qwen2_vl")])
 def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_decode(family, cache, share, tmp_path):
     model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
     for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
@@ -86,8 +86,9 @@ def test_a_model_that_vllm_compiles_equals_transformers(family, scratch_registry
     assert {each.op for each in scratch_registry.report()} >= {"rope", "add_rms_norm", "act_and_mul"}
 
 
-def test_an_encoder_with_two_sided_windows_equals_transformers(tmp_path):
-    model, spans = Model("modernbert", tmp_path), [(0, 70), (0, 9)]
+@pytest.mark.parametrize("family", models.ENCODERS)
+def test_an_encoder_equals_transformers(family, tmp_path):
+    model, spans = Model(family, tmp_path), [(0, 70), (0, 9)]
     texts = [torch.randint(5, models.VOCABULARY, (end,)) for _, end in spans]
     assert_close(model.step(texts, spans, padding=3), model.expected(texts, spans))
 

@@ -32,6 +32,7 @@ def is_served(layer):
         ({"use_mm_prefix": True}, 9, "multimodal"),
         ({"use_dcp": True}, 9, "DCP"),
         ({"use_kv_connector": True}, 9, "KV connector"),
+        ({"use_batch_invariant": True}, 9, "batch invariance"),
         ({"use_rswa": True}, 9, "R-SWA"),
         ({"attn_type": "encoder", "has_sliding_window": True}, 9, "window of an encoder"),
         ({}, 10, "compute capability"),

@@ -85,6 +85,26 @@ def test_the_querys_scale_counts_only_if_the_model_has_quantised_it(engine, is_q
     assert_close(out, formula(q, k, v, [(99, 0)] * 2), atol=0.03, rtol=0)
 
 
+def test_cross_attention_stores_the_encoders_keys_and_sees_all_of_them(engine):
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.attention import CrossAttention
+    from vllm.v1.attention.backend import CommonAttentionMetadata
+
+    q, (k, v) = torch.randn(2, HEADS * SIZE), torch.randn(2, 20, HEADS * SIZE)
+    starts, keys = torch.tensor([0, 2]), torch.tensor([20])
+    step = CommonAttentionMetadata(starts, starts, starts[1:], 1, 2, 2, 2, torch.tensor([[1, 0]]), starts)
+    step.encoder_seq_lens, step.encoder_seq_lens_cpu, step.seq_lens_cpu_upper_bound = keys, keys.numpy(), starts[1:]
+    with engine(torch.float32) as config:
+        layer = CrossAttention(HEADS, SIZE, 1 / 8)
+        layer.kv_cache = torch.zeros(2, HEADS, BLOCK, 2 * SIZE)
+        builder = layer.attn_backend.get_builder_cls()(SimpleNamespace(block_size=BLOCK), [""], config, "cpu")
+        with set_forward_context({"": builder.build(0, step)}, config, slot_mapping={}):
+            out = layer(q, k, v)
+    heads = (x.view(-1, HEADS, SIZE).transpose(0, 1) for x in (q, k, v))
+    assert layer.attn_backend.get_name() == "OPREG"
+    assert_close(out, torch.nn.functional.scaled_dot_product_attention(*heads).transpose(0, 1).flatten(1))
+
+
 def test_a_draft_step_keeps_nothing_that_came_from_the_old_lengths(engine):
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
