@@ -69,6 +69,8 @@ def model(config: Any) -> str | None:
         sources.append(getattr(settings.registry.models.get(settings.architecture), "module_name", ""))
     if any(source.startswith(SPECIALISED) and not source.startswith(EXEMPT) for source in sources):
         return "vLLM has specialised kernels for this model"
+    if config and config.compilation_config.dynamic_shapes_config.type == "unbacked":
+        return "opreg compares sizes, which unbacked dynamic shapes do not allow"
     return None
 
 

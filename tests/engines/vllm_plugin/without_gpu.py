@@ -76,14 +76,16 @@ def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_deco
         assert_close(model.step(texts, spans, padding=3), model.expected(texts, spans), share)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_a_model_that_vllm_compiles_equals_transformers(family, scratch_registry, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "rope"), [("qwen3", "rope"), ("gemma2", "rope"), ("mrope", "mrope"), ("deepseek", "rope")]
+)
+def test_a_model_that_vllm_compiles_equals_transformers(family, rope, scratch_registry, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     model = Model(family, tmp_path, enforce_eager=False, optimization_level=0, compilation_config={"mode": 3})
     texts = torch.randint(5, models.VOCABULARY, (2, 60))
     for spans in ([(0, 20), (0, 50)], [(20, 21), (50, 51)]):
         assert_close(model.step(texts, spans), model.expected(texts, spans), 0.04)
-    assert {each.op for each in scratch_registry.report()} >= {"rope", "add_rms_norm", "act_and_mul"}
+    assert {each.op for each in scratch_registry.report()} >= {rope, "add_rms_norm", "act_and_mul"}
 
 
 @pytest.mark.parametrize("family", models.ENCODERS)

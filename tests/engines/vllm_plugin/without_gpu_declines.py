@@ -165,6 +165,7 @@ def fusing(name):
         ("GeluAndMul", {"compilation": {"custom_ops": ["all", "-gelu_and_mul"]}}),
         ("MRotaryEmbedding", {"compilation": {"custom_ops": ["none", "+rotary_embedding"]}}),
         ("DeepseekScalingRotaryEmbedding", fusing("fuse_rope_kvcache_cat_mla")),
+        ("MRotaryEmbedding", {"compilation": {"dynamic_shapes_config": {"type": "unbacked"}}}),
         ("GemmaRMSNorm", fusing("fuse_allreduce_rms")),
         ("GemmaRMSNorm", fusing("enable_qk_norm_rope_fusion")),
         ("GemmaRMSNorm", {"kernel_config": {"ir_op_priority": {"rms_norm": ["native"]}}}),
