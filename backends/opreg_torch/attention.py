@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opreg import Call, PagedBatch
 from opreg.kit import FLOATS, first_bad_bound
@@ -188,15 +189,18 @@ def _empty_result(query: Tensor, value_size: int, dtype: torch.dtype | None = No
 def _sequences(
     query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
 ) -> list[tuple[Any, Any]] | None:
-    """Each sequence's index into the queries, and into the keys. None if the bounds are bad."""
+    """Each sequence's index into the queries, and into the keys. None if the bounds are bad.
+
+    The rows before the first bound count as a sequence without keys.
+    """
     if query.is_meta:
         return []
     if query.dim() == 4:
         return [(i, i) for i in range(len(query))]
     if cu_seqlens_q is None or cu_seqlens_k is None:
         return [(None if query.dim() == 2 else slice(None), slice(None))]
-    rows, keys = _slices(cu_seqlens_q, len(query)), _slices(cu_seqlens_k, len(key))
-    return None if rows is None or keys is None else list(zip(rows, keys, strict=True))
+    rows, keys = _slices(pad(cu_seqlens_q, (1, 0)), len(query)), _slices(pad(cu_seqlens_k, (1, 0)), len(key))
+    return None if rows is None or keys is None else list(zip(rows, [slice(0, 0), *keys[1:]], strict=True))
 
 
 def _slices(bounds: Tensor, rows: int) -> list[slice] | None:

@@ -56,7 +56,7 @@ def attention(
         out = query.new_empty(*token_shape, heads, plan.value_size)
     lse = query.new_empty((*token_shape, heads), dtype=torch.float32) if return_lse else None
     key_shape = key.shape
-    sequences = math.prod(token_shape[:-1]) if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
+    sequences = math.prod(token_shape[:-1]) if cu_seqlens_q is None else cu_seqlens_q.numel()  # with the leading rows
     keys = (
         token_heads(key, len(key_shape) - 2, 0),
         token_heads(value, len(key_shape) - 2, 0),

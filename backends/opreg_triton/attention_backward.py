@@ -118,7 +118,7 @@ def attention_backward(
     tokens = math.prod(token_shape)
     queries = token_shape[-1] if token_shape else 1
     keys = key.shape[-3]
-    sequences = math.prod(token_shape[:-1]) if cu_seqlens_q is None else cu_seqlens_q.numel() - 1
+    sequences = math.prod(token_shape[:-1]) if cu_seqlens_q is None else cu_seqlens_q.numel()  # with the leading rows
     if grad_output.stride(-1) != 1:  # as from `output.sum()`. Each tile of keys would read it an element at a time
         grad_output = grad_output.contiguous()
 

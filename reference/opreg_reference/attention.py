@@ -50,7 +50,8 @@ def attention(
         window: It sees no key before `p - window + 1` either. This needs `causal`.
         scale: Multiplies `query . key`. The default is `D ** -0.5`.
         sinks: `[Hq]`, in float32 or the query's dtype: one more logit for each head, with no value.
-        cu_seqlens_q: Integers `[B + 1]`, where each packed sequence's queries begin and end.
+        cu_seqlens_q: Integers `[B + 1]`, where each packed sequence's queries begin and end. The first need not
+            begin at 0.
         cu_seqlens_k: The same for the keys.
         max_q_len: A hint that helps to choose a kernel. A wrong one costs only time.
         max_kv_len: Likewise.
@@ -76,13 +77,14 @@ def attention(
     q = q[None] if q.dim() == 2 else q
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         q_bounds, k_bounds = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+        q_bounds, k_bounds = [0, *q_bounds], [k_bounds[0], *k_bounds]  # earlier rows are a sequence without keys
     elif query.dim() == 4:
         q_bounds, k_bounds = ([i * x.shape[1] for i in range(len(x) + 1)] for x in (query, key))
     else:
         q_bounds, k_bounds = [0, len(q)], [0, len(k)]
 
     result = _Result(q, v.shape[-1])
-    if not _rises_from_zero(q_bounds, len(q)) or not _rises_from_zero(k_bounds, len(k)):
+    if not _rises_from_zero(q_bounds, len(q)) or not _rises_from_zero([0, *k_bounds], len(k)):
         result.spoil(slice(None))
     else:
         ranges = None if key_range is None else key_range.reshape(-1, 2)
@@ -140,7 +142,7 @@ def attention_backward(
     shared = {"soft_cap": soft_cap, "causal": causal, "window": window, "scale": scale, "key_range": key_range}
     options: dict[str, Any] = shared | {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     packed = (
-        (bounds.tolist(), len(rows))
+        ([0, *bounds.tolist()], len(rows))
         for bounds, rows in ((cu_seqlens_q, query), (cu_seqlens_k, key))
         if bounds is not None
     )

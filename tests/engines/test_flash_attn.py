@@ -125,6 +125,19 @@ def test_packed_sequences_and_their_gradients_follow_the_formula(q_lens, kv_lens
     assert_close(with_gradients(actual, q, kv), with_gradients(expected, q, kv), **CLOSE)
 
 
+@pytest.mark.parametrize(("first_query", "first_key"), [(0, 4), (3, 0), (2, 5)])
+def test_bounds_may_start_above_0(first_query, first_key, options, device):
+    q_lens, kv_lens = [5, 1, 6], [5, 8, 2]
+    q, kv = random(first_query + 12, heads=HEADS, device=device), random(first_key + 15, 2, device=device)
+    q.requires_grad = kv.requires_grad = True
+    sequences = enumerate(zip(q[first_query:].split(q_lens), kv[first_key:].split(kv_lens), strict=True))
+    expected = [formula(own_q, *own_kv.unbind(1), i, **options)[0] for i, (own_q, own_kv) in sequences]
+    expected = torch.cat([torch.zeros_like(q[:first_query]), *expected])
+    lengths = bounds(q_lens, device) + first_query, bounds(kv_lens, device) + first_key, 6, 8
+    actual = flash_attn.flash_attn_varlen_kvpacked_func(q, kv, *lengths, **options)
+    assert_close(with_gradients(actual, q, kv), with_gradients(expected, q, kv), **CLOSE)
+
+
 def test_a_packed_qkv_follows_the_formula(options, device):
     qkv = random(3, 5, 3, heads=HEADS, device=device)
     expected = torch.stack([formula(*qkv[i].unbind(1), i, **options)[0] for i in range(3)])

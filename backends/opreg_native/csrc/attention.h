@@ -42,6 +42,9 @@ struct Attention {
   using Element = typename T::Element;
   using Stored = typename T::Stored;
 
+  // Without pages, bounds may start above 0. The rows before them are then sequence 0, which has no keys.
+  static constexpr int kLeading = !T::kPaged;
+
   Heads<Element> query, out;  // by (sequence, token) or, with q_bounds, by (0, token)
   Heads<Stored> key, value;   // by (block, row); if not paged, like the query
   float* lse;
@@ -66,7 +69,7 @@ struct Attention {
     k_bounds = Indices::of(arguments.cu_seqlens_k);
     kv_lens = Indices::of(arguments.kv_lens);
     table = Indices::of(arguments.block_table);
-    sequences = is_packed ? q_bounds.inners - 1 : query.outers;
+    sequences = is_packed ? q_bounds.inners - 1 + kLeading : query.outers;
     group = query.count / key.count;
     queries = query.inners;
     keys = key.inners * (T::kPaged ? table.inners : 1);

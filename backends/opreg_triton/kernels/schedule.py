@@ -3,6 +3,7 @@
 A sequence's rows are its (token, query head) pairs for one KV head, cut into tiles. When the keys are split,
 each tile has parts in proportion to its keys, so a skewed batch spreads evenly. Parts are numbered through
 the batch as slots. Query rows past the last sequence count as one more sequence, which has no keys.
+So do those before the first, as sequence 0, in a batch that has bounds for its keys.
 """
 
 from typing import Any, NamedTuple
@@ -72,15 +73,17 @@ def describe(batch: tl.tuple, sequence: tl.tensor) -> Any:
     is_real = sequence < batch.sequences
     queries = Span(sequence * 0, tl.where(is_real, batch.queries, 0), sequence >= 0)
     keys = Span(sequence * 0, tl.where(is_real, batch.keys, 0), sequence >= 0)
-    if batch.q_bounds.data is not None:
-        queries = _span(batch.q_bounds, sequence, batch.sequences, batch.queries)
+    if batch.k_bounds.data is not None:
+        queries = _span(batch.q_bounds, sequence, batch.sequences, batch.queries, 1)
+    elif batch.q_bounds.data is not None:
+        queries = _span(batch.q_bounds, sequence, batch.sequences, batch.queries, 0)
     has_sound_bounds = queries.is_sound
     has_sound_length = sequence >= 0
     k_len = keys.length
     if batch.k_bounds.data is not None:
-        keys = _span(batch.k_bounds, sequence, batch.sequences, batch.keys)
+        keys = _span(batch.k_bounds, sequence, batch.sequences, batch.keys, 1)
         has_sound_bounds &= keys.is_sound
-        k_len = tl.where(is_real, keys.length, 0)
+        k_len = tl.where(is_real & (sequence > 0), keys.length, 0)
     if batch.kv_lens.data is not None:
         length = element(batch.kv_lens, sequence, is_real)
         has_sound_length = (length >= 0) & (length <= batch.keys)
@@ -151,9 +154,9 @@ def edge_step(steps: tl.tuple, edge: tl.tensor) -> Any:
 
 
 @triton.jit
-def _span(bounds: tl.tuple, sequence: tl.tensor, sequences: tl.tensor, rows: tl.tensor) -> Any:
-    start = element(bounds, sequence, sequence <= sequences)
-    stop = tl.where(sequence == sequences, rows, element(bounds, sequence + 1, sequence < sequences))
+def _span(bounds: tl.tuple, sequence: tl.tensor, sequences: tl.tensor, rows: tl.tensor, LEADING: tl.constexpr) -> Any:
+    start = element(bounds, sequence - LEADING, (sequence >= LEADING) & (sequence <= sequences))
+    stop = tl.where(sequence == sequences, rows, element(bounds, sequence - LEADING + 1, sequence < sequences))
     is_sound = (start >= 0) & (start <= stop) & (stop <= rows) & ((sequence > 0) | (start == 0))
     return Span(start.to(tl.int32), tl.where(is_sound, stop - start, 0).to(tl.int32), is_sound)
 

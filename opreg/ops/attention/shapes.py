@@ -73,7 +73,9 @@ class Extent:
         return None
 
 
-def first_bad_bound(bounds: Tensor, rows: int) -> int | None:
-    """Where `bounds` fail to rise from 0 to at most `rows`. This reads them on the host."""
+def first_bad_bound(bounds: Tensor, rows: int, latest_start: int = 0) -> int | None:
+    """Where `bounds` fail to rise from at most `latest_start` to at most `rows`. This reads them on the host."""
     ends = bounds.tolist()
-    return next((i for i, end in enumerate(ends) if not ((ends[i - 1] <= end <= rows) if i else end == 0)), None)
+    if not 0 <= ends[0] <= latest_start:
+        return 0
+    return next((i for i in range(1, len(ends)) if not ends[i - 1] <= ends[i] <= rows), None)

@@ -84,7 +84,7 @@ def test_autograd_gives_the_gradients_of_float64(device):
 
 @everywhere
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-@pytest.mark.parametrize("bounds", [[0, 4, 3], [0, 2, 2**40], [-(2**31), 2, 5], [1, 2, 5]], ids=str)
+@pytest.mark.parametrize("bounds", [[0, 4, 3], [0, 2, 2**40], [-(2**31), 2, 5], [3, 2, 5]], ids=str)
 def test_bad_bounds_give_nan_and_write_nothing_else(name, bounds, device):
     inputs = Inputs(device, torch.float16)
     forward = dense.packed(inputs, [2, 3], [4, 6], sinks=True, **SMALL) | {"key_range": inputs.integers(6, 5, 2)}

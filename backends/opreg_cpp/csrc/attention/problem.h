@@ -36,12 +36,14 @@ struct Problem : Attention<T> {
   Sequence sequence(int index) const {
     const auto& a = *this;
     const bool is_real = index < a.sequences;
-    const int q_start = is_packed() ? a.q_bounds[index] : 0;
-    const int k_start = a.k_bounds.data ? a.k_bounds[index] : 0;
-    const int queries = (is_packed() && is_real ? a.q_bounds[index + 1] : a.queries) - q_start;
+    const int bound = index - Attention<T>::kLeading;
+    if (is_packed() && bound < 0) return {index, 0, 0, 0, static_cast<int>(a.q_bounds[0]), 0};
+    const int q_start = is_packed() ? a.q_bounds[bound] : 0;
+    const int k_start = a.k_bounds.data ? a.k_bounds[bound] : 0;
+    const int queries = (is_packed() && is_real ? a.q_bounds[bound + 1] : a.queries) - q_start;
     const int keys = !is_real      ? 0
                      : T::kPaged   ? a.kv_lens[index]
-                     : is_packed() ? a.k_bounds[index + 1] - k_start
+                     : is_packed() ? a.k_bounds[bound + 1] - k_start
                                    : a.keys;
     return {index, is_packed() ? 0 : index, q_start, k_start, queries, keys};
   }

@@ -62,10 +62,12 @@ __device__ Sequence read_sequence(const Params<T>& p, int i) {
   const bool is_real = i < p.sequences;
   Sequence s{i, 0, is_real ? p.queries : 0, 0, is_real ? p.keys : 0, true, false};
   if (i > p.sequences) return s;
+  constexpr int kLeading = Params<T>::kLeading;
+  const bool is_leading = kLeading && i == 0 && p.q_bounds.data;
   PendingIndex length, q_ends[2], k_ends[2];
   const auto request = [&](const Indices& bounds, PendingIndex(&ends)[2]) {
-    ends[0].read<kHint>(bounds, i * bounds.inner_stride);
-    ends[1].read<kHint>(bounds, (i + is_real) * bounds.inner_stride);
+    if (!is_leading) ends[0].read<kHint>(bounds, (i - kLeading) * bounds.inner_stride);  // otherwise it is 0
+    ends[1].read<kHint>(bounds, (i - kLeading + is_real) * bounds.inner_stride);
   };
   const auto take = [&](const PendingIndex(&ends)[2], int rows, int& first, int& count) {
     const int stop = is_real ? ends[1].value() : rows;
@@ -84,7 +86,7 @@ __device__ Sequence read_sequence(const Params<T>& p, int i) {
   }
   if (p.q_bounds.data) take(q_ends, p.queries, s.q_start, s.queries);
   if (has_k_bounds) take(k_ends, p.keys, s.k_start, s.keys);
-  if (!is_real) s.keys = 0;
+  if (!is_real || is_leading) s.keys = 0;
   return s;
 }
 

@@ -114,6 +114,13 @@ def _nan_between_ranges(inputs: Inputs) -> Arguments:
     return arguments | {"key_range": inputs.indices([[5, 20], [190, 260], [2**40, -(2**40)]])}
 
 
+def _late_start(inputs: Inputs, q_lens: Sequence[int], kv_lens: Sequence[int], **options: Any) -> Arguments:
+    """The first lengths are those of the rows before the bounds, which belong to no sequence."""
+    arguments = packed(inputs, q_lens, kv_lens, padding=2, causal=True, **options)
+    arguments["key"][: kv_lens[0]] = arguments["value"][: kv_lens[0]] = torch.nan
+    return arguments | {name: arguments[name][1:] for name in ("cu_seqlens_q", "cu_seqlens_k")}
+
+
 def _bad_bounds(inputs: Inputs, name: str, bounds: Sequence[int]) -> Arguments:
     return packed(inputs, [2, 3], [4, 6]) | {name: inputs.indices(bounds, torch.int32)}
 
@@ -168,6 +175,8 @@ ATTENTION = (
     Case("heads before tokens", _heads_before_tokens),
     Case("packed", partial(packed, q_lens=[3, 1, 40], kv_lens=[9, 70, 40], causal=True), replay=True),
     Case("packed and padded", partial(packed, q_lens=[2, 0, 3], kv_lens=[0, 4, 5], padding=3, index=torch.int64)),
+    Case("packed from later rows on", partial(_late_start, q_lens=[131, 3, 40], kv_lens=[133, 70, 40]), replay=True),
+    Case("packed decodes from later rows on", partial(_late_start, q_lens=[5, 1, 1], kv_lens=[3, 70, 9], max_q_len=1)),
     Case("packed with hints", partial(packed, q_lens=[1, 1], kv_lens=[70, 9], max_q_len=1, max_kv_len=70)),
     Case("group of 7", partial(_causal, heads=(28, 4))),
     Case("head size 64", partial(_causal, heads=(2, 2), sizes=(64, 64))),

@@ -25,6 +25,8 @@ __device__ void list_tiles(const Call<T>& p) {
     if (s.index == p.sequences && p.q_bounds.data) {
       if (!is_valid) s = {s.index, 0, p.queries, 0, 0, false, true};
       if (kSide == kOfKeys) s = {s.index, 0, 0, s.k_start, p.keys - s.k_start, is_valid, !is_valid};
+    } else if (kSide == kOfKeys && s.index == 0 && p.q_bounds.data) {  // the keys before the first bound
+      s = {0, 0, 0, 0, read_sequence(p, 1).k_start, true, false};
     }
     const int count = ceil_div(span_of<kSide>(s).count, kOwnedRows);
     const int end = sum_up_to_lane(count);

@@ -47,7 +47,7 @@ struct Batch : JobParams<T> {
   Batch(const Arguments& arguments, int blocks)
       : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
     this->check_room(arguments, sizeof(Counters) + this->capacity * sizeof(int));
-    const int sequences = this->q_bounds.data ? std::max(this->sequences, 1) : 1;
+    const int sequences = this->q_bounds.data ? std::max(this->sequences - this->kLeading, 1) : 1;
     const int each = this->queries % sequences == 0 ? this->queries / sequences : 1;
     const int tiles = ceil_div((each <= kMostDraftTokens ? std::max(each, 1) : 1) * this->group, T::kRows);
     decode_tiles = this->capacity && tiles <= blocks / 4 ? tiles : 0;
