@@ -10,6 +10,8 @@ from opreg.engines.flash_attn.functions import (
 )
 from opreg.engines.flash_attn.kvcache import flash_attn_with_kvcache
 
+__version__ = "2.8.3"  # of the interface, for code that tests it
+
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",
