@@ -8,6 +8,7 @@ from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,7 @@ class Router:
         self._library, self._named = library, qualified(selector.backend, selector.variant)
         self._capturing, self._layout = capturing, Layout.of(self.spec)
         self._counts = [name for name, hint in self.spec.annotations.items() if hint in (int, int | None)]
+        self._reals = [name for name, hint in self.spec.annotations.items() if hint in (float, float | None)]
         self.call = fastpath.generate(self.spec, self, state.scope.get)
 
     def through_torch(self, arguments: Arguments) -> Any:
@@ -51,8 +53,9 @@ class Router:
             return sharding.call(partial(self.call, None), self.spec, arguments)
         if transforms.is_differentiated():
             return self._by_reference(arguments)
-        if torch.compiler.is_dynamo_compiling():
-            return self._library(self._named, arguments)
+        if torch.compiler.is_dynamo_compiling():  # which takes a NumPy float for an array
+            reals = {name: float(arguments[name]) for name in self._reals if isinstance(arguments[name], np.ndarray)}
+            return self._library(self._named, arguments | reals)
         if all(is_plain(tensor) for _, tensor in named_tensors(arguments)):
             if self._library.obstacle:
                 return self._by_reference(arguments)

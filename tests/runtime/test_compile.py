@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -153,3 +154,10 @@ def test_checks_and_selection_happen_when_the_compiled_call_runs(scratch_registr
         assert (compiled(torch.tensor([0, 1])) == 7).all()
     with pytest.raises(InvalidInputError, match="positions holds 4"):
         compiled(torch.tensor([0, 4]))
+
+
+def test_an_option_may_be_a_numpy_float():
+    norm, x, weight = registry.get("rms_norm"), torch.randn(3, 8), torch.randn(8)
+    compiled = torch.compile(lambda eps: norm(x, weight, eps), fullgraph=True, backend="aot_eager")
+    for eps in (0.5, 2.0):
+        assert torch.equal(compiled(np.float64(eps)), norm(x, weight, eps))
