@@ -161,10 +161,10 @@ def attention(
         tree = Tree(starts, tree_mask.element_stride, exists, first_new_key, token, tl.minimum(q_len, tree_width))
     if TRAITS.has_tree_window:
         rows = row_range_in_tree(mask, tree)
-        rows = KeyRange(rows.start, tl.where(exists, rows.stop, rows.start))
+        # No window begins before the root's. With the least of `rows.start`, Triton 3.7 would not pipeline the steps.
+        seen = TileRanges(KeyRange(sequence_range(mask).start, seen.any_row.stop), seen.every_row)
     if key_range is not None:
         rows = within_key_range(rows, key_range, place, exists)
-    if key_range is not None or TRAITS.has_tree_window:
         seen = ranges_of_rows(rows, exists)
     if tree_mask is not None:
         seen = TileRanges(seen.any_row, KeyRange(seen.every_row.start, tl.minimum(seen.every_row.stop, first_new_key)))
@@ -204,9 +204,10 @@ def attention(
         KeyRange(rows.start, tl.minimum(rows.stop, own.stop)),
         tree,
     )
-    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + token)
+    depth = token
     if alibi_slopes is not None and tree_mask is not None:
-        alibi = Alibi(alibi.slope, alibi.position - count_skipped(tree, token))
+        depth = token - count_skipped(tree, token)
+    alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + depth)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
     if ROWS > 16:
         steps = steps_over(own, seen.every_row, KEYS)
