@@ -61,7 +61,7 @@ class Forest:
         }
 
     def nodes(self) -> tuple[list[list[Node]], list[Node]]:
-        """Each level's nodes, and each sequence's whole path. A node has at least half of its keys, a leaf an eighth."""
+        """Each level's nodes, and each sequence's whole path. A node has at least half its keys, a leaf an eighth."""
         dice, levels, paths, used = Dice(self.seed), [list[Node]() for _ in self.levels], list[Node](), 0
 
         def grow(depth: int, path: Node) -> None:

@@ -137,12 +137,7 @@ class Planner : Arrays {
     });
     const bool fits = costs_.level_tokens[level] > 0 && costs_.level_tokens[level] <= room;
     for_all(count, [&](int i) {
-      const int head = heads[i];
-      if (fits && stops[head] > head + 1) {
-        join_shared_run(i, level);
-      } else if (level == 0) {
-        done[i] = 0;
-      }
+      if (fits && stops[heads[i]] > heads[i] + 1) join_shared_run(i, level);
     });
     return fits;
   }
@@ -170,7 +165,7 @@ class Planner : Arrays {
   __device__ void add_last_run(int place) const {
     const Sequence s = member(place).sequence;
     if (!is_served(s)) return;
-    add_own_run(place, kLastLevel, {done[place], s.keys - 1});
+    add_own_run(place, kLastLevel, {member(place).uses[kFirstSharedLevel].span ? done[place] : 0, s.keys - 1});
     for (int token = 0; token < s.queries; ++token) {
       plan_.tokens[tokens_before(place) + token] = {outer_of(p_, s) + s.q_start + token, s.index};
     }
