@@ -10,7 +10,7 @@ TORCHES ?= 2.9.0 2.14.1
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo docs test test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-torches test-tritons test-vllm test-xla lint format
+.PHONY: declines demo docs test test-all test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-torches test-tritons test-vllm test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -19,12 +19,16 @@ demo: $(VENV)/.installed
 docs: $(VENV)/.installed
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
+# The quick sample; see tests/sampling.py.
 # Triton either compiles or interprets in one process, so the interpreter gets a run of its own.
 test: $(VENV)/.installed
-	$(PYTEST) -m "not interpreter and not xla and not sweep"
-	TRITON_INTERPRET=1 $(PYTEST) -m interpreter
+	$(PYTEST) -m "not sweep and not interpreter and not xla"
+	TRITON_INTERPRET=1 $(PYTEST) -m "not sweep and interpreter"
 
-# The CUDA kernels whose blocks do not wait for each other, on the CPU.
+test-all: test test-sweeps
+	$(PYTEST) tests/backends/cuda/emulated.py -k bfloat16
+
+# The CUDA kernels' parity cells, on the CPU.
 test-emulated: $(VENV)/.installed
 	$(PYTEST) tests/backends/cuda/emulated.py
 
@@ -42,9 +46,10 @@ test-models: $(VENV)/.installed
 test-processors: $(VENV)/.installed
 	$(PYTEST) tests/backends/cpp/sweep_processors.py
 
-# Random batches on the CUDA attention kernels, and Triton's kernels compiled for further GPUs.
+# What `test` leaves out.
 test-sweeps: $(VENV)/.installed
-	$(PYTEST) -m sweep
+	$(PYTEST) -m "sweep and not interpreter and not xla"
+	TRITON_INTERPRET=1 $(PYTEST) -m "sweep and interpreter"
 
 # What depends on torch's compiler and transforms, on the oldest and the newest torch.
 test-torches: $(TORCHES:%=.venv-torch-%/.installed)

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import sampling
 from opreg import cli, kit, registry
 from opreg.runtime import metadata, operator
 from opreg.runtime.state import state
@@ -26,7 +27,7 @@ NEEDS = {
 def pytest_configure(config):
     for marker, (need, _) in NEEDS.items():
         config.addinivalue_line("markers", f"{marker}: {need}")
-    config.addinivalue_line("markers", "sweep: slow, so `make test` leaves it to `make test-sweeps`")
+    config.addinivalue_line("markers", "sweep: slow, so `make test` leaves it to `make test-all`")
 
     # The build cache stays shared: a native backend takes many seconds to compile.
     for name in [name for name in os.environ if name.upper().startswith("OPREG_")]:
@@ -43,7 +44,10 @@ def pytest_configure(config):
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-k` and `-m` choose
 def pytest_collection_modifyitems(items):
+    for item in sampling.left_out(items):
+        item.add_marker(pytest.mark.sweep)
     for item in items:
         for marker, (need, is_met) in NEEDS.items():
             if not is_met and item.get_closest_marker(marker):

@@ -1,23 +1,38 @@
-"""One cell of each kernel that the emulator runs. `make test-emulated` runs them all."""
+"""One emulated cell of each operator and kernel. `make test-emulated` runs them all."""
 
 import pytest
 import torch
 
 from backends.cuda import emulated
+from opreg.runtime.state import state
 from support import case_arguments
 
+CELLS = [
+    ("rope", "general", "plain"),
+    ("mrope", "general", "plain"),
+    ("kv_cache_write", "general", "plain"),
+    ("rope_kv_write", "general", "norms"),
+    ("mla_cache_write", "general", "plain"),
+    ("rope_mla_write", "general", "norm, odd sizes, padding"),
+    ("rms_norm", "general", "plain"),
+    ("add_rms_norm", "general", "in place"),
+    ("act_and_mul", "general", "odd width"),
+    ("kv_cache_read", "general", "bad slots"),
+    ("copy_blocks", "general", "bad blocks"),
+    ("attention", "general", "packed"),
+    ("paged_attention", "decode", "decode, sinks"),
+    ("paged_attention", "hopper", "prefill and decode"),
+    ("paged_attention", "latent", "latent attention"),
+    ("attention_backward", "hopper", "tile edges"),
+]
 
-@pytest.mark.parametrize(
-    ("op", "case"),
-    [
-        ("rope_kv_write", "norms"),
-        ("rope_mla_write", "norm, odd sizes, padding"),
-        ("add_rms_norm", "in place"),
-        ("act_and_mul", "odd width"),
-        ("kv_cache_read", "bad slots"),
-        ("copy_blocks", "bad blocks"),
-        ("attention_backward", "tile edges"),
-    ],
-)
-def test_a_kernel_agrees_with_the_reference(op, case):
-    emulated.check(op, case_arguments(op, case, dtype=torch.bfloat16), *emulated.implementations(op))
+
+@pytest.mark.parametrize(("op", "variant", "case"), CELLS)
+def test_a_kernel_agrees_with_the_reference(op, variant, case):
+    emulated.check(op, case_arguments(op, case, dtype=torch.bfloat16), variant)
+
+
+def test_the_cells_name_every_operator_and_variant_of_the_backend():
+    kernels = [(op, variant) for op in state.catalog.specs() for variant in emulated.implementations(op)]
+    assert {op for op, _ in kernels} == {op for op, *_ in CELLS}
+    assert {variant for _, variant in kernels} == {variant for _, variant, _ in CELLS}
