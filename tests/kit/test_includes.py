@@ -29,6 +29,8 @@ FORMS = {
     "a macro behind a macro": ('#define NAME "../apart/chooser.h"\n#include NAME', "apart/word.h", []),
     "-I": ("#include <word.h>", "apart/word.h", ["-I{root}/apart"]),
     "-isystem": ("#include <word.h>", "apart/word.h", ["-isystem", "{root}/apart"]),
+    "a long option": ("#include <word.h>", "apart/word.h", ["--include-directory={root}/apart"]),
+    "an option that is passed on": ("#include <word.h>", "apart/word.h", ["-Wp,-I,{root}/apart"]),
     "-include": ("", "second/deep/word.h", ["-include", "{root}/second/deep/outer.h"]),
     "-include by name": ("", "first/word.h", ["-includeword.h"]),
 }
@@ -96,6 +98,14 @@ def test_a_header_whose_presence_is_asked_for_shows(tree):
     assert tree.words() == ["absent"]
     tree.write("second/word.h", "")
     assert tree.words() == ["present"]
+
+
+def test_a_further_source_in_the_command_counts(tree):
+    tree.write("sources/kernel.cpp", "")
+    join = "sh", "-c", 'for output; do :; done; cat "$0" > "$output"', str(tree.root / "apart/more.cpp")
+    for word in ("before", "after"):
+        tree.write("apart/more.cpp", word)
+        assert tree.words(launcher=join) == [word]
 
 
 def test_a_header_that_is_edited_during_the_build_and_then_restored_shows(tree):
