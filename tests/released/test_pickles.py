@@ -18,21 +18,21 @@ each_release = pytest.mark.parametrize("release", RELEASES)
 
 
 @cache
-def saved(release, file="pickles.pt"):
-    return torch.load(DATA / f"release-{release}" / file, weights_only=False)
+def saved(release):
+    return torch.load(DATA / f"release-{release}" / "pickles.pt", weights_only=False)
 
 
 @each_release
-def test_a_layer_keeps_its_table_and_its_results(release, subtests):
+def test_a_layer_keeps_its_table_and_its_results(release):
     assert len(saved(release)["layers"]) == COUNTS[release][0]
+    actual, expected = {}, {}  # by name, which a failure then shows
     for name, (layer, description, table, arguments, results) in saved(release)["layers"].items():
-        with subtests.test(name):
-            assert isinstance(layer, RotaryEmbedding)
-            assert isinstance(layer, MRotaryEmbedding) == ("sections=" in description)
-            assert repr(layer) == description
-            torch.testing.assert_close(layer.cos_sin_cache, table)
-            with torch.no_grad(), registry.use(prefer=["torch"]):
-                torch.testing.assert_close(layer(*arguments), results)
+        assert isinstance(layer, RotaryEmbedding), name
+        assert isinstance(layer, MRotaryEmbedding) == ("sections=" in description), name
+        assert repr(layer) == description, name
+        with torch.no_grad(), registry.use(prefer=["torch"]):
+            actual[name], expected[name] = (layer.cos_sin_cache, layer(*arguments)), (table, results)
+    torch.testing.assert_close(actual, expected)
     for name, multiplier in saved(release).get("softmax_multipliers", {}).items():
         assert saved(release)["layers"][name][0].softmax_multiplier == multiplier, name
 
