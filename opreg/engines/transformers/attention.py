@@ -1,7 +1,7 @@
 """The attention function that transformers calls. It computes what the module's `eager_attention_forward` does.
 
 Like eager, it takes what a query sees from the mask. With no mask every query sees every key, whatever `is_causal` or
-`sliding_window` say. Unlike eager, it also keeps apart the sequences that `cu_seq_lens_q` packs into a row.
+`sliding_window` say. Unlike eager, it also keeps apart packed sequences that the mask does not.
 """
 
 from functools import partial
@@ -14,10 +14,11 @@ from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.engines.transformers.blind import with_blind_queries
 from opreg.engines.transformers.memo import plan_of
 from opreg.engines.transformers.options import Scoring, lacks, scoring
-from opreg.engines.transformers.packing import is_packed, sequence_bounds
+from opreg.engines.transformers.packing import sequences_to_separate, with_own_temperature
 from opreg.engines.transformers.padding import padding_read_last
 from opreg.engines.transformers.plan import Plan, Rule
 from opreg.engines.transformers.refusal import Refusal, is_readable
+from opreg.engines.transformers.sequences import Sequences
 from opreg.engines.transformers.varlen import attend_varlen
 from opreg.runtime.operators import attention
 
@@ -30,11 +31,13 @@ def attend(
     """query, key, value: [B, H, T, D]. The result is [B, T, H, D]."""
     if cause := lacks(module, query, key, attention_mask, given):
         raise Refusal(cause)
+    query = with_own_temperature(module, query, given)
+    query, sequences = sequences_to_separate(module, query, key, attention_mask, given)
     tensors = tokens_first(query, key, value)
     if not query.numel() or not key.numel():
-        attention_mask = None
-    bounds, read_last = sequence_bounds(module, given), padding_read_last(module, given)
-    return _attend(*tensors, attention_mask, bounds, read_last, scoring(module, given)), None
+        attention_mask = sequences = None
+    read_last = padding_read_last(module, given)
+    return _attend(*tensors, attention_mask, read_last, scoring(module, given), *(sequences or ())), None
 
 
 def tokens_first(*tensors: Tensor) -> list[Tensor]:
@@ -52,20 +55,17 @@ def _attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    cu_seqlens: Tensor | None,
     read_last: int | None,
     options: Scoring,
+    *sequences: Any,
 ) -> Tensor:
     plan = NO_MASK if mask is None else plan_of(mask, _checked_shape(mask, query, key))
     if read_last is not None and (not read_last or query.shape[1] != 1):  # a decode step reads its only query
         plan = plan.skipping_padding(read_last)
-    may_be_lengths = plan.key_range is not None or query.shape[1] != key.shape[1]
-    if may_be_lengths and not is_packed(cu_seqlens, query.shape[0]):
-        cu_seqlens = None
-    if cu_seqlens is not None and plan.key_range is not None:
-        plan = plan.separating(cu_seqlens)
+    if sequences:
+        plan = plan.separating(Sequences(*sequences), key.shape[1])
     if plan.rule is not None:
-        return _by_rule(query, key, value, plan.rule, cu_seqlens, options)
+        return _by_rule(query, key, value, plan.rule, plan.cu_seqlens, options)
     out = _by_ranges(query, key, value, plan, options)
     if plan.is_blind is None or options["sinks"] is not None:  # a sink takes all the weight of a blind query
         return out
@@ -83,9 +83,6 @@ def _by_rule(
         return call(query, key, value)
     batch, tokens = query.shape[:2]
     bounds = cu_seqlens.to(query.device)
-    if batch > 1:  # no query sees into another row
-        row_starts = torch.arange(1, batch, dtype=bounds.dtype, device=bounds.device) * tokens
-        bounds = torch.cat([bounds, row_starts.minimum(bounds[-1])]).sort().values
     query, key, value = (x.flatten(0, 1) for x in (query, key, value))
     out = call(query, key, value, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
     return out.view(batch, tokens, *out.shape[1:])

@@ -12,8 +12,10 @@ from opreg.engines.transformers.memo import broadcast
 from opreg.engines.transformers.options import Scoring
 from opreg.engines.transformers.plan import Plan
 from opreg.engines.transformers.refusal import is_readable
+from opreg.runtime.operators import attention
 
 QUERIES_AT_ONCE = 256  # bounds the memory of their scores
+FLAT = 2**-16  # scores within this of 0 give even weights, to the same relative error
 
 
 def with_blind_queries(
@@ -25,11 +27,13 @@ def with_blind_queries(
     cap, group = options["soft_cap"], query.shape[2] // key.shape[2]
     is_trained = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)
     is_usual = isinstance(mask, LazyMask) and mask.is_unchanged
-    # A graph has refused any mask that is not even. It takes the slope of a cap for 1.
+    # A graph has refused any mask that is not even.
     if not is_readable(plan.is_blind) or (is_usual and not (is_trained and cap)):
         mean = value.mean(dim=1, keepdim=True)
         rows = mean.repeat_interleave(group, dim=2)
-        if is_trained:
+        if is_trained and cap:
+            rows = rows + _gradient_under_a_cap(query, key, value - mean, plan.is_blind.to(out.device), scale, cap)
+        elif is_trained:
             rows = rows + _gradient_of_even_weights(query, key * scale, value - mean)
         return torch.where(plan.is_blind.to(out.device)[..., None, None], rows, out)
 
@@ -53,3 +57,17 @@ def _gradient_of_even_weights(query: Tensor, key: Tensor, centred_value: Tensor)
     slope = torch.einsum("bkhd,bkhe->bhde", key, centred_value.detach() / key.shape[1])
     change = torch.einsum("bqhd,bhde->bqhe", query, slope.repeat_interleave(query.shape[2] // key.shape[2], dim=1))
     return change - change.detach()
+
+
+def _gradient_under_a_cap(
+    query: Tensor, key: Tensor, centred_value: Tensor, is_blind: Tensor, scale: float, cap: float
+) -> Tensor:
+    """The same with a soft cap, whose slope differs from score to score.
+
+    Shrinking the scale and the cap alike shrinks the capped scores. That evens the weights and keeps each slope.
+    """
+    shrink = FLAT / cap
+    key_range = torch.stack([torch.zeros_like(is_blind), is_blind], dim=-1) * key.shape[1]
+    tensors = (x.float() for x in (query, key, centred_value.detach()))
+    change = attention(*tensors, key_range=key_range, scale=scale * shrink, soft_cap=FLAT) / shrink
+    return (change - change.detach()).to(query.dtype)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from opreg.core.dtypes import dtype_name
 from opreg.engines.transformers.attention import attend
 from opreg.engines.transformers.options import INSTEAD_OF_A_MASK, eager_function, lacks
-from opreg.engines.transformers.packing import is_packed, sequence_bounds
+from opreg.engines.transformers.packing import sequences_to_separate, with_own_temperature
 from opreg.engines.transformers.refusal import Refusal
 from opreg.runtime.selection import Explanation
 from opreg.runtime.state import state
@@ -28,13 +28,13 @@ def attend_or_eager(
             cause = refusal.args[0]
     eager = eager_function(module)
     may_lack_mask = cause in INSTEAD_OF_A_MASK and _singles_out_eager(type(module))
-    has_bounds = is_packed(sequence_bounds(module, given), query.shape[0])
+    has_bounds = query.dim() == 4 and sequences_to_separate(module, query, key, attention_mask, given)[1] is not None
     if eager is None or may_lack_mask or has_bounds:  # eager would give another result
         raise Refusal(cause)
     _report(type(module), query.device, query.dtype, cause)
     if attention_mask is not None and attention_mask.dtype == torch.bool:
         attention_mask = torch.where(attention_mask, 0.0, torch.finfo(query.dtype).min).to(query.dtype)
-    return eager(module, query, key, value, attention_mask, **given)
+    return eager(module, with_own_temperature(module, query, given), key, value, attention_mask, **given)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

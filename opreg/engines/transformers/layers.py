@@ -1,12 +1,11 @@
 """Running a model's RMSNorms and gates on opreg's operators, where their code is that of a known class.
 
-Such a module gets a subclass of its class. It keeps its parameters and hooks. It runs its own code when the model's
-attention is not opreg's, and in a compiled graph, where the compiler fuses that code with its neighbours.
+Such a module gets a subclass of its class. It keeps its parameters and hooks. It runs on opreg only inside the call of
+a model whose attention does, and not in a compiled graph, where the compiler fuses its own code with its neighbours.
 """
 
 import inspect
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ from transformers.models.phi3.modeling_phi3 import Phi3MLP
 from opreg.core.dtypes import FLOATS
 from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.core.validation import is_plain
+from opreg.engines.transformers import scope
+from opreg.engines.transformers.subclass import Mixin, blank, subclass
 from opreg.runtime.operators import act_and_mul, rms_norm
 
 DECLINED = InvalidInputError, NoBackendError  # as under a strict config whose backends have only attention
@@ -32,16 +33,23 @@ ACTIVATIONS: dict[type, Any] = {
 }
 
 
-class _Swapped(nn.Module):
-    opreg_config: Any  # the model's, which says whether its attention is opreg's
+class _Swapped(Mixin):
+    opreg_was_on = False  # a checkpoint must recompute what the forward pass computed
 
     def _is_on(self, x: Tensor) -> bool:
-        if torch.compiler.is_compiling() or "opreg" not in (self.opreg_config._attn_implementation or ""):
+        if torch.compiler.is_compiling():
             return False
-        return isinstance(x, Tensor) and x.dtype in FLOATS and is_plain(x)  # torch.fx passes a proxy
+        if (call := scope.current()) is not None:
+            vars(self)["opreg_was_on"] = call.is_opreg
+        elif scope.backward_id() is None:
+            vars(self)["opreg_was_on"] = False
+        return self.opreg_was_on and isinstance(x, Tensor) and x.dtype in FLOATS and is_plain(x)  # fx has proxies
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+    def __prepare_scriptable__(self) -> nn.Module:
+        """torch.jit.script gets the module under its own class."""
+        module: nn.Module = object.__new__(type(self).__bases__[1])
+        vars(module).update(vars(self))
+        return module
 
 
 class _Norm(_Swapped):
@@ -98,8 +106,7 @@ def swap_layers(model: PreTrainedModel) -> None:
         own_class: type = type(module)
         for ours, theirs, methods in KNOWN:
             if all(_has_method_of(module, theirs, name) for name in methods):
-                vars(module)["opreg_config"] = model.config
-                module.__class__ = _subclass(ours, own_class)
+                module.__class__ = subclass(ours, own_class)
 
 
 def _has_method_of(module: nn.Module, known: type, name: str) -> bool:
@@ -111,12 +118,4 @@ def _has_method_of(module: nn.Module, known: type, name: str) -> bool:
     return not own.__closure__ and all(getattr(own.__code__, x) == getattr(theirs.__code__, x) for x in parts)
 
 
-@cache
-def _subclass(ours: type, theirs: type) -> type[nn.Module]:
-    """It keeps the name, by which transformers and others tell a norm."""
-    return type(theirs.__name__, (ours, theirs), {"__module__": theirs.__module__})
-
-
-def _blank(ours: type, theirs: type) -> nn.Module:
-    """For pickle and deepcopy, which cannot find a class that was made at run time."""
-    return object.__new__(_subclass(ours, theirs))
+_blank = blank  # its name in the pickles of 0.2.0

@@ -19,16 +19,18 @@ class LazyMask(Tensor):
 
     plan: Plan
     dense: Tensor | None
+    is_private: bool  # made within a model's call. Any other may be written in ways that its version does not show
     empty: Tensor  # of its dtype and device. The compiler needs it to hold at least one tensor
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(plan: Plan, shape: Any, empty: Tensor) -> "LazyMask":
+    def of(plan: Plan, shape: Any, empty: Tensor, is_private: bool) -> "LazyMask":
         mask = Tensor._make_wrapper_subclass(LazyMask, shape, dtype=empty.dtype, device=empty.device)
         mask.empty = empty
         mask.plan = plan
         mask.dense = None
+        mask.is_private = is_private
         vars(mask).update(plan.tensors())  # where torch's compiler looks for them
         return mask
 
@@ -36,7 +38,7 @@ class LazyMask(Tensor):
     def is_unchanged(self) -> bool:
         """Whether the plan still says what the values do. A changed mask enters a compiled graph with an empty plan."""
         has_plan = self.plan.rule is not None or self.plan.key_range is not None
-        return self.dense is None or (has_plan and self._version == 0)
+        return self.dense is None or (has_plan and self.is_private and self._version == 0)
 
     def materialize(self) -> Tensor:
         if self.dense is None:
@@ -52,7 +54,7 @@ class LazyMask(Tensor):
             with torch.inference_mode(False):
                 empty = operator(mask.empty, *args[1:], **kwargs)
                 if empty.dtype == mask.dtype:
-                    return mask if empty is mask.empty else LazyMask.of(mask.plan, mask.shape, empty)
+                    return mask if empty is mask.empty else LazyMask.of(mask.plan, mask.shape, empty, mask.is_private)
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs))
         return operator(*args, **kwargs)
 
@@ -62,12 +64,12 @@ class LazyMask(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         """A graph is compiled for one rule, so it gets none where the `key_range` can say it."""
         names = list(self.plan.tensors()) if self.is_unchanged else ["dense"]
-        return ["empty", *names], None if names else self.plan.rule
+        return ["empty", *names], None if {"key_range", "dense"} & set(names) else self.plan.rule
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Any], rule: Rule | None, shape: Any, strides: Any) -> "LazyMask":
         own = {name: tensor for name, tensor in tensors.items() if name not in ("empty", "dense")}
         with torch.inference_mode(False):
-            mask = LazyMask.of(Plan(rule, **own), shape, tensors["empty"])
+            mask = LazyMask.of(Plan(rule, **own), shape, tensors["empty"], is_private=True)
         mask.dense = tensors.get("dense")
         return mask

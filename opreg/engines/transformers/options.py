@@ -9,8 +9,6 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor, nn
 
-from opreg.engines.transformers.packing import is_packed, sequence_bounds
-
 # Some models give these in place of what they would have put into eager's mask.
 INSTEAD_OF_A_MASK = ("indices", "block_indices", "cache")
 UNSUPPORTED = (*INSTEAD_OF_A_MASK, "position_bias", "head_mask", "output_attentions")
@@ -33,8 +31,6 @@ def lacks(module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, gi
         return "dropout"
     if query.dim() != 4 or key.dim() != 4:
         return f"batch of batches, and {type(module).__name__} has a query of {query.dim()} dimensions"
-    if is_packed(sequence_bounds(module, given), query.shape[0]) and query.shape[2] != key.shape[2]:
-        return "use for cu_seq_lens_q where the keys are not the queries' own tokens, as with a filled cache"
     if mask is None:
         return None
     if not isinstance(mask, Tensor):

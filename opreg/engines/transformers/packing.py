@@ -1,58 +1,193 @@
-"""Sequences that the caller packs into rows with `cu_seq_lens_q`. Only the attention keeps them apart."""
+"""Keeping apart the sequences that a call packs into its rows, or refusing the call.
+
+The outermost model that is given the text finds the sequences, and its language model inherits them. They reach the
+layers inside the mask. Where the caller or the model makes the mask, they reach the attention as a keyword.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel, masking_utils
 
-from opreg.core.errors import InvalidInputError
+from opreg.engines.transformers import scope
+from opreg.engines.transformers.call import ModelCall
+from opreg.engines.transformers.mixing import text_modules, token_mixer
+from opreg.engines.transformers.refusal import guarded
+from opreg.engines.transformers.sequences import (
+    BOUNDS,
+    FILLED_CACHE,
+    Sequences,
+    checked_bounds,
+    find_sequences,
+    has_own_mask,
+    real_tokens,
+)
 
-BOUNDS = "cu_seq_lens_q"
-RECEIPT = "opreg_receipt"  # a model that hands the bounds down to its attention hands this down too
+KEYWORD = "opreg_packing"  # goes wherever the bounds go, and says that a model has read them
 
 
 @dataclass
-class Receipt:
-    """Whether any attention of this forward pass was given the bounds."""
+class Packing:
+    sequences: Sequences
+    text_config: type
+    has_bounds: bool  # and not only positions
+    has_own_mask: bool
+    has_cross_attention: bool
+    is_unpadded: bool = False  # though the language model is given a mask
+    is_in_mask: bool = False
+    is_in_attention: bool = False
 
-    has_only_positions: bool  # and no mask, so that transformers finds the sequences by itself unless it keeps a cache
-    has_arrived: bool = False
+
+def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | None:
+    """The packing that holds during `call`, whose arguments are completed for it."""
+    model, name = call.model, call.tokens_name()
+    packing = inherited or call.keywords.get(KEYWORD)
+    if packing is None and name is not None:
+        packing = _find_packing(call, name)
+    is_read = name is not None or model.main_input_name != "input_ids"
+    if model.opreg_takes_any and (packing is not None or (is_read and call.get(BOUNDS) is not None)):
+        call.keywords[KEYWORD] = packing
+    if packing is not None and name is not None and type(model.config) is packing.text_config:
+        _complete_arguments(call, name, packing)
+    return packing
 
 
-def sequence_bounds(module: nn.Module, given: dict[str, Any]) -> Tensor | None:
-    """They count tokens of text, so another tower that is handed them ignores them."""
-    if given.get(BOUNDS) is None:
+def _find_packing(call: ModelCall, name: str) -> Packing | None:
+    model, tokens, mask = call.model, call.get(name), call.get("attention_mask")
+    bounds, positions = None if KEYWORD in call.keywords else call.get(BOUNDS), call.get("position_ids")
+    if not tokens.numel() or (bounds is None and (positions is None or tokens.shape[1] == 1)):
         return None
-    config = getattr(module, "config", None)
-    if not hasattr(config, "vocab_size") or getattr(config, "is_encoder_decoder", False):
+    cached = call.cached_tokens()
+    sequences, faults = find_sequences(tokens, bounds, positions, mask, cached)
+    if (sequences is not None or faults) and positions is not None and not _is_decoder(model):
+        # An encoder's positions may restart within one input, such as a pair of sentences.
+        sequences, faults = find_sequences(tokens, bounds, None, mask, cached)
+    if sequences is not None and (obstacle := _obstacle(model)) is not None:
+        faults[_cannot_separate(model, obstacle)] = sequences.restarts
+        sequences = None
+    if sequences is not None and bounds is not None and "embeds" in name:  # prompt tuning puts tokens in front
+        last = checked_bounds(bounds).to(tokens.device)[-1]
+        is_left_out = torch.arange(sequences.restarts.numel(), device=tokens.device) >= last
+        message = f"{BOUNDS} ends before {name} does; count every token, also those that a wrapper adds"
+        faults[message] = is_left_out & real_tokens(tokens, mask, cached).flatten() & sequences.restarts.any()
+    call.set(name, guarded(tokens, faults))
+    if sequences is None:
         return None
-    if RECEIPT in given:
-        given[RECEIPT].has_arrived = True
-    return torch.as_tensor(given[BOUNDS])
+    has_cross_attention = call.get("encoder_hidden_states") is not None
+    text_config = type(model.config.get_text_config())
+    return Packing(sequences, text_config, bounds is not None, has_own_mask(mask), has_cross_attention)
 
 
-def is_packed(bounds: Tensor | None, rows: int) -> bool:
-    """With as many sequences as rows, the bounds may only be the rows' lengths without their padding or cache."""
-    return bounds is not None and len(bounds) != rows + 1
+def _is_decoder(model: PreTrainedModel) -> bool:
+    if model.config.is_encoder_decoder:
+        return False
+    flags = [module.is_causal for module in text_modules(model) if hasattr(module, "is_causal")]
+    return True in flags or (not flags and hasattr(model.config.get_text_config(), "use_cache"))
 
 
-def packing_keywords(args: tuple[Any, ...], given: dict[str, Any]) -> dict[str, Any]:
-    """What to add to a model's call for `check_receipt`. A compiled graph cannot carry it through a checkpoint."""
-    if given.get(BOUNDS) is None or torch.compiler.is_compiling():
-        return {}
-    tokens = next((x for x in (*args[:1], *map(given.get, ("input_ids", "inputs_embeds"))) if x is not None), None)
-    if tokens is not None and not is_packed(given[BOUNDS], len(tokens)):
-        return {}
-    return {RECEIPT: Receipt(given.get("position_ids") is not None and given.get("attention_mask") is None)}
+def _obstacle(model: PreTrainedModel) -> str | None:
+    if model.config.is_encoder_decoder:
+        return "its decoder would attend to all of them in the encoder"
+    mixer = token_mixer(model)
+    return None if mixer is None else f"its {mixer} would carry one into the next"
 
 
-def check_receipt(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-    """A forward hook. Some models, such as StableLM, take any keyword and hand none down."""
-    if RECEIPT not in keywords or keywords[RECEIPT].has_arrived:
+def _cannot_separate(model: nn.Module, reason: str) -> str:
+    return (
+        f"{type(model).__name__} cannot keep apart sequences that are packed by {BOUNDS} or position_ids: {reason}; "
+        "give each sequence a row of its own"
+    )
+
+
+def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
+    """For the innermost language model. One further out may work out positions of its own, as for M-RoPE."""
+    model, tokens, restarts = call.model, call.get(name), packing.sequences.restarts
+    modules = text_modules(model)
+    if any(isinstance(module, PreTrainedModel) for module in modules[1:]):
         return
-    if not keywords[RECEIPT].has_only_positions or getattr(output, "past_key_values", None) is not None:
-        raise InvalidInputError(
-            f"{type(model).__name__} does not hand {BOUNDS} to its attention, so the packed sequences saw each other; "
-            "pass position_ids that restart, with use_cache=False and no attention_mask"
-        )
+    reason = None
+    if tokens.shape[:2] != restarts.shape:
+        reason = "its language model is given other tokens than the call"
+    elif not model.opreg_takes_positions:
+        reason = "it takes no position_ids, and counts positions from the start of the row"
+    elif call.get("position_ids") is None:
+        positions = packing.sequences.positions() + call.cached_tokens() + _first_position(modules)
+        call.set("position_ids", positions.to(tokens.device))
+    if reason is not None:
+        call.set(name, guarded(tokens, {_cannot_separate(model, reason): restarts}))
+        return
+    # Given a mask, transformers does not look for the sequences itself, in a way that takes quadratic time to read.
+    lacks_mask = "attention_mask" in model.opreg_names and call.get("attention_mask") is None
+    if lacks_mask and packing.has_bounds and packing.sequences.cu_seqlens is not None and not packing.is_in_mask:
+        packing.is_unpadded = True
+        call.set("attention_mask", torch.ones_like(restarts, device=tokens.device))
+
+
+def _first_position(modules: list[nn.Module]) -> int:
+    """RoBERTa and its kin count from behind their padding's index."""
+    for module in modules:
+        table = getattr(module, "position_embeddings", None)
+        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
+            return table.padding_idx + 1
+    return 0
+
+
+def packing_of_mask(arguments: dict[str, Any]) -> Packing | None:
+    """The packing that a mask must keep apart, if it is for the text's attention to itself."""
+    call = scope.current()
+    if call is None or (packing := call.packing) is None or packing.has_own_mask:
+        return None
+    config, shape = arguments.get("config"), (arguments["batch_size"], arguments["q_length"])
+    if config is None or type(config.get_text_config()) is not packing.text_config:
+        return None
+    is_bidirectional = arguments.get("mask_function") is masking_utils.bidirectional_mask_function
+    if shape != packing.sequences.restarts.shape or (is_bidirectional and packing.has_cross_attention):
+        return None
+    packing.is_in_mask = True
+    return packing
+
+
+def sequences_to_separate(
+    module: nn.Module, query: Tensor, key: Tensor, mask: Tensor | None, given: dict[str, Any]
+) -> tuple[Tensor, Sequences | None]:
+    """The query [B, H, T, D], behind any check of the bounds, and the sequences that the mask leaves together."""
+    packing, faults = given.get(KEYWORD), {}
+    if given.get(BOUNDS) is None if packing is None else packing.is_in_mask:
+        return query, None
+    config = getattr(module, "config", None)
+    if getattr(module, "is_cross_attention", False) or "CrossAttention" in type(module).__name__:
+        return query, None
+    if packing is not None and type(config) is packing.text_config:
+        packing.is_in_attention, sequences = True, packing.sequences
+    elif KEYWORD not in given and hasattr(config, "vocab_size"):  # a layer that is called on its own
+        sequences, faults = find_sequences(query[:, 0], given[BOUNDS], None, mask, key.shape[2] - query.shape[2])
+    else:
+        return query, None
+    if sequences is not None and query.shape[2] != key.shape[2]:
+        faults, sequences = {FILLED_CACHE: sequences.restarts}, None
+    return guarded(query, faults), sequences
+
+
+def with_own_temperature(module: Any, query: Tensor, given: dict[str, Any]) -> Tensor:
+    """Llama 4 scales a query [B, H, T, D] by its index in the row. This makes that the index in its sequence."""
+    if given.get(KEYWORD) is None or not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return query
+    own, in_row = (
+        ((index.to(query.device) + 1.0) / module.floor_scale).floor().log1p() * module.attn_scale + 1
+        for index in (given[KEYWORD].sequences.positions(), torch.arange(query.shape[2], device=query.device))
+    )
+    return (query * (own / in_row)[:, None, :, None]).to(query.dtype)
+
+
+def check_separated(model: nn.Module, packing: Packing, output: Any) -> Any:
+    """`output`, unless the sequences reached neither a mask nor an attention."""
+    if packing.is_in_mask or packing.is_in_attention:
+        return output
+    reason = f"it does not hand {BOUNDS} to its attention, and its mask is not made by transformers"
+    return guarded(output, {_cannot_separate(model, reason): packing.sequences.restarts})
+
+
+def check_receipt(*_: Any) -> None:
+    """The pickles of 0.2.0 name this hook. `adapter` removes it before it runs."""

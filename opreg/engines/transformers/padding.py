@@ -10,9 +10,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from opreg.engines.transformers.call import ModelCall
+from opreg.engines.transformers.mixing import token_mixer
+
 # A model hands this keyword down to its attention: (the decoder's config, how many of the last tokens are read).
 KEYWORD = "opreg_padding"
-PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def is_plain_decoder(model: PreTrainedModel) -> bool:
@@ -26,19 +28,18 @@ def is_plain_decoder(model: PreTrainedModel) -> bool:
         and not model.config.is_encoder_decoder
         and hasattr(config, "use_cache")
         and (model.base_model is model or "logits_to_keep" in inspect.signature(model.forward).parameters)
-        and set(getattr(config, "layer_types", None) or ()) <= PLAIN_LAYERS
         and bool(decoders)
         and all(type(part).forward.__module__.startswith("transformers.") for part in (model, *decoders))
-        and not any(isinstance(module, nn.Conv1d) for module in decoders[0].modules())
+        and token_mixer(model) is None
     )
 
 
-def padding_keywords(model: PreTrainedModel, arguments: dict[str, Any]) -> dict[str, Any]:
+def padding_keywords(call: ModelCall) -> dict[str, Any]:
     """What to add to a plain decoder's call, for its attention to know which padding nobody reads."""
-    read_last = arguments.get("logits_to_keep", 0)
-    if arguments.get("labels") is not None or not isinstance(read_last, int):
+    read_last = call.get("logits_to_keep", 0)
+    if not call.model.opreg_takes_any or call.get("labels") is not None or not isinstance(read_last, int):
         return {}
-    return {KEYWORD: (model.config.get_text_config(), read_last)}
+    return {KEYWORD: (call.model.config.get_text_config(), read_last)}
 
 
 def padding_read_last(module: nn.Module, given: dict[str, Any]) -> int | None:

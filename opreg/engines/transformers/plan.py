@@ -6,13 +6,14 @@ A mask that is only causality and a window becomes those options, which the fast
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from opreg.engines.transformers.ranges import KeyRanges, keys_before
 from opreg.engines.transformers.refusal import Refusal, checked, is_readable
+from opreg.engines.transformers.sequences import Sequences
 from opreg.engines.transformers.varlen import VarlenCall, varlen_calls
 
 
@@ -26,7 +27,8 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """It has a `key_range`, and perhaps a rule that says the same; or only a causal rule over all keys.
+    """It has a `key_range`, and perhaps a rule that says the same; or only a rule over all keys, and
+    perhaps the `cu_seqlens` within which it holds.
 
     The other tensors are None where they would change nothing.
     """
@@ -37,24 +39,33 @@ class Plan:
     order: Tensor | None = None  # [B, keys]: those in `is_key`, then the others
     is_blind: Tensor | None = None  # as in KeyRanges
     is_padding: Tensor | None = None  # as in KeyRanges
-    _derived: dict[Any, tuple[object, "Plan"]] = field(default_factory=dict, init=False)  # for the later layers
+    cu_seqlens: Tensor | None = None  # as in Sequences
+    _derived: dict[str, "Plan"] = field(default_factory=dict, init=False)  # for the later layers
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def as_mask(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
         """Eager's additive mask [B, 1, queries, keys]."""
-        queries, keys = shape[2:]
-        key = torch.arange(keys, device=device if self.key_range is None else self.key_range.device)
-        if self.key_range is None:
-            assert self.rule is not None
-            end = torch.arange(keys - queries + 1, keys + 1, device=device)[:, None]
-            sees = (key < end) & (key >= end - (self.rule.window or keys))
-        else:
-            if self.is_key is not None:
-                key = (self.is_key.cumsum(dim=1) - 1).masked_fill(~self.is_key, -1)[:, None]
-            sees = ((key >= self.key_range[..., :1]) & (key < self.key_range[..., 1:]))[:, None]
+        batch, _, queries, keys = shape
+        key_range = self._key_range(queries, keys, device)
+        key = torch.arange(keys, device=key_range.device)
+        if self.is_key is not None:
+            key = (self.is_key.cumsum(dim=1) - 1).masked_fill(~self.is_key, -1)[:, None]
+        sees = ((key >= key_range[..., :1]) & (key < key_range[..., 1:]))[:, None]
+        if self.cu_seqlens is not None:
+            token = torch.arange(batch * keys, device=self.cu_seqlens.device).view(batch, 1, 1, keys)
+            sequence = torch.searchsorted(self.cu_seqlens, token, right=True).to(sees.device)
+            sees = sees & (sequence == sequence.mT)
         return torch.full(shape, torch.finfo(dtype).min, dtype=dtype, device=device).masked_fill(sees.to(device), 0)
+
+    def _key_range(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """[B or 1, queries, 2], whether or not the plan has one. It leaves out `cu_seqlens`."""
+        if self.key_range is not None:
+            return self.key_range
+        assert self.rule is not None
+        end = torch.arange(keys - queries + 1, keys + 1, device=device).clamp(min=0 if self.rule.causal else keys)
+        return torch.stack([(end - (self.rule.window or keys)).clamp(min=0), end], dim=-1)[None]
 
     @cached_property
     def blind_queries(self) -> list[tuple[int, Tensor]]:
@@ -85,26 +96,20 @@ class Plan:
             if is_blind is not None and is_readable(is_blind) and not is_blind.any():
                 is_blind = None
             key_range = self.key_range * is_kept[..., None]
-            self._derived[use] = None, replace(self, rule=None, key_range=key_range, is_blind=is_blind)
-        return self._derived[use][1]
+            self._derived[use] = replace(self, rule=None, key_range=key_range, is_blind=is_blind)
+        return self._derived[use]
 
-    def separating(self, cu_seqlens: Tensor) -> "Plan":
-        """The plan in which a query sees only its own sequence. `cu_seqlens` count all tokens, row after row."""
-        assert self.key_range is not None
-        use = id(cu_seqlens), None if cu_seqlens.is_inference() else cu_seqlens._version
-        if use not in self._derived:
-            batch, tokens, _ = self.key_range.shape
-            token = torch.arange(batch * tokens, device=self.key_range.device).view(batch, tokens)
-            bounds = cu_seqlens.to(token.device)
-            sequence = torch.searchsorted(bounds[1:-1].contiguous(), token, right=True)
-            start, end = ((bounds[sequence + side] - token[:, :1]).clamp(0, tokens) for side in (0, 1))
-            if self.is_key is not None:
-                start, end = keys_before(self.is_key, start), keys_before(self.is_key, end)
-            key_range = self.key_range.clamp(start[..., None], end[..., None]) * (token < bounds[-1])[..., None]
-            is_wrong = (bounds[0] != 0) | (bounds[-1] > batch * tokens) | (bounds.diff() < 0).any()
-            key_range = checked(key_range, {"use for cu_seq_lens_q that do not rise from 0 within the pass": is_wrong})
-            self._derived[use] = cu_seqlens, replace(self, rule=None, key_range=key_range)  # it keeps the id in use
-        return self._derived[use][1]
+    def separating(self, sequences: Sequences, keys: int) -> "Plan":
+        """The plan in which a query sees only its own sequence. The first keys are the queries' own tokens."""
+        restarts, cu_seqlens = sequences
+        tokens = restarts.shape[1]
+        if cu_seqlens is not None and self.rule is not None and self.rule.end in (None, keys) and keys == tokens:
+            return Plan(self.rule._replace(end=None), cu_seqlens=cu_seqlens)
+        key_range = self._key_range(tokens, keys, restarts.device)
+        start, end = (x.to(key_range.device) for x in (sequences.first(), sequences.end(keys)))
+        if self.is_key is not None:
+            start, end = keys_before(self.is_key, start.clamp(max=keys)), keys_before(self.is_key, end.clamp(max=keys))
+        return replace(self, rule=None, key_range=key_range.clamp(start[..., None], end[..., None]), cu_seqlens=None)
 
 
 def plan_ranges(ranges: KeyRanges) -> Plan:

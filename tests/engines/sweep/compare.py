@@ -21,7 +21,7 @@ TOLERANCE = 1e-3  # of a tensor's largest value
 
 
 def compare(model_type):
-    """{trial: outcome}. An outcome is `equal`, `unused`, `refused: ...`, `unbuilt: ...` or `FAILED: ...`."""
+    """{trial: outcome}. An outcome is `equal`, `unused`, `unpackable`, `refused: ...`, `unbuilt: ...` or `FAILED: ...`."""
     try:
         model_class = getattr(transformers, models.model_classes()[model_type])
         modeling = sys.modules[model_class.__module__]  # not there if the class stands in for one that needs a package
@@ -89,7 +89,7 @@ def _eager_results(model_class):
                 if tower and name not in ("unpadded", "padded"):
                     continue
                 with suppress(Exception):
-                    tensors = _tensors(trial.run(part))
+                    tensors = _tensors(trial.expected(part))
                     if tensors and not any(x.isnan().any() for x in tensors):
                         results[tower, name] = trial, tensors
         if len(results) > (len(best[1]) if best else 0):
@@ -121,6 +121,8 @@ def _check(actual, expected, real_tokens):
 def _outcome_of(error, model_type):
     if not isinstance(error, opreg.OpregError):
         return f"FAILED: {_summary(error)}"
+    if "cannot keep apart" in str(error) and is_expected(model_type, "packing"):
+        return "unpackable"
     cause = re.search(r"has no (mask for each head|\w+(?: mask)?)|(AttentionInterface)", str(error))
     if cause and is_expected(model_type, cause[cause.lastindex]):
         return f"refused: {cause[cause.lastindex]}"

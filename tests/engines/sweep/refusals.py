@@ -17,6 +17,9 @@ REFUSED = {
     """,
     # Two ranges of keys for a query: its own past, and compressed keys or the encoder's.
     "arbitrary mask": "deepseek_v4 t5gemma2",
+    # A convolution or a recurrence along the text, or positions that the caller cannot give.
+    "packing": """
+    """,
 }
 
 

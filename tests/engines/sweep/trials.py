@@ -10,6 +10,7 @@ PADDING = torch.tensor(
     [[int(bit) for bit in row] for row in ("11111111111", "00001111111", "11111111000", "11100111111")]
 )
 BATCH, LENGTH = PADDING.shape
+PACKED = [4, 7]  # the lengths of the sequences in a row. The second lies across the end of a chunk
 FRAMES = 48  # of audio whose frames come before its bins
 GENERATION = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "output_logits": True, "disable_compile": True}
 
@@ -27,6 +28,21 @@ class Trial:
             if self.generates:
                 return model.generate(**inputs, **GENERATION, return_dict_in_generate=True)["logits"]
             return model(**inputs)
+
+    def expected(self, eager):
+        return self.run(eager)
+
+
+class PackedTrial(Trial):
+    """Each sequence gets the first output that it gets alone."""
+
+    def run(self, model):
+        return super().run(model)[0]
+
+    def expected(self, eager):
+        alone = [Trial({"input_ids": each}).run(eager)[0] for each in self.inputs["input_ids"].split(PACKED, dim=1)]
+        assert [each.shape[:2] for each in alone] == [(BATCH, length) for length in PACKED]
+        return torch.cat(alone, dim=1)
 
 
 def trials(model):
@@ -62,9 +78,13 @@ def _variations(model, parameters, inputs):
         causal = torch.full((BATCH, 1, LENGTH, LENGTH), torch.finfo(torch.float32).min).triu(1)
         hidden = causal.masked_fill(PADDING[:, None, None] == 0, torch.finfo(torch.float32).min)
         found["4-D mask"] = Trial(inputs | {"attention_mask": hidden})
-    if is_text and "position_ids" in parameters:
-        positions = (torch.arange(LENGTH) % 7).expand(BATCH, -1)
-        found["packed"] = Trial(inputs | {"position_ids": positions, "use_cache": False})
+    if list(inputs) == ["input_ids"]:
+        found["packed by bounds"] = PackedTrial(
+            inputs | {"cu_seq_lens_q": torch.tensor([0, *PACKED * BATCH]).cumsum(0)}
+        )
+        if "position_ids" in parameters and "use_cache" in parameters and not hasattr(model.config, "is_decoder"):
+            positions = torch.cat([torch.arange(length) for length in PACKED]).expand(BATCH, -1)
+            found["packed by positions"] = PackedTrial(inputs | {"position_ids": positions})
     if "logits_to_keep" in parameters:
         found["last logits"] = Trial(inputs | {"logits_to_keep": 3})
         found["padded last logits"] = Trial(inputs | padded | {"logits_to_keep": 3})

@@ -1,0 +1,44 @@
+"""The arguments of a model's `forward` by name, whether they came by position or by keyword."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from transformers import Cache
+
+
+@dataclass
+class ModelCall:
+    model: Any  # a `Switched` one
+    args: list[Any]
+    keywords: dict[str, Any]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        place = self._place(name)
+        return self.keywords.get(name, default) if place is None else self.args[place]
+
+    def set(self, name: str, value: Any) -> None:
+        if (place := self._place(name)) is None:
+            self.keywords[name] = value
+        else:
+            self.args[place] = value
+
+    def tokens_name(self) -> str | None:
+        """The argument that holds the text, [B, T] or [B, T, hidden]. A tower's call has none."""
+        own_first = self.model.opreg_names[:1] if self.model.main_input_name == "input_ids" else ()
+        for name in ("input_ids", "inputs_embeds", "decoder_input_ids", "decoder_inputs_embeds", *own_first):
+            tokens = self.get(name)
+            if isinstance(tokens, Tensor) and tokens.dim() > 1 and ("embeds" in name or not tokens.is_floating_point()):
+                return name
+        return None
+
+    def cached_tokens(self) -> int | Tensor:
+        """A static cache counts them on the device."""
+        for value in (*self.args, *self.keywords.values()):
+            if isinstance(value, Cache):
+                return value.get_seq_length()
+        return 0
+
+    def _place(self, name: str) -> int | None:
+        positional = self.model.opreg_names[: len(self.args)]
+        return positional.index(name) if name in positional else None
