@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import opreg
 from engines.graphs import CAUSAL, CLOSE, calls, real_logits, recording_backend
-from engines.tiny import assert_same, batch, pair, transformers
+from engines.tiny import PACKINGS, TOKENS, alone, assert_same, batch, pair, transformers
 from opreg import InvalidInputError
 
 needs_torch_2_10 = pytest.mark.skipif(torch.__version__ < "2.10", reason="needs torch 2.10's compiler")
@@ -81,7 +81,7 @@ def test_an_exported_model_refuses_a_mask_that_it_cannot_express():
         program.module()(**inputs, attention_mask=CAUSAL + 1)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gemma2"])
 def test_a_compiled_loss_that_reads_left_padding_gives_eagers_gradients(model_type):
     models, inputs, found = pair(model_type), batch("left"), []
     models[1].compile(fullgraph=True, backend=recording_backend())
@@ -115,3 +115,47 @@ def test_a_strict_export_serves_other_padding():
     program = torch.export.export(model, (), batch(None) | {"use_cache": False}, strict=True)
     inputs = batch("middle") | {"use_cache": False}
     assert_same([eager, program.module()], lambda model: real_logits(model, inputs))
+
+
+def traced(model, way, keywords):
+    torch.compiler.reset()
+    if way == "export":
+        return torch.export.export(model, (TOKENS,), keywords).run_decompositions().module()
+    if way == "graph break":
+        model.model.layers[0].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    return torch.compile(
+        model, fullgraph=way != "graph break", backend="inductor" if way == "inductor" else "aot_eager"
+    )
+
+
+@pytest.mark.parametrize("way", ["fullgraph", "graph break", "export"])
+@pytest.mark.parametrize("packing", ["bounds", "positions", "both"])
+@pytest.mark.parametrize("model_type", ["stablelm", "llama4_text"])
+def test_a_graph_keeps_packed_sequences_apart(model_type, packing, way):
+    eager, model = pair(model_type)
+    keywords = PACKINGS[packing] | {"use_cache": way != "export"}
+    with torch.no_grad():
+        assert_close(traced(model, way, keywords)(TOKENS, **keywords).logits, alone(eager), **CLOSE)
+
+
+@pytest.mark.parametrize("way", ["fullgraph", "graph break", "export", "inductor"])
+def test_a_graph_with_a_convolution_refuses_the_runs_that_are_packed(way):
+    eager, model = pair("lfm2")
+    keywords = {"position_ids": torch.arange(9)[None], "cu_seq_lens_q": torch.tensor([0, 9, 9]), "use_cache": False}
+    with torch.no_grad():
+        graph = traced(model, way, keywords)
+        assert_close(graph(TOKENS, **keywords).logits, eager(TOKENS).logits, **CLOSE)
+        for packing in ("bounds", "positions"):
+            with pytest.raises(InvalidInputError, match="cu_seq_lens_q"):
+                graph(TOKENS, **keywords | PACKINGS[packing])
+
+
+@pytest.mark.parametrize("packing", ["bounds", "positions"])
+def test_inductor_and_layers_compiled_one_by_one_keep_packed_sequences_apart(packing):
+    eager, model = pair("stablelm")
+    keywords = PACKINGS[packing] | {"use_cache": False}
+    with torch.no_grad():
+        assert_close(traced(model, "inductor", keywords)(TOKENS, **keywords).logits, alone(eager), **CLOSE)
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, backend="aot_eager")
+        assert_close(model(TOKENS, **keywords).logits, alone(eager), **CLOSE)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from engines.graphs import CAUSAL, CLOSE, calls, real_logits, recording_backend
-from engines.tiny import assert_same, batch, pair, transformers
+from engines.tiny import PACKINGS, TOKENS, alone, assert_same, batch, pair, transformers
 from opreg import InvalidInputError
 from opreg.engines.transformers.attention import attend
 from opreg.engines.transformers.masks import make_mask
@@ -69,3 +69,16 @@ def test_an_exported_model_serves_other_padding_and_lengths():
     for padding in ("left", "middle"):
         inputs = {name: x[:, :10] for name, x in batch(padding).items()} | {"use_cache": False}
         assert_same([eager, program.module()], lambda model, inputs=inputs: real_logits(model, inputs))
+
+
+def test_a_graph_separates_the_sequences_of_each_run_by_cu_seqlens():
+    compiler = recording_backend()
+    eager, model = pair("stablelm", num_hidden_layers=1)
+    compiled = torch.compile(model.model.forward, fullgraph=True, backend=compiler)
+    with torch.no_grad():
+        compiled(TOKENS, cu_seq_lens_q=torch.tensor([0, 5, 9]))
+        assert_close(compiled(TOKENS, **PACKINGS["bounds"])[0], alone(eager.model), **CLOSE)
+        with pytest.raises(InvalidInputError, match="must rise from 0"):
+            compiled(TOKENS, cu_seq_lens_q=torch.tensor([0, 5, 10]))
+    (graph,) = compiler.graphs
+    assert not calls(graph, "masked_fill")

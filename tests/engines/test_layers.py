@@ -75,8 +75,11 @@ def test_layers_run_their_own_code_where_no_backend_may_serve_them(scratch_regis
 
 
 def test_a_float32_norm_in_a_bfloat16_model_still_gives_float32():
-    norm = opreg.transformers.apply(eager_model("llama")).model.norm
-    assert norm(torch.randn(2, 128).bfloat16()).dtype == torch.float32
+    model, seen = opreg.transformers.apply(eager_model("llama")).bfloat16(), []
+    model.model.norm.float()
+    model.model.norm.register_forward_hook(lambda *args: seen.append(args[2].dtype))
+    model.model(TOKENS)
+    assert seen == [torch.float32]
 
 
 def test_a_hook_on_the_activation_still_runs():
@@ -97,3 +100,25 @@ def test_a_parametrization_of_a_norm_can_still_be_removed():
 def test_torch_fx_traces_a_swapped_norms_own_code():
     norm, x = opreg.transformers.apply(eager_model("llama")).model.norm, torch.randn(2, 128)
     assert_close(torch.fx.symbolic_trace(norm)(x), norm(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_jit_scripts_a_swapped_norm():
+    eager, x = eager_model("llama"), torch.randn(2, 128)
+    norm = opreg.transformers.apply(copy.deepcopy(eager)).model.norm
+    assert_close(torch.jit.script(norm)(x), eager.model.norm(x))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module)), lambda same: same])
+@pytest.mark.parametrize("name", ["model.norm", "model.layers.0.mlp"])
+def test_a_swapped_module_follows_the_model_that_calls_it(name, clone, scratch_registry):
+    eager = eager_model("phi3")
+    donor, switched_back = (opreg.transformers.apply(copy.deepcopy(eager)) for _ in range(2))
+    switched_back.set_attn_implementation("eager")
+    with torch.no_grad():
+        donor(TOKENS)
+    for model in (switched_back, eager):
+        model.set_submodule(name, clone(donor.get_submodule(name)))
+        weight = next(model.get_submodule(name).parameters())
+        (slope,) = torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, weight, create_graph=True)
+        assert torch.autograd.grad(slope.square().sum(), weight)[0].any()  # which opreg's operators refuse

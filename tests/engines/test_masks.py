@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from engines.tiny import add_plain_backend, assert_same, batch, pair, transformers
+from engines.tiny import PACKINGS, TOKENS, add_plain_backend, assert_same, batch, pair, transformers
 from opreg import InvalidInputError, registry
 
 attention = pytest.importorskip("opreg.engines.transformers.attention")
@@ -208,12 +208,42 @@ def test_only_a_masks_first_layer_reads_on_the_host_and_no_mask_is_made(mode, pa
     assert 0 < counts[0] == counts[1]
 
 
-def test_a_mask_that_each_layer_slices_is_read_once(reads):
-    mask = additive(COLUMN <= ROW)[None, None]
-    for _ in range(2):
-        assert_is_eager(mask[:, :, :6, :6], (1, 6, 6))
-    assert_is_eager(mask[:, :, 3:9, :6], (1, 6, 6))
+def test_a_mask_that_each_layer_slices_is_read_once_forwards_and_once_backwards(reads):
+    model = pair("llama", num_hidden_layers=3)[1].train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(
+            lambda _, args, given: (args, given | {"attention_mask": given["attention_mask"][..., :6, :6]}),
+            with_kwargs=True,
+        )
+    logits = model(COLUMN[None, :6], additive(COLUMN <= ROW)[None, None]).logits
+    assert reads.call_count == 1
+    logits.sum().backward()
     assert reads.call_count == 2
+
+
+@pytest.mark.parametrize("made_by", ["the caller", "transformers"])
+@pytest.mark.parametrize("way", ["in a dict", "to the backbone", "to the attention"])
+def test_a_mask_is_not_trusted_from_one_pass_to_the_next(way, made_by):
+    models, values = pair("qwen3"), additive(COLUMN <= ROW)[None, None]
+    mask = values.clone() if made_by == "the caller" else masks.make_mask(batch_size=1, q_length=12, kv_length=12)
+    for _ in range(2):
+        if way == "to the attention":
+            assert_is_eager(mask, (1, 12, 12), "cpu", values)
+        else:
+            given = {"full_attention": mask} if way == "in a dict" else mask
+            actual = models[1].model.forward(COLUMN[None], given)[0]
+            torch.testing.assert_close(actual, models[0].model(COLUMN[None], values)[0], rtol=1e-3, atol=1e-3)
+        for each in (mask, values):
+            each.detach().numpy()[..., 5:, :5] = LOWEST
+
+
+@pytest.mark.parametrize("packing", ["bounds", "both"])
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_packed_causal_sequences_need_no_key_range(packing, use_cache, operator):
+    pair("gemma2")[1](TOKENS, **PACKINGS[packing], use_cache=use_cache)
+    found = [(call.kwargs["window"], call.kwargs["cu_seqlens_q"].tolist()) for call in operator.call_args_list]
+    assert found == [(6, [0, 3, 9]), (None, [0, 3, 9])]
 
 
 @pytest.mark.parametrize(

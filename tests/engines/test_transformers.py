@@ -1,16 +1,15 @@
 """Models of transformers on opreg's attention, against its eager attention."""
 
 import copy
+import inspect
 import pickle
 
 import pytest
 import torch
 
 import opreg
-from engines.tiny import MODELS, TINY, assert_same, batch, pair, transformers
+from engines.tiny import MODELS, TINY, TOKENS, assert_same, batch, pair, transformers
 from opreg import ConfigError, InvalidInputError
-
-TOKENS = torch.tensor([[8, 3, 21, 8, 3, 21, 40, 8, 3]])
 
 
 @pytest.mark.parametrize("padding", [None, "left", "middle", "right"])
@@ -71,82 +70,6 @@ def test_the_tokens_of_an_image_see_each_other_among_causal_text():
     assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(tokens, **inputs).logits)
 
 
-@pytest.mark.parametrize(
-    "said_by",
-    [
-        {"position_ids", "use_cache"},
-        {"position_ids", "cu_seq_lens_q"},
-        {"cu_seq_lens_q"},
-        {"position_ids", "cu_seq_lens_q", "use_cache"},
-        {"attention_mask", "cu_seq_lens_q"},
-    ],
-    ids=lambda names: "+".join(sorted(names)),
-)
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-def test_packed_sequences_and_their_gradients_equal_eagers_on_each_alone(model_type, said_by):
-    eager, model = pair(model_type)
-    tokens, lengths = torch.randint(2, 90, (2, 11)), [8, 3, 2, 9]
-    causal = torch.full((2, 1, 11, 11), -torch.inf).triu(1)
-    layers = {"full_attention": causal, "sliding_attention": causal + torch.full((11, 11), -torch.inf).tril(-6)}
-    keywords = {
-        "position_ids": torch.cat([torch.arange(length) for length in lengths]).view(2, 11),
-        "cu_seq_lens_q": torch.tensor([0, 8, 11, 13, 22], dtype=torch.int32),
-        "attention_mask": causal if model_type == "llama" else layers,
-        "use_cache": False,
-    }
-    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten().split(lengths)])
-    actual = model(tokens, **{name: keywords[name] for name in said_by}).logits.flatten(0, 1)
-    found = [
-        (logits, torch.autograd.grad(logits.square().mean(), list(each.model.layers[0].parameters())))
-        for logits, each in ((actual, model), (expected, eager))
-    ]
-    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
-
-
-def test_bounds_that_cannot_be_those_of_the_pass_are_refused():
-    model, bounds = pair("llama")[1], torch.tensor([0, 4, 9])
-    with pytest.raises(InvalidInputError, match="as with a filled cache"):
-        model(TOKENS, None, None, model(TOKENS).past_key_values, cu_seq_lens_q=bounds)
-    with pytest.raises(InvalidInputError, match="rise from 0 within the pass"):
-        model(**batch("left"), cu_seq_lens_q=bounds * 4)
-
-
-@pytest.mark.parametrize(("rows", "bounds", "lengths"), [(2, [0, 5, 22], [5, 6, 11]), (1, [0, 9], [9])])
-def test_as_many_sequences_as_rows_need_not_be_the_rows(rows, bounds, lengths):
-    eager, model = pair("llama")
-    tokens = torch.randint(2, 90, (rows, 11))
-    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten()[: bounds[-1]].split(lengths)])
-    actual = model(tokens, cu_seq_lens_q=torch.tensor(bounds)).logits.flatten(0, 1)
-    torch.testing.assert_close(actual[: bounds[-1]], expected, rtol=1e-3, atol=1e-3)
-
-
-def test_a_model_that_drops_the_bounds_is_refused_unless_the_positions_separate_the_sequences():
-    config = transformers.StableLmConfig(**TINY)
-    eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    tokens, model = torch.randint(2, 90, (1, 5)), opreg.transformers.apply(copy.deepcopy(eager))
-    packing = {"cu_seq_lens_q": torch.tensor([0, 3, 5]), "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
-    with pytest.raises(InvalidInputError, match="StableLmForCausalLM does not hand cu_seq_lens_q to its attention"):
-        model(tokens, **packing)
-    actual = model(tokens, **packing, use_cache=False).logits[:, 3:]
-    torch.testing.assert_close(actual, eager(tokens[:, 3:]).logits, rtol=1e-3, atol=1e-3)
-    assert_same([eager, model], lambda model: model(tokens, cu_seq_lens_q=torch.tensor([0, 5])).logits)
-
-    with pytest.raises(InvalidInputError, match="does not hand cu_seq_lens_q"):
-        model(tokens, torch.ones_like(tokens), **packing, use_cache=False)
-    by_position = model(tokens, None, packing.pop("position_ids"), **packing, use_cache=False).logits[:, 3:]
-    assert torch.equal(by_position, actual)
-
-
-def test_one_sequence_a_row_is_not_refused_whatever_the_tokens_parameter_is_called():
-    class Renamed(transformers.StableLmModel):
-        def forward(self, tokens, **keywords):
-            return super().forward(tokens, **keywords).last_hidden_state
-
-    eager = Renamed(transformers.StableLmConfig(**TINY, attn_implementation="eager")).eval()
-    tokens, models = torch.randint(2, 90, (1, 5)), [eager, opreg.transformers.apply(copy.deepcopy(eager))]
-    assert_same(models, lambda model: model(tokens, cu_seq_lens_q=torch.tensor([0, 5])))
-
-
 @pytest.mark.parametrize(("model_type", "padding", "kept"), [("gemma2", "right", 1), ("llama", "left", 5)])
 def test_kept_logits_of_padding_that_sees_no_key_are_eagers(model_type, padding, kept):
     inputs = batch(padding)
@@ -165,22 +88,6 @@ def test_a_subclass_with_its_own_forward_reads_eagers_padding():
 
     eager, inputs = Pooled(transformers.LlamaConfig(**TINY, attn_implementation="eager")).eval(), batch("right")
     assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(**inputs))
-
-
-def test_bounds_of_one_sequence_a_row_change_nothing():
-    inputs = batch("left") | {"cu_seq_lens_q": torch.tensor([0, 11, 18, 20]), "logits_to_keep": 2}
-    assert_same(pair("llama"), lambda model: model(**inputs).logits)
-    step = {"cu_seq_lens_q": torch.tensor([0, 1])}
-    assert_same(pair("llama"), lambda model: model(TOKENS[:, :1], None, None, model(TOKENS).past_key_values, **step)[0])
-
-
-@pytest.mark.parametrize("mask", [None, torch.full((2, 1, 11, 11), -torch.inf).triu(1)], ids=["no mask", "4-D mask"])
-def test_a_packed_sequence_ends_with_its_row_and_padding_may_follow_the_last(mask):
-    eager, model = pair("llama")
-    tokens = torch.randint(2, 90, (2, 11))
-    expected = torch.cat([eager(alone[None]).logits[0] for alone in tokens.flatten()[:20].split([4, 7, 2, 7])])
-    actual = model(tokens, attention_mask=mask, cu_seq_lens_q=torch.tensor([0, 4, 13, 20])).logits.flatten(0, 1)
-    torch.testing.assert_close(actual[:20], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_a_second_chat_turn_with_padding_in_the_middle_of_a_window_gives_eagers_tokens():
@@ -331,6 +238,25 @@ def test_a_layer_with_its_own_copy_of_the_config_follows_the_model():
     assert_same([eager, model], lambda model: model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("name", ["model.layers.1", "model"])
+def test_a_part_that_was_copied_after_apply_follows_the_model(name, scratch_registry):
+    eager, model = pair("llama")
+    model.set_submodule(name, copy.deepcopy(model.get_submodule(name)))
+    model.set_attn_implementation("sdpa")
+    assert_same([eager, model], lambda model: model(TOKENS).logits)
+    assert not scratch_registry.report()
+
+
+def test_a_model_keeps_its_name_and_signature_and_saves_as_before(tmp_path):
+    eager, model = pair("llama")
+    assert inspect.signature(model.forward) == inspect.signature(eager.forward)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    assert_same([eager, loaded], lambda model: model(TOKENS).logits)
+    assert_same([eager, model], lambda model: model(TOKENS, output_hidden_states=True).hidden_states)
+
+
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
@@ -344,7 +270,7 @@ def test_a_refused_model_is_left_as_it_was(config, cause):
     with pytest.raises(ConfigError, match=cause):
         opreg.transformers.apply(model)
     assert model.config._attn_implementation == "eager"
-    assert not model._forward_pre_hooks
+    assert type(model) is getattr(transformers, type(model).__name__)
 
 
 def test_what_is_no_model_is_refused():
@@ -359,4 +285,4 @@ def test_dropout_is_refused():
 
 def test_attention_weights_are_refused():
     with pytest.raises(InvalidInputError, match="no output_attentions"):
-        pair("llama")[1](TOKENS, output_attentions=True)
+        pair("llama")[1].model.forward(TOKENS, output_attentions=True)

@@ -35,10 +35,32 @@ MODELS = {
         "vision_start_token_id": 98,
     },
 }
+# Not put through every test, but each is hard to pack in its own way.
+OTHERS = {
+    "stablelm": TINY,  # hands no keyword to its attention
+    "gpt2": TINY | {"attn_pdrop": 0.0},
+    "lfm2": TINY | {"layer_types": ["conv", "full_attention"]},
+    "llama4_text": TINY
+    | {"head_dim": 32, "intermediate_size_mlp": 8, "num_local_experts": 2, "attention_chunk_size": 4}
+    | {"no_rope_layers": [1, 0], "attn_temperature_tuning": True, "floor_scale": 2, "attn_scale": 1.0},
+}
+TOKENS, LENGTHS = torch.tensor([[8, 3, 21, 8, 3, 21, 40, 8, 3]]), [3, 6]
+_BOUNDS, _POSITIONS = {"cu_seq_lens_q": torch.tensor([0, 3, 9])}, {"position_ids": torch.tensor([[0, 1, 2, *range(6)]])}
+PACKINGS = {
+    "bounds": _BOUNDS,
+    "positions": _POSITIONS,
+    "both": _BOUNDS | _POSITIONS,
+    "positions, no cache": _POSITIONS | {"use_cache": False},
+}
+
+
+def alone(model, tokens=TOKENS):
+    """The first output for each sequence of `PACKINGS`, laid end to end."""
+    return torch.cat([model(each)[0] for each in tokens.split(LENGTHS, dim=1)], dim=1)
 
 
 def pair(model_type, device="cpu", **keys):
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MODELS[model_type]) | keys)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy((MODELS | OTHERS)[model_type]) | keys)
     kind = transformers.AutoModelForImageTextToText if model_type == "qwen2_vl" else transformers.AutoModelForCausalLM
     eager = kind.from_config(config, attn_implementation="eager").to(device).eval()
     return eager, opreg.transformers.apply(copy.deepcopy(eager))

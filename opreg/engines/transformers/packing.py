@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, masking_utils
 
 from opreg.engines.transformers import scope
 from opreg.engines.transformers.call import ModelCall
-from opreg.engines.transformers.mixing import text_modules, token_mixer
+from opreg.engines.transformers.mixing import text_config, text_modules, token_mixer
 from opreg.engines.transformers.refusal import guarded
 from opreg.engines.transformers.sequences import (
     BOUNDS,
@@ -32,18 +32,23 @@ KEYWORD = "opreg_packing"  # goes wherever the bounds go, and says that a model 
 class Packing:
     sequences: Sequences
     text_config: type
-    has_bounds: bool  # and not only positions
+    tokens: Tensor  # as the call has them
+    bounds: Any  # likewise. None if it has only positions
     has_own_mask: bool
     has_cross_attention: bool
     is_unpadded: bool = False  # though the language model is given a mask
     is_in_mask: bool = False
-    is_in_attention: bool = False
+    is_in_attention: bool = False  # or left to a sub-model that was given other bounds
 
 
 def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | None:
     """The packing that holds during `call`, whose arguments are completed for it."""
     model, name = call.model, call.tokens_name()
     packing = inherited or call.keywords.get(KEYWORD)
+    if packing is not None and name is not None and _is_other_text(call, name, packing):
+        packing.is_in_attention |= call.get(BOUNDS) is not None
+        call.keywords.pop(KEYWORD, None)
+        packing = None
     if packing is None and name is not None:
         packing = _find_packing(call, name)
     is_read = name is not None or model.main_input_name != "input_ids"
@@ -52,6 +57,15 @@ def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | Non
     if packing is not None and name is not None and type(model.config) is packing.text_config:
         _complete_arguments(call, name, packing)
     return packing
+
+
+def _is_other_text(call: ModelCall, name: str, packing: Packing) -> bool:
+    """A subclass may call its language model with bounds of its own, or once more on other tokens."""
+    if type(call.model.config.get_text_config()) is not packing.text_config:
+        return False
+    if call.get(BOUNDS) is not None:
+        return call.get(BOUNDS) is not packing.bounds
+    return name == "input_ids" and KEYWORD not in call.keywords and call.get(name) is not packing.tokens
 
 
 def _find_packing(call: ModelCall, name: str) -> Packing | None:
@@ -76,22 +90,21 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
     if sequences is None:
         return None
     has_cross_attention = call.get("encoder_hidden_states") is not None
-    text_config = type(model.config.get_text_config())
-    return Packing(sequences, text_config, bounds is not None, has_own_mask(mask), has_cross_attention)
+    return Packing(sequences, type(text_config(model)), call.get(name), bounds, has_own_mask(mask), has_cross_attention)
 
 
 def _is_decoder(model: PreTrainedModel) -> bool:
     if model.config.is_encoder_decoder:
         return False
     flags = [module.is_causal for module in text_modules(model) if hasattr(module, "is_causal")]
-    return True in flags or (not flags and hasattr(model.config.get_text_config(), "use_cache"))
+    return True in flags or (not flags and hasattr(text_config(model), "use_cache"))
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:
     if model.config.is_encoder_decoder:
         return "its decoder would attend to all of them in the encoder"
     mixer = token_mixer(model)
-    return None if mixer is None else f"its {mixer} would carry one into the next"
+    return None if mixer is None else f"its {mixer} could carry one into the next"
 
 
 def _cannot_separate(model: nn.Module, reason: str) -> str:
@@ -120,7 +133,12 @@ def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
         return
     # Given a mask, transformers does not look for the sequences itself, in a way that takes quadratic time to read.
     lacks_mask = "attention_mask" in model.opreg_names and call.get("attention_mask") is None
-    if lacks_mask and packing.has_bounds and packing.sequences.cu_seqlens is not None and not packing.is_in_mask:
+    if (
+        lacks_mask
+        and packing.bounds is not None
+        and packing.sequences.cu_seqlens is not None
+        and not packing.is_in_mask
+    ):
         packing.is_unpadded = True
         call.set("attention_mask", torch.ones_like(restarts, device=tokens.device))
 
