@@ -15,9 +15,13 @@ SAMPLE = {
     "clip": "equal",  # two towers
     "t5": "refused: position_bias",
 }
+UNPACKABLE = ["recurrent_gemma"]
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_an_architecture_equals_eager_or_is_refused_by_name(model_type):
-    assert set(compare(model_type).values()) == {SAMPLE[model_type]}
+    assert set(compare(model_type).values()) == {
+        SAMPLE[model_type],
+        *(["unpackable"] if model_type in UNPACKABLE else []),
+    }

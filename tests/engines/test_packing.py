@@ -202,7 +202,7 @@ def test_cross_attention_sees_all_of_the_encoder(mask):
 
 def test_an_encoder_decoder_and_a_model_without_position_ids_are_refused():
     config = transformers.BartConfig(vocab_size=100, d_model=32, encoder_layers=1, decoder_layers=1)
-    with pytest.raises(InvalidInputError, match="cu_seq_lens_q or position_ids: its decoder"):
+    with pytest.raises(InvalidInputError, match="cu_seq_lens_q or position_ids: its cross attention"):
         opreg.transformers.apply(transformers.BartModel(config))(TOKENS, **BOUNDS)
     with pytest.raises(InvalidInputError, match="cu_seq_lens_q or position_ids: it takes no position_ids"):
         opreg.transformers.apply(transformers.BartForCausalLM(config))(TOKENS, **BOUNDS)

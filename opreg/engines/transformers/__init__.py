@@ -4,7 +4,7 @@
 order of a forward pass:
 
 1. `forward` opens a `scope` for each `call` of a model or sub-model. `packing` finds the `sequences` in its rows, and
-   refuses them if `mixing` finds that more than attention connects the tokens.
+   refuses them if more than attention connects the tokens of the `language_model`.
 2. transformers asks `masks` for a mask. `ranges` reads it as a range of keys for each query, and `plan` turns those
    into the arguments of one call. The model gets a `lazy_mask`, which carries that plan.
 3. Each layer calls `attention`, or else `fallback` or `batching`. `options` says what the layer asks for, and `memo`

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, masking_utils
 
 from opreg.engines.transformers import scope
 from opreg.engines.transformers.call import ModelCall
-from opreg.engines.transformers.mixing import text_config, text_modules, token_mixer
+from opreg.engines.transformers.language_model import language_model
 from opreg.engines.transformers.refusal import guarded
 from opreg.engines.transformers.sequences import (
     BOUNDS,
@@ -32,6 +32,7 @@ KEYWORD = "opreg_packing"  # goes wherever the bounds go, and says that a model 
 class Packing:
     sequences: Sequences
     text_config: type
+    first_position: int
     tokens: Tensor  # as the call has them
     bounds: Any  # likewise. None if it has only positions
     has_own_mask: bool
@@ -75,11 +76,15 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
         return None
     cached = call.cached_tokens()
     sequences, faults = find_sequences(tokens, bounds, positions, mask, cached)
-    if (sequences is not None or faults) and positions is not None and not _is_decoder(model):
+    if sequences is None and not faults:
+        return None
+    text, is_encoder_decoder = language_model(model), model.config.is_encoder_decoder
+    if positions is not None and (is_encoder_decoder or not text.is_causal()):
         # An encoder's positions may restart within one input, such as a pair of sentences.
         sequences, faults = find_sequences(tokens, bounds, None, mask, cached)
-    if sequences is not None and (obstacle := _obstacle(model)) is not None:
-        faults[_cannot_separate(model, obstacle)] = sequences.restarts
+    mixer = "cross attention" if is_encoder_decoder else text.token_mixer()
+    if sequences is not None and mixer is not None:
+        faults[_cannot_separate(model, f"its {mixer} could carry one into the next")] = sequences.restarts
         sequences = None
     if sequences is not None and bounds is not None and "embeds" in name:  # prompt tuning puts tokens in front
         last = checked_bounds(bounds).to(tokens.device)[-1]
@@ -90,21 +95,8 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
     if sequences is None:
         return None
     has_cross_attention = call.get("encoder_hidden_states") is not None
-    return Packing(sequences, type(text_config(model)), call.get(name), bounds, has_own_mask(mask), has_cross_attention)
-
-
-def _is_decoder(model: PreTrainedModel) -> bool:
-    if model.config.is_encoder_decoder:
-        return False
-    flags = [module.is_causal for module in text_modules(model) if hasattr(module, "is_causal")]
-    return True in flags or (not flags and hasattr(text_config(model), "use_cache"))
-
-
-def _obstacle(model: PreTrainedModel) -> str | None:
-    if model.config.is_encoder_decoder:
-        return "its decoder would attend to all of them in the encoder"
-    mixer = token_mixer(model)
-    return None if mixer is None else f"its {mixer} could carry one into the next"
+    first = text.first_position() if positions is None else 0
+    return Packing(sequences, type(text.config), first, call.get(name), bounds, has_own_mask(mask), has_cross_attention)
 
 
 def _cannot_separate(model: nn.Module, reason: str) -> str:
@@ -117,8 +109,8 @@ def _cannot_separate(model: nn.Module, reason: str) -> str:
 def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
     """For the innermost language model. One further out may work out positions of its own, as for M-RoPE."""
     model, tokens, restarts = call.model, call.get(name), packing.sequences.restarts
-    modules = text_modules(model)
-    if any(isinstance(module, PreTrainedModel) for module in modules[1:]):
+    inner = (module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model)
+    if any(type(part.config) is packing.text_config for part in inner):
         return
     reason = None
     if tokens.shape[:2] != restarts.shape:
@@ -126,7 +118,7 @@ def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
     elif not model.opreg_takes_positions:
         reason = "it takes no position_ids, and counts positions from the start of the row"
     elif call.get("position_ids") is None:
-        positions = packing.sequences.positions() + call.cached_tokens() + _first_position(modules)
+        positions = packing.sequences.positions() + call.cached_tokens() + packing.first_position
         call.set("position_ids", positions.to(tokens.device))
     if reason is not None:
         call.set(name, guarded(tokens, {_cannot_separate(model, reason): restarts}))
@@ -141,15 +133,6 @@ def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
     ):
         packing.is_unpadded = True
         call.set("attention_mask", torch.ones_like(restarts, device=tokens.device))
-
-
-def _first_position(modules: list[nn.Module]) -> int:
-    """RoBERTa and its kin count from behind their padding's index."""
-    for module in modules:
-        table = getattr(module, "position_embeddings", None)
-        if isinstance(table, nn.Embedding) and table.padding_idx is not None:
-            return table.padding_idx + 1
-    return 0
 
 
 def packing_of_mask(arguments: dict[str, Any]) -> Packing | None:

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from opreg.engines.transformers.call import ModelCall
-from opreg.engines.transformers.mixing import token_mixer
+from opreg.engines.transformers.language_model import language_model
 
 # A model hands this keyword down to its attention: (the decoder's config, how many of the last tokens are read).
 KEYWORD = "opreg_padding"
@@ -30,7 +30,7 @@ def is_plain_decoder(model: PreTrainedModel) -> bool:
         and (model.base_model is model or "logits_to_keep" in inspect.signature(model.forward).parameters)
         and bool(decoders)
         and all(type(part).forward.__module__.startswith("transformers.") for part in (model, *decoders))
-        and token_mixer(model) is None
+        and language_model(model).token_mixer() is None
     )
 
 

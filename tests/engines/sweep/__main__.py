@@ -49,7 +49,7 @@ def main():
 
 def _verdict(outcomes):
     """The worst outcome of an architecture's trials."""
-    for kind in ("FAILED", "unbuilt", "refused", "equal", "unused"):
+    for kind in ("FAILED", "unbuilt", "refused", "equal", "unused", "unpackable"):
         for outcome in outcomes.values():
             if outcome.startswith(kind):
                 return outcome if kind == "refused" else kind

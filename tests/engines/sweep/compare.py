@@ -21,7 +21,7 @@ TOLERANCE = 1e-3  # of a tensor's largest value
 
 
 def compare(model_type):
-    """{trial: outcome}. An outcome is `equal`, `unused`, `unpackable`, `refused: ...`, `unbuilt: ...` or `FAILED: ...`."""
+    """{trial: `equal`, `unused`, `unpackable`, `refused: ...`, `unbuilt: ...` or `FAILED: ...`}"""
     try:
         model_class = getattr(transformers, models.model_classes()[model_type])
         modeling = sys.modules[model_class.__module__]  # not there if the class stands in for one that needs a package

@@ -40,7 +40,10 @@ class PackedTrial(Trial):
         return super().run(model)[0]
 
     def expected(self, eager):
-        alone = [Trial({"input_ids": each}).run(eager)[0] for each in self.inputs["input_ids"].split(PACKED, dim=1)]
+        cut = {
+            name: self.inputs[name].split(PACKED, 1) for name in ("input_ids", "position_ids") if name in self.inputs
+        }
+        alone = [Trial({name: cut[name][at] for name in cut}).run(eager)[0] for at in range(len(PACKED))]
         assert [each.shape[:2] for each in alone] == [(BATCH, length) for length in PACKED]
         return torch.cat(alone, dim=1)
 
