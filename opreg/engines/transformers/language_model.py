@@ -26,7 +26,7 @@ class LanguageModel(NamedTuple):
         for module in self.modules:
             if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1):
                 return type(module).__name__
-            if isinstance(module, PreTrainedModel) and module._is_stateful:
+            if isinstance(module, PreTrainedModel) and getattr(module, "_is_stateful", False):
                 return "recurrent state"
         return None
 
