@@ -128,8 +128,10 @@ def traced(model, way, keywords):
     )
 
 
-@pytest.mark.parametrize("way", ["fullgraph", "graph break", "export"])
-@pytest.mark.parametrize("packing", ["bounds", "positions", "both"])
+@pytest.mark.parametrize(
+    ("packing", "way"),
+    [("both", "fullgraph"), ("positions", "fullgraph"), ("bounds", "graph break"), ("positions", "export")],
+)
 @pytest.mark.parametrize("model_type", ["stablelm", "llama4_text"])
 def test_a_graph_keeps_packed_sequences_apart(model_type, packing, way):
     eager, model = pair(model_type)

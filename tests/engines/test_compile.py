@@ -71,6 +71,7 @@ def test_an_exported_model_serves_other_padding_and_lengths():
         assert_same([eager, program.module()], lambda model, inputs=inputs: real_logits(model, inputs))
 
 
+@pytest.mark.sweep
 def test_a_graph_separates_the_sequences_of_each_run_by_cu_seqlens():
     compiler = recording_backend()
     eager, model = pair("stablelm", num_hidden_layers=1)
@@ -81,4 +82,5 @@ def test_a_graph_separates_the_sequences_of_each_run_by_cu_seqlens():
         with pytest.raises(InvalidInputError, match="must rise from 0"):
             compiled(TOKENS, cu_seq_lens_q=torch.tensor([0, 5, 10]))
     (graph,) = compiler.graphs
+    assert [options_of(call).get("key_range") for call in calls(graph, "opreg.attention")] == [None]
     assert not calls(graph, "masked_fill")

@@ -238,7 +238,7 @@ def test_a_mask_is_not_trusted_from_one_pass_to_the_next(way, made_by):
             each.detach().numpy()[..., 5:, :5] = LOWEST
 
 
-@pytest.mark.parametrize("packing", ["bounds", "both"])
+@pytest.mark.parametrize("packing", ["bounds", "positions", "both"])
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_packed_causal_sequences_need_no_key_range(packing, use_cache, operator):
     pair("gemma2")[1](TOKENS, **PACKINGS[packing], use_cache=use_cache)

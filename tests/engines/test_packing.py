@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import opreg
 from engines.graphs import CLOSE
-from engines.tiny import PACKINGS, TINY, TOKENS, alone, assert_same, batch, pair, transformers
+from engines.tiny import PACKINGS, TINY, TOKENS, alone, assert_same, batch, gemma3_pair, pair, transformers
 from opreg import InvalidInputError
 
 BOUNDS = PACKINGS["bounds"]
@@ -182,6 +182,21 @@ def test_a_tower_does_not_take_the_texts_bounds(own_mask):
     mask = torch.full((1, 1, 5, 5), -torch.inf).triu(1) if own_mask else None
     actual = model(tokens, pixels, mask, cu_seq_lens_q=torch.tensor([0, 1, 5]))[0]
     assert_close(actual[:, 1:], eager(tokens[:, 1:], pixels)[0], **CLOSE)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_the_tokens_of_a_packed_image_see_each_other(packing):
+    eager, model = gemma3_pair()
+    tokens, pixels = torch.tensor([[5, 6, 7, 99, 99, 99, 99, 3, 4]]), torch.randn(1, 3, 8, 8)
+    is_image = (tokens == 99).long()
+    actual = model(tokens, pixels, token_type_ids=is_image, **PACKINGS[packing]).logits
+    assert_close(actual[:, 3:], eager(tokens[:, 3:], pixels, token_type_ids=is_image[:, 3:]).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_gap_in_the_positions_means_what_it_does_to_eager(use_cache):
+    positions = torch.tensor([[2, 3, 4, 9, 10, 11, 12, 13, 14]])
+    assert_same(pair("llama"), lambda model: model(TOKENS, position_ids=positions, use_cache=use_cache).logits)
 
 
 @pytest.mark.parametrize("model_type", ["bert", "roberta"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opreg
-from engines.tiny import MODELS, TINY, TOKENS, assert_same, batch, pair, transformers
+from engines.tiny import MODELS, TINY, TOKENS, assert_same, batch, gemma3_pair, pair, transformers
 from opreg import ConfigError, InvalidInputError
 
 
@@ -51,23 +51,13 @@ def test_an_image_passes_through_both_towers():
 
 
 def test_the_tokens_of_an_image_see_each_other_among_causal_text():
-    vision = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
-    config = transformers.Gemma3Config(
-        text_config=TINY
-        | {"head_dim": 32, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-        vision_config=vision | {"image_size": 8, "patch_size": 4},
-        mm_tokens_per_image=4,
-        image_token_index=99,
-    )
-    eager = transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").eval()
-    torch.nn.init.normal_(eager.model.multi_modal_projector.mm_input_projection_weight)
     tokens = torch.tensor([[5, 6, 99, 99, 99, 99, 7, 8, 9], [0, 0, 0, 4, 99, 99, 99, 99, 3]])
     inputs = {
         "attention_mask": tokens != 0,
         "token_type_ids": (tokens == 99).long(),
         "pixel_values": torch.randn(2, 3, 8, 8),
     }
-    assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(tokens, **inputs).logits)
+    assert_same(gemma3_pair(), lambda model: model(tokens, **inputs).logits)
 
 
 @pytest.mark.parametrize(("model_type", "padding", "kept"), [("gemma2", "right", 1), ("llama", "left", 5)])

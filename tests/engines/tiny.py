@@ -66,6 +66,21 @@ def pair(model_type, device="cpu", **keys):
     return eager, opreg.transformers.apply(copy.deepcopy(eager))
 
 
+def gemma3_pair():
+    """An image is four tokens of 99."""
+    vision = {"hidden_size": 64, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    config = transformers.Gemma3Config(
+        text_config=TINY
+        | {"head_dim": 32, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=99,
+    )
+    eager = transformers.Gemma3ForConditionalGeneration._from_config(config, attn_implementation="eager").eval()
+    torch.nn.init.normal_(eager.model.multi_modal_projector.mm_input_projection_weight)
+    return eager, opreg.transformers.apply(copy.deepcopy(eager))
+
+
 def batch(padding, device="cpu"):
     mask = torch.ones(3, 11, dtype=torch.long)
     for row, pads in enumerate([0, 4, 9] if padding else []):

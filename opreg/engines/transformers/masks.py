@@ -40,7 +40,7 @@ def make_mask(**given: Any) -> Tensor | None:
     sequences = None
     if (packing := packing_of_mask(arguments)) is not None:
         sequences = packing.sequences
-        if packing.is_unpadded:
+        if arguments["attention_mask"] is packing.no_padding:
             arguments["attention_mask"] = None
         arguments["allow_is_bidirectional_skip"] = False
     one_row: dict[str, Any] = arguments | {"q_length": 1}

@@ -37,7 +37,7 @@ class Packing:
     bounds: Any  # likewise. None if it has only positions
     has_own_mask: bool
     has_cross_attention: bool
-    is_unpadded: bool = False  # though the language model is given a mask
+    no_padding: Tensor | None = None  # the mask that stands in where the call has none
     is_in_mask: bool = False
     is_in_attention: bool = False  # or left to a sub-model that was given other bounds
 
@@ -55,8 +55,9 @@ def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | Non
     is_read = name is not None or model.main_input_name != "input_ids"
     if model.opreg_takes_any and (packing is not None or (is_read and call.get(BOUNDS) is not None)):
         call.keywords[KEYWORD] = packing
-    if packing is not None and name is not None and type(model.config) is packing.text_config:
-        _complete_arguments(call, name, packing)
+    if packing is not None and name is not None and type(model.config.get_text_config()) is packing.text_config:
+        _give_mask(call, name, packing)
+        _give_positions(call, name, packing)
     return packing
 
 
@@ -74,8 +75,8 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
     bounds, positions = None if KEYWORD in call.keywords else call.get(BOUNDS), call.get("position_ids")
     if not tokens.numel() or (bounds is None and (positions is None or tokens.shape[1] == 1)):
         return None
-    cached = call.cached_tokens()
-    sequences, faults = find_sequences(tokens, bounds, positions, mask, cached)
+    cached, at_gaps = call.cached_tokens(), bounds is None and mask is None and not call.keeps_cache()
+    sequences, faults = find_sequences(tokens, bounds, positions, mask, cached, at_gaps=at_gaps)
     if sequences is None and not faults:
         return None
     text, is_encoder_decoder = language_model(model), model.config.is_encoder_decoder
@@ -106,8 +107,8 @@ def _cannot_separate(model: nn.Module, reason: str) -> str:
     )
 
 
-def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
-    """For the innermost language model. One further out may work out positions of its own, as for M-RoPE."""
+def _give_positions(call: ModelCall, name: str, packing: Packing) -> None:
+    """To the innermost language model. One further out may work out positions of its own, as for M-RoPE."""
     model, tokens, restarts = call.model, call.get(name), packing.sequences.restarts
     inner = (module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model)
     if any(type(part.config) is packing.text_config for part in inner):
@@ -117,22 +118,18 @@ def _complete_arguments(call: ModelCall, name: str, packing: Packing) -> None:
         reason = "its language model is given other tokens than the call"
     elif not model.opreg_takes_positions:
         reason = "it takes no position_ids, and counts positions from the start of the row"
+    if reason is not None:
+        call.set(name, guarded(tokens, {_cannot_separate(model, reason): restarts}))
     elif call.get("position_ids") is None:
         positions = packing.sequences.positions() + call.cached_tokens() + packing.first_position
         call.set("position_ids", positions.to(tokens.device))
-    if reason is not None:
-        call.set(name, guarded(tokens, {_cannot_separate(model, reason): restarts}))
-        return
-    # Given a mask, transformers does not look for the sequences itself, in a way that takes quadratic time to read.
-    lacks_mask = "attention_mask" in model.opreg_names and call.get("attention_mask") is None
-    if (
-        lacks_mask
-        and packing.bounds is not None
-        and packing.sequences.cu_seqlens is not None
-        and not packing.is_in_mask
-    ):
-        packing.is_unpadded = True
-        call.set("attention_mask", torch.ones_like(restarts, device=tokens.device))
+
+
+def _give_mask(call: ModelCall, name: str, packing: Packing) -> None:
+    """Given one, transformers does not look for the sequences itself, which is slow and misplaces Gemma 3's images."""
+    if "attention_mask" in call.model.opreg_names and call.get("attention_mask") is None:
+        packing.no_padding = torch.ones_like(packing.sequences.restarts, device=call.get(name).device)
+        call.set("attention_mask", packing.no_padding)
 
 
 def packing_of_mask(arguments: dict[str, Any]) -> Packing | None:

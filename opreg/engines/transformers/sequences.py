@@ -37,12 +37,15 @@ class Sequences(NamedTuple):
 
 
 def find_sequences(
-    tokens: Tensor, bounds: Any, positions: Any, mask: Any, cached: int | Tensor
+    tokens: Tensor, bounds: Any, positions: Any, mask: Any, cached: int | Tensor, *, at_gaps: bool = False
 ) -> tuple[Sequences | None, Faults]:
-    """None if no row holds more than one, which a graph cannot always tell. `tokens` is [B, T, ...]."""
+    """None if no row holds more than one, which a graph cannot always tell. `tokens` is [B, T, ...].
+
+    With `at_gaps`, any step in the positions other than 1 begins a sequence, as it does for transformers.
+    """
     rows, length = tokens.shape[:2]
     is_real = real_tokens(tokens, mask, cached)
-    restarts = by_positions = None if has_own_mask(mask) else _restarts_of_positions(positions, is_real)
+    restarts = by_positions = None if has_own_mask(mask) else _restarts_of_positions(positions, is_real, at_gaps)
     faults, cu_seqlens = {}, None
     bounds = None if bounds is None else checked_bounds(bounds).to(tokens.device)
     if bounds is not None and (length > 1 or len(bounds) != rows + 1):
@@ -96,15 +99,18 @@ def _columns(x: Tensor) -> Tensor:
     return torch.arange(x.shape[1], device=x.device)
 
 
-def _restarts_of_positions(positions: Any, is_real: Tensor) -> Tensor | None:
+def _restarts_of_positions(positions: Any, is_real: Tensor, at_gaps: bool) -> Tensor | None:
     """A sequence begins where they return to the row's lowest. Padding may have any position."""
     rows, length = is_real.shape
     if not isinstance(positions, Tensor) or length < 2 or not 0 < positions.dim() < 4:
         return None
-    positions = positions.amax(dim=0) if positions.dim() == 3 else torch.atleast_2d(positions)  # M-RoPE has axes
+    has_axes = positions.dim() == 3  # as for M-RoPE
+    positions = positions.amax(dim=0) if has_axes else torch.atleast_2d(positions)
     if positions.shape[1] != length or (len(positions) != 1 and len(positions) != rows):
         return None
     positions = positions.to(is_real.device)
+    if at_gaps and not has_axes:
+        return is_real & pad(positions.diff() != 1, (1, 0))
     lowest = torch.where(is_real, positions, positions.amax()).amin(dim=1, keepdim=True)
     return is_real & (positions == lowest) & (is_real.cumsum(dim=1) > 1)
 
