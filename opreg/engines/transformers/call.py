@@ -34,16 +34,16 @@ class ModelCall:
 
     def cached_tokens(self) -> int | Tensor:
         """A static cache counts them on the device."""
-        cache = self._cache()
+        cache = self.cache()
         return 0 if cache is None else cache.get_seq_length()
 
     def keeps_cache(self) -> bool:
         use_cache = self.get("use_cache")
         if use_cache is None:
             use_cache = getattr(self.model.config.get_text_config(), "use_cache", False)
-        return self._cache() is not None or bool(use_cache)
+        return self.cache() is not None or bool(use_cache)
 
-    def _cache(self) -> Cache | None:
+    def cache(self) -> Cache | None:
         caches = [value for value in (*self.args, *self.keywords.values()) if isinstance(value, Cache)]
         return caches[0] if caches else None
 

@@ -127,7 +127,7 @@ def _give_positions(call: ModelCall, name: str, packing: Packing) -> None:
 
 def _give_mask(call: ModelCall, name: str, packing: Packing) -> None:
     """Given one, transformers does not look for the sequences itself, which is slow and misplaces Gemma 3's images."""
-    if "attention_mask" in call.model.opreg_names and call.get("attention_mask") is None:
+    if "attention_mask" in call.model.opreg_names and call.get("attention_mask") is None and call.cache() is None:
         packing.no_padding = torch.ones_like(packing.sequences.restarts, device=call.get(name).device)
         call.set("attention_mask", packing.no_padding)
 
