@@ -161,3 +161,14 @@ def test_inductor_and_layers_compiled_one_by_one_keep_packed_sequences_apart(pac
         for layer in model.model.layers:
             layer.compile(fullgraph=True, backend="aot_eager")
         assert_close(model(TOKENS, **keywords).logits, alone(eager), **CLOSE)
+
+
+def test_a_model_exported_on_unpacked_rows_serves_packed_ones_of_other_sizes():
+    eager, model = pair("stablelm")
+    inputs = batch("left") | {"position_ids": torch.arange(11).repeat(3, 1)}
+    rows_and_tokens = {0: torch.export.Dim("rows", min=2, max=8), 1: torch.export.Dim("tokens", min=2, max=64)}
+    sizes = dict.fromkeys(inputs, rows_and_tokens) | {"use_cache": None}
+    program = torch.export.export(model, (), inputs | {"use_cache": False}, dynamic_shapes=sizes).module()
+    tokens, positions = TOKENS.repeat(2, 1), PACKINGS["positions"]["position_ids"].repeat(2, 1)
+    actual = program(input_ids=tokens, attention_mask=torch.ones_like(tokens), position_ids=positions, use_cache=False)
+    assert_close(actual.logits, alone(eager, tokens), **CLOSE)

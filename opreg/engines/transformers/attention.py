@@ -14,10 +14,10 @@ from opreg.core.errors import InvalidInputError, NoBackendError
 from opreg.engines.transformers.blind import with_blind_queries
 from opreg.engines.transformers.memo import plan_of
 from opreg.engines.transformers.options import Scoring, lacks, scoring
-from opreg.engines.transformers.packing import sequences_to_separate, with_own_temperature
 from opreg.engines.transformers.padding import padding_read_last
 from opreg.engines.transformers.plan import Plan, Rule
 from opreg.engines.transformers.refusal import Refusal, is_readable
+from opreg.engines.transformers.separation import sequences_to_separate, with_own_temperature
 from opreg.engines.transformers.sequences import Sequences
 from opreg.engines.transformers.varlen import attend_varlen
 from opreg.runtime.operators import attention

@@ -19,6 +19,9 @@ from opreg.engines.transformers.subclass import Mixin, subclass
 
 
 class Switched(Mixin):
+    opreg_names: tuple[str, ...]  # of the positional parameters of `forward`
+    opreg_takes_any: bool  # whether it has **kwargs
+    opreg_takes_positions: bool
     opreg_skips_padding = False
     opreg_copies: Sequence[PreTrainedConfig] = ()
     opreg_last_attention: str | None = None  # the implementation under which those copies were found
@@ -39,7 +42,7 @@ class Switched(Mixin):
         def forward(self: Any, *args: Any, **keywords: Any) -> Any:
             return _run(self, super(cls, self).forward, *args, **keywords)
 
-        cls.forward = forward  # type: ignore[method-assign]
+        cls.forward = forward
 
 
 def switch_forward(model: PreTrainedModel) -> None:
@@ -47,7 +50,7 @@ def switch_forward(model: PreTrainedModel) -> None:
         own_class: type = type(model)
         model.__class__ = subclass(Switched, own_class)  # type: ignore[assignment]
         if patched := vars(model).get("forward"):  # as under a device_map. It calls the former class's
-            model.forward = update_wrapper(partial(_run, model, patched), patched, updated=())  # type: ignore[method-assign]
+            model.forward = update_wrapper(partial(_run, model, patched), patched, updated=())
     _find_copies(model)
 
 

@@ -15,10 +15,10 @@ from opreg.core.errors import InvalidInputError
 from opreg.engines.transformers import scope
 from opreg.engines.transformers.lazy_mask import LazyMask
 from opreg.engines.transformers.memo import remember
-from opreg.engines.transformers.packing import packing_of_mask
 from opreg.engines.transformers.plan import Plan, Rule, plan_ranges
 from opreg.engines.transformers.ranges import read_band, read_function
 from opreg.engines.transformers.refusal import Refusal, is_readable
+from opreg.engines.transformers.separation import packing_of_mask
 from opreg.engines.transformers.sequences import Sequences
 from opreg.runtime.transforms import is_recording
 
@@ -95,7 +95,8 @@ def _plan_band(before: int, after: int, arguments: dict[str, Any], sequences: Se
 
 def _within_sequences(sequences: Sequences, arguments: dict[str, Any]) -> Any:
     """The mask function, with the sequences kept apart and each one's chunks counted from its own start."""
-    firsts, padding = sequences.first().to(arguments["device"]), arguments["attention_mask"]
+    firsts: Tensor = sequences.first().to(arguments["device"])
+    padding = arguments["attention_mask"]
     function, size = arguments.get("mask_function", masking_utils.causal_mask_function), arguments.get("local_size")
 
     def first(row: Tensor, token: Tensor) -> Tensor:

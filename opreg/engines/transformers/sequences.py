@@ -10,6 +10,7 @@ from opreg.core.errors import InvalidInputError
 from opreg.engines.transformers.refusal import is_readable
 
 BOUNDS = "cu_seq_lens_q"
+BAD_BOUNDS = f"{BOUNDS} must rise from 0 within the pass: it counts all tokens of the batch, row after row"
 FILLED_CACHE = (
     f"sequences packed by {BOUNDS} or position_ids need the keys to be the queries' own tokens, and these are not, as "
     "with a filled cache; give each sequence a row of its own"
@@ -28,8 +29,8 @@ class Sequences(NamedTuple):
 
     def end(self, keys: int) -> Tensor:
         """[B, T]: where it ends. The last of a row ends with the keys."""
-        following = torch.where(self.restarts, _columns(self.restarts), keys)[:, 1:]
-        return torch.cat([following, following.new_full((len(following), 1), keys)], 1).flip(1).cummin(1).values.flip(1)
+        ends_here = self.restarts.roll(-1, dims=1)  # no sequence restarts at a row's first token
+        return torch.where(ends_here, _columns(ends_here) + 1, keys).flip(1).cummin(dim=1).values.flip(1)
 
     def positions(self) -> Tensor:
         """[B, T]: each token's index in its own sequence."""
@@ -48,13 +49,10 @@ def find_sequences(
     restarts = by_positions = None if has_own_mask(mask) else _restarts_of_positions(positions, is_real, at_gaps)
     faults, cu_seqlens = {}, None
     bounds = None if bounds is None else checked_bounds(bounds).to(tokens.device)
-    if bounds is not None and (length > 1 or len(bounds) != rows + 1):
+    if bounds is not None and (length > 1 or bounds.shape[0] != rows + 1):
         restarts = _restarts_of_bounds(bounds, rows, length)
-        is_wrong = (bounds[0] != 0) | (bounds[-1] > rows * length) | (bounds.diff() < 0).any()
-        faults[f"{BOUNDS} must rise from 0 within the pass: it counts all tokens of the batch, row after row"] = (
-            is_wrong
-        )
-        if len(bounds) == rows + 1:
+        faults[BAD_BOUNDS] = (bounds[0] != 0) | (bounds[-1] > rows * length) | (bounds.diff() < 0).any()
+        if bounds.shape[0] == rows + 1:
             restarts = restarts & ~_are_row_lengths(bounds, is_real, mask, cached)
         elif mask is None and not is_readable(restarts):
             cu_seqlens = _with_row_ends(bounds, rows, length)
@@ -81,14 +79,14 @@ def has_own_mask(mask: Any) -> bool:
 
 def real_tokens(tokens: Tensor, mask: Any, cached: int | Tensor) -> Tensor:
     """[B, T]: false for the padding that a 2-D mask marks."""
-    if mask is None or has_own_mask(mask) or len(mask) != len(tokens):
+    if mask is None or has_own_mask(mask) or mask.shape[0] != tokens.shape[0]:
         return torch.ones(tokens.shape[:2], dtype=torch.bool, device=tokens.device)
     return pad(mask.to(tokens.device) != 0, (0, 1))[:, (_columns(tokens) + cached).clamp(max=mask.shape[1])]
 
 
 def checked_bounds(given: Any) -> Tensor:
     bounds = torch.as_tensor(given)
-    if bounds.dim() != 1 or len(bounds) < 2 or bounds.is_floating_point():
+    if bounds.dim() != 1 or bounds.shape[0] < 2 or bounds.is_floating_point():
         raise InvalidInputError(
             f"{BOUNDS} is {bounds.dtype} {list(bounds.shape)}, but must be integers [sequences + 1]"
         )
@@ -106,13 +104,13 @@ def _restarts_of_positions(positions: Any, is_real: Tensor, at_gaps: bool) -> Te
         return None
     has_axes = positions.dim() == 3  # as for M-RoPE
     positions = positions.amax(dim=0) if has_axes else torch.atleast_2d(positions)
-    if positions.shape[1] != length or (len(positions) != 1 and len(positions) != rows):
+    if positions.shape[1] != length or (positions.shape[0] != 1 and positions.shape[0] != rows):
         return None
-    positions = positions.to(is_real.device)
+    index: Tensor = positions.to(is_real.device)
     if at_gaps and not has_axes:
-        return is_real & pad(positions.diff() != 1, (1, 0))
-    lowest = torch.where(is_real, positions, positions.amax()).amin(dim=1, keepdim=True)
-    return is_real & (positions == lowest) & (is_real.cumsum(dim=1) > 1)
+        return is_real & (index - index.roll(1, dims=1) != 1) & (_columns(index) > 0)
+    lowest = torch.where(is_real, index, index.amax()).amin(dim=1, keepdim=True)
+    return is_real & (index == lowest) & (is_real.cumsum(dim=1) > 1)
 
 
 def _restarts_of_bounds(bounds: Tensor, rows: int, length: int) -> Tensor:
