@@ -54,8 +54,9 @@ def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | Non
     if model.opreg_takes_any and (packing is not None or (is_read and call.get(BOUNDS) is not None)):
         call.keywords[KEYWORD] = packing
     if packing is not None and name is not None and type(model.config.get_text_config()) is packing.text_config:
-        _give_mask(call, name, packing)
         _give_positions(call, name, packing)
+        if call.get("position_ids") is not None:
+            _give_mask(call, name, packing)
     return packing
 
 
