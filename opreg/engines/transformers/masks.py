@@ -109,7 +109,7 @@ def _within_sequences(sequences: Sequences, arguments: dict[str, Any]) -> Any:
 
         def function(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             origin = first(row, query).maximum(left_padding[row])
-            return (key <= query) & ((key - origin) // size == (query - origin) // size)
+            return cast(Tensor, (key <= query) & ((key - origin) // size == (query - origin) // size))
 
     return masking_utils.and_masks(function, lambda row, head, query, key: first(row, query) == first(row, key))
 

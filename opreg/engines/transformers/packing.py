@@ -20,6 +20,7 @@ from opreg.engines.transformers.sequences import (
     checked_bounds,
     find_sequences,
     has_own_mask,
+    may_restart,
     real_tokens,
 )
 
@@ -72,7 +73,7 @@ def _is_other_text(call: ModelCall, name: str, packing: Packing) -> bool:
 def _find_packing(call: ModelCall, name: str) -> Packing | None:
     model, tokens, mask = call.model, call.get(name), call.get("attention_mask")
     bounds, positions = None if KEYWORD in call.keywords else call.get(BOUNDS), call.get("position_ids")
-    if not tokens.numel() or (bounds is None and (positions is None or tokens.shape[1] == 1)):
+    if not tokens.numel() or (bounds is None and (tokens.shape[1] == 1 or not may_restart(positions))):
         return None
     cached, at_gaps = call.cached_tokens(), bounds is None and mask is None and not call.keeps_cache()
     sequences, faults = find_sequences(tokens, bounds, positions, mask, cached, at_gaps=at_gaps)

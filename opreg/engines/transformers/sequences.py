@@ -72,6 +72,13 @@ def find_sequences(
     return Sequences(restarts, cu_seqlens) if isinstance(cached, Tensor) or not cached else None, faults
 
 
+def may_restart(positions: Any) -> bool:
+    """A quick test, which most unpacked prompts fail."""
+    if not isinstance(positions, Tensor) or not positions.dim():
+        return False
+    return not is_readable(positions) or bool((positions.diff() != 1).any())
+
+
 def has_own_mask(mask: Any) -> bool:
     """Whether the caller has made the masks, so that transformers makes none."""
     return mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
