@@ -26,6 +26,8 @@ class Linear:
     """Linear layers with a common input, as one matrix product."""
 
     def __init__(self, *parts: nn.Linear) -> None:
+        if others := [type(part).__name__ for part in parts if type(part) is not nn.Linear]:
+            raise ValueError(f"it has a {others[0]} in place of a plain linear layer; merge any adapter first")
         self.weight = parts[0].weight.data if len(parts) == 1 else torch.cat([part.weight.data for part in parts])
         self.bias = None if parts[0].bias is None else torch.cat([part.bias.data for part in parts])
 

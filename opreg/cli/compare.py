@@ -13,8 +13,10 @@ from opreg.compare import dumps
 from opreg.compare.plot import draw
 from opreg.compare.recipe import PAIRINGS
 from opreg.compare.rope import Finding, Port
-from opreg.core.errors import InvalidInputError, unknown
-from opreg.layers.model_config import ModelConfig, reading
+from opreg.core.errors import ConfigError, InvalidInputError, quoted, unknown
+from opreg.layers.config_file import opened, text_keys
+from opreg.layers.model_config import ModelConfig
+from opreg.layers.scaling import DynamicNTK
 from opreg.layers.table import RopeSpec
 
 AXES = "bhsd"
@@ -36,14 +38,14 @@ def rope(
     layer_type: Annotated[str | None, typer.Option(help="For a model whose layers differ.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the error by position and lane into this file.")] = None,
     as_json: shared.Json = False,
+    max_position: Annotated[
+        int | None,
+        typer.Option(min=1, help="The length by which dynamic NTK and LongRoPE choose. By default the dump's end."),
+    ] = None,
 ) -> None:
     """Check a port of RoPE against the model's own. Exits with 0 for a match, 1 for a mismatch, 2 for bad input."""
-    with reading(model_config) as keys:
-        config = ModelConfig.of(keys)
-        spec = RopeSpec.parse(**config.layer_arguments(layer_type, None))
-    config.warn_if_unknown(f"{config.pairing} pairs and rotary_dim {spec.rotary_dim}")
-    pairing, order = (pairing or config.pairing).lower(), order.lower()
-    if pairing not in PAIRINGS:
+    pairing, order = pairing and pairing.lower(), order.lower()
+    if pairing and pairing not in PAIRINGS:
         raise InvalidInputError(unknown("pairing", pairing, PAIRINGS))
     if sorted(order) != sorted(AXES):
         raise InvalidInputError(f"--order is {order!r}, but must be the letters of {AXES!r} in some order")
@@ -56,6 +58,7 @@ def rope(
         raise InvalidInputError(f"the shape is {list(first.shape)}, but --shape must be batch,heads,positions,lanes")
     heads = [x.permute(*map(order.index, AXES)) for x in (first, dumps.read(after, first.shape, first.dtype))]
     tokens, lanes = heads[0].shape[2:]
+    spec, pairing = _models_rope(model_config, layer_type, pairing, max_position, first_position + tokens)
     if lanes not in (spec.head_size, spec.rotary_dim):
         raise InvalidInputError(
             f"the dumps have {lanes} lanes, but the model rotates {spec.rotary_dim} of {spec.head_size}"
@@ -79,6 +82,25 @@ def rope(
     else:
         print("\n".join(map(_in_words, findings)))
     raise typer.Exit(0 if matches else 1)
+
+
+def _models_rope(
+    path: Path, layer_type: str | None, pairing: str | None, max_position: int | None, length: int
+) -> tuple[RopeSpec, str]:
+    """Without `max_position`, the one that the model applies to a sequence of `length` tokens. And its pairing."""
+    with opened(path) as whole:
+        config = ModelConfig.of(text_keys(whole))
+        if not (pairing or config.is_known):
+            raise ConfigError(
+                f"opreg does not know model_type {quoted(config.model_type)}, and would assume {config.pairing} pairs. "
+                "Look in the model's code, and pass --pairing"
+            )
+        pairing = pairing or config.pairing
+        arguments = config.layer_arguments(layer_type, max_position or max(length, 1), is_neox_style=pairing == "neox")
+        spec = RopeSpec.parse(**arguments)
+    if isinstance(spec.scaling, DynamicNTK) and not max_position:
+        spec = spec.model_copy(update={"scaling": spec.scaling.at(length)})
+    return spec, pairing
 
 
 def _facts(finding: Finding) -> dict[str, object]:

@@ -9,7 +9,8 @@ import torch
 import typer
 
 from opreg.cli import shared
-from opreg.cli.model import MOST_TOKENS, Model, model
+from opreg.cli.calls import ATTENTION, Model
+from opreg.cli.model import MOST_TOKENS, model
 from opreg.config.policy import Policy
 from opreg.config.schema import Config
 from opreg.core import machine
@@ -97,11 +98,16 @@ def explain(
         machine.imagining(imagined) if imagined else nullcontext(),
         registry.use(graph_safe=True) if graph else nullcontext(),
     ):
-        whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, model.at(tokens))]
+        layers = model.at(spec.name, tokens)
+        whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, layers)]
+    unserved = model.unserved if spec.name in ATTENTION or not whys else ()
+    if not (whys or unserved):
+        raise InvalidInputError(f"this model never calls {spec.name}; mrope needs --sections, and MLA --latent-size")
     if as_json:
-        shared.print_json([asdict(why) for why in whys])
+        nothing = Explanation(spec.name, str(place), dtype_name(model.dtypes(dtype)[0]), None, {})
+        shared.print_json([*map(asdict, whys), *(asdict(nothing) | asdict(each) for each in unserved)])
     else:
-        print("\n".join(dict.fromkeys(map(str, whys))))
+        print("\n".join(dict.fromkeys(map(str, [*unserved, *whys]))))
 
 
 def _known_gpu(name: str) -> machine.Gpu:
@@ -125,8 +131,6 @@ def _explanations(
         found = calls(META)
     except (InvalidInputError, RuntimeError, TypeError):  # a plugin's workload may need values
         found = calls(torch.device("cpu"))
-    if not found:
-        raise InvalidInputError(f"this model never calls {spec.name}; mrope needs --sections, and MLA --latent-size")
     for arguments in found:
         check_types(spec, arguments)
         check_call(spec, call := metadata_of(spec, arguments, device))

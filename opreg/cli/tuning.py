@@ -10,7 +10,8 @@ import torch
 import typer
 
 from opreg.cli import shared
-from opreg.cli.model import MOST_TOKENS, Model, model
+from opreg.cli.calls import Model
+from opreg.cli.model import MOST_TOKENS, model
 from opreg.config.policy import profile_path
 from opreg.config.schema import NO_PROFILE
 from opreg.core import machine
@@ -44,6 +45,7 @@ def warmup(
     as_json: shared.Json = False,
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""
+    model = model.with_both_values()
     steps = _steps(model, shared.device_of(device), dtype, op, tokens)
     one_of_each = {(step.spec, step.dtype): step for step in steps}.values()
     steps += [replace(step, workloads=layers) for step in one_of_each for layers in _further(step.spec.name, model)]
@@ -141,10 +143,12 @@ def _further(op: str, model: Model) -> Iterator[list[Workload]]:
     """The calls that have builds of their own, though no count of tokens leads to them."""
     if op in ("attention", "paged_attention"):
         for size in DRAFTS:  # a long context would only take memory
-            yield [replace(layer, context=Workload.context) for layer in model.at(*size)]
-    for layer in model.layers if op == "rms_norm" else ():
-        widths = layer.query_latent_size, layer.latent_size, layer.qk_norm * layer.head_size
-        yield [replace(layer, hidden_size=width) for width in widths if width]
+            yield [replace(layer, context=Workload.context) for layer in model.at(op, *size)]
+    if op == "rms_norm":
+        layers = (*model.layers, *model.sparse_layers)
+        inner = (each for it in layers for each in (it.query_latent_size, it.latent_size, it.qk_norm * it.head_size))
+        for width in dict.fromkeys(filter(None, (*inner, *model.norm_sizes))):
+            yield [replace(model.common, hidden_size=width)]
 
 
 def _warm(step: Step) -> Report:
@@ -160,7 +164,7 @@ def _steps(
 ) -> list[Step]:
     counts = sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))
     return [
-        Step(spec, device, dtype, model.at(count))
+        Step(spec, device, dtype, model.at(spec.name, count))
         for spec in shared.specs_of(ops)
         for dtype in model.dtypes(dtypes)
         for count in counts

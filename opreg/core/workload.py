@@ -33,3 +33,10 @@ class Workload:
     expanded_sizes: tuple[int, int] | None = None  # of the keys and values that MLA rebuilds for a prefill
     query_latent_size: int | None = None  # to which MLA compresses the query
     queries: int = 1  # of each decoded sequence; more with draft tokens
+    value_size: int | None = None  # of a value head, if it is not `head_size`
+    is_rotated: bool = True  # False for a layer without RoPE
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Of a key head and of a value head."""
+        return self.head_size, self.value_size or self.head_size

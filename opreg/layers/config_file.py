@@ -2,20 +2,24 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from opreg.core.errors import ConfigError, quoted
-from opreg.layers.dialects import translated, with_current_names
-from opreg.layers.families import family_of
-from opreg.layers.fields import TEXT_PARTS, Keys, is_nested, stated
-from opreg.layers.transformers_config import normalised
+from opreg.layers.dialects import DIALECTS, translated, with_current_names
+from opreg.layers.families import family_of, model_type_of
+from opreg.layers.fields import ABOUT_ROPE, OTHER_PARTS, SIZES, TEXT_PARTS, Keys, is_nested, stated
+from opreg.layers.stated_values import restored, without_outranked_length
+from opreg.layers.transformers_config import Parsed, parsed
 
 LARGEST_FILE = 2**24  # bytes
 FILE_NAMES = ("config.json", "params.json")
+DEEPEST_PART = 8
 INHERITED = ("model_type", "dtype", "torch_dtype")  # by a text part from the whole
+NAMED_LIKE_TEXT = re.compile(r"(^|_)(text|llm|lm|language)(_|$)")
 # Defaults that lie in a model's code, so that its config class does not fill them in.
 CODE_DEFAULTS = ("rope_theta", "mrope_section", "position_embedding_type")
 # What a table of RoPE parameters holds besides its scaling rule.
@@ -33,7 +37,7 @@ def opened(config: Any) -> Iterator[Keys]:
         keys = _read(Path(config)) if is_path else config.to_dict() if hasattr(config, "to_dict") else config
         if not isinstance(keys, Mapping):
             raise ConfigError(f"a model's config must be a table of keys, not of type {type(keys).__name__}")
-        yield _tidied(keys, TEXT_PARTS)
+        yield _tidied(keys, DEEPEST_PART)
     except ConfigError as error:
         raise ConfigError(f"{config if is_path else 'model config'}: {error}") from None
 
@@ -43,25 +47,41 @@ def vision_keys(whole: Keys) -> Keys:
     part = whole.get("vision_config") or {}
     if not isinstance(part, Mapping):
         raise ConfigError(f"vision_config is {quoted(part)}, but a table of keys is needed")
-    return _tidied(part, ())
+    return _tidied(part, 0)
 
 
 def text_keys(whole: Keys) -> Keys:
-    """Those of the text model, as transformers reads them."""
-    text = _text_part(whole)
+    """Those of the text model. What the file omits is as transformers fills it in."""
+    text = _text_part(whole)[0]
     if (keys := translated(stated(text))) is not None:
         return keys
-    keys = normalised(whole) or (None if text is whole else normalised(text))
-    if keys is None:
+    if (found := parsed_text(whole)) is None:
         return _completed(stated(text))
-    defaults = family_of(keys["model_type"]).defaults
+    if not found.has_rope:
+        if any(ABOUT_ROPE.search(key) or "rotary" in str(value) for key, value in found.keys.items()):
+            return _completed(stated(text))  # a model with code of its own, under the name of a family without RoPE
+        return found.keys | {"has_rope": False}
+    family = family_of(found.keys["model_type"])
     kept = {key: text[key] for key in ("dtype", "torch_dtype") if text.get(key) is not None}
-    keys = {key: defaults[key] for key in CODE_DEFAULTS if key in defaults} | kept | keys
+    keys = {key: family.defaults[key] for key in CODE_DEFAULTS if key in family.defaults} | kept
+    keys |= restored(found.keys, text, family)
     if "num_key_value_heads" not in text and keys.get("num_attention_heads", 0) % (
         keys.get("num_key_value_heads") or 1
     ):
         del keys["num_key_value_heads"]  # the class's default is for a model with more heads
     return keys | {"stated_layer_types": text.get("layer_types")}
+
+
+def parsed_text(whole: Keys) -> Parsed | None:
+    """transformers' reading of the text model. Where its class builds a default one instead, of the file's alone."""
+    text, path = _text_part(whole)
+    found = parsed(whole)
+    if found and (found.path == path or not any(key in SIZES or ABOUT_ROPE.search(key) for key in stated(text))):
+        return found
+    name = str(text.get("model_type"))
+    if found and name.removesuffix("_text") == whole["model_type"]:
+        name = found.config.model_type
+    return parsed(text | {"model_type": family_of(name).name})
 
 
 def _read(path: Path) -> object:
@@ -73,13 +93,18 @@ def _read(path: Path) -> object:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise ConfigError(f"a config may have at most {LARGEST_FILE} bytes")
-        return json.loads(content)
+        return json.loads(content, object_hook=_untagged)
     except IsADirectoryError:
         raise ConfigError(f"the folder has no {' or '.join(FILE_NAMES)}") from None
     except OSError as error:
         raise ConfigError(error.strerror) from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"not valid JSON: {error}") from None
+
+
+def _untagged(table: Keys) -> object:
+    """transformers saves an infinity as {"__float__": "Infinity"}."""
+    return float(str(table["__float__"])) if table.keys() == {"__float__"} else table
 
 
 def _lowered(table: Mapping[Any, Any]) -> Keys:
@@ -99,12 +124,15 @@ def _lowered(table: Mapping[Any, Any]) -> Keys:
     return keys
 
 
-def _tidied(config: Mapping[Any, Any], parts: tuple[str, ...]) -> Keys:
-    """A copy in lower case, down to the text part, with one table of RoPE parameters. Nulls stay."""
+def _tidied(config: Mapping[Any, Any], depth: int) -> Keys:
+    """A copy in lower case, down to the text part, with a model_type and one table of RoPE parameters. Nulls stay."""
     keys = _lowered(config)
-    for index, part in enumerate(parts):
-        if isinstance(keys.get(part), Mapping):
-            keys[part] = _tidied(keys[part], parts[index + 1 :])
+    if model_type := _named_by_architectures(keys):
+        keys |= {} if model_type in DIALECTS else with_current_names(stated(keys))
+        keys |= {"model_type": model_type, "may_have_own_code": True}
+    if depth and (part := _part_of(keys)):
+        inner = _lowered(keys[part])
+        keys[part] = _tidied(inner | _stated_above(keys, inner), depth - 1)
     for key in ("rope_parameters", "rope_scaling"):
         if isinstance(keys.get(key), Mapping):
             table = _lowered(keys[key])
@@ -115,6 +143,36 @@ def _tidied(config: Mapping[Any, Any], parts: tuple[str, ...]) -> Keys:
         keys["rope_parameters"] = _with_added_scaling(keys)
         del keys["rope_scaling"]
     return keys
+
+
+def _named_by_architectures(keys: Keys) -> str | None:
+    """The family of a model whose model_type is missing or unknown."""
+    family, names = family_of(str(keys.get("model_type"))), keys.get("architectures")
+    if family.pairing or family.refusal or family.name in DIALECTS:
+        return None
+    found = {model_type_of(str(name), DIALECTS) for name in (names if isinstance(names, list) else [names])} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def _part_of(keys: Keys) -> str | None:
+    """The key of the table that holds the text model, if these are not its own keys."""
+    tables = {key: value for key, value in keys.items() if isinstance(value, Mapping)}
+    alike = (key for key, table in tables.items() if NAMED_LIKE_TEXT.search(key) and table.keys() & SIZES)
+    parts = TEXT_PARTS if "num_attention_heads" in keys else (*TEXT_PARTS, *OTHER_PARTS, *alike)
+    return next((part for part in parts if part in tables), None)
+
+
+def _stated_above(keys: Keys, part: Keys) -> Keys:
+    """What a composite states at its top and not in its text part, as Fuyu does. It outranks a default."""
+    own = stated(part)
+    names = [*SIZES] if "num_attention_heads" in keys and "num_attention_heads" not in own else []
+    table = own.get("rope_parameters")
+    if table is None:
+        names += ["rope_theta", "partial_rotary_factor", "rope_scaling"]
+        names += [] if own.keys() & {"rope_theta", "rope_scaling"} else ["rope_parameters"]
+    elif isinstance(table, Mapping) and table.get("rope_type") == "default":
+        names += ["rope_scaling"]
+    return stated({name: keys.get(name) for name in names if name not in own})
 
 
 def _name_the_rule(scaling: Keys) -> None:
@@ -136,11 +194,16 @@ def _with_added_scaling(keys: Keys) -> Keys:
     return {name: each | scaling if name in scaled and isinstance(each, dict) else each for name, each in table.items()}
 
 
-def _text_part(keys: Keys) -> Keys:
-    for part in TEXT_PARTS:
-        if isinstance(text := keys.get(part), dict):
-            keys = text | {key: keys[key] for key in INHERITED if key in keys and text.get(key) is None}
-    return keys
+def _text_part(keys: Keys) -> tuple[Keys, tuple[str, ...]]:
+    """Its keys, and the tables that lead to them."""
+    path: tuple[str, ...] = ()
+    while len(path) < DEEPEST_PART and (part := _part_of(keys)):
+        text = keys[part]
+        keys, path = (
+            text | {key: keys[key] for key in INHERITED if key in keys and text.get(key) is None},
+            (*path, part),
+        )
+    return keys, path
 
 
 def _completed(keys: Keys) -> Keys:
@@ -148,7 +211,7 @@ def _completed(keys: Keys) -> Keys:
     family = family_of(str(keys.get("model_type", "")))
     if "needs_transformers" in family.traits:
         raise ConfigError(f"model_type {family.name!r} is read only where transformers is installed and accepts it")
-    keys = family.defaults | with_current_names(keys)
+    keys = without_outranked_length(family.defaults, keys) | with_current_names(keys)
     if family.name == "minimax_m2" and all(type(keys.get(key)) is int for key in ("rotary_dim", "head_dim")):
         keys.setdefault("partial_rotary_factor", keys["rotary_dim"] / max(keys["head_dim"], 1))
     if "per_layer_config" in keys:

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from pydantic import BaseModel
 
 from opreg.core.errors import ConfigError, quoted
-from opreg.layers.fields import Keys, Positive, stated, validated
+from opreg.layers.fields import Keys, NoRopeError, Positive, stated, validated
 
 OLDER_NAMES = {
     "hidden_size": ("n_embd",),
     "num_attention_heads": ("n_head",),
     "max_position_embeddings": ("n_positions",),
     "rope_theta": ("rotary_emb_base", "global_rope_theta", "rope_embedding_base"),
-    "rope_local_base_freq": ("local_rope_theta",),
+    "rope_local_base_freq": ("local_rope_theta", "swa_rope_theta"),
     "partial_rotary_factor": ("rotary_pct", "rope_pct", "rotary_emb_fraction"),
 }
 # These count only if the key is missing: some files have both, with different meanings.
@@ -57,7 +57,7 @@ def translated(keys: Keys) -> Keys | None:
         dialect = _without_latent_attention
     if dialect is None:
         return None
-    return with_current_names(stated({"model_type": model_type} | dialect(dict(keys))))
+    return with_current_names(stated({"model_type": model_type, "own_pairing": "neox"} | dialect(dict(keys))))
 
 
 def _params_json(keys: Keys) -> Keys:
@@ -96,14 +96,14 @@ def _internlm(keys: Keys) -> Keys:
 def _baichuan(keys: Keys) -> Keys:
     """The 13B models have ALiBi. Their files differ from the 7B's in their sizes and in lacking a longest position."""
     if keys.get("hidden_size") == 5120 or ("model_max_length" in keys and "max_position_embeddings" not in keys):
-        raise ConfigError("this is the config of a 13B Baichuan, which has ALiBi and no RoPE")
+        raise NoRopeError("this is the config of a 13B Baichuan, which has ALiBi and no RoPE")
     return keys
 
 
 def _mpt(keys: Keys) -> Keys:
     attention = keys.pop("attn_config", None)
     if not isinstance(attention, Mapping) or not attention.get("rope"):
-        raise ConfigError("attn_config.rope is not set, so the model has no RoPE")
+        raise NoRopeError("attn_config.rope is not set, so the model has no RoPE")
     variant = attention.get(f"rope_{attention.get('rope_impl', 'dail')}_config")
     kind = variant.get("type") if isinstance(variant, Mapping) else None
     return {"rope_theta": attention.get("rope_theta"), "rope_type": kind} | keys
@@ -116,7 +116,7 @@ def _nomic(keys: Keys) -> Keys:
     if keys.pop("rotary_scaling_factor", None):
         keys["unscaled_length"] = keys.get("max_trained_positions", 2048)
     if keys.get("rotary_emb_fraction") == 0:
-        raise ConfigError("rotary_emb_fraction is 0, so the model has no RoPE")
+        raise NoRopeError("rotary_emb_fraction is 0, so the model has no RoPE")
     if not keys.keys() & {"rope_theta", "rotary_emb_base"}:
         keys["rope_theta"] = 1000
     return keys | {"own_pairing": "gptj" if keys.get("rotary_emb_interleaved") else "neox"}
@@ -132,7 +132,7 @@ def _phi3small(keys: Keys) -> Keys:
 
 def _without_latent_attention(keys: Keys) -> Keys:
     """DeepSeek-VL2's smallest model and DeepSeek-OCR have Llama's attention, but DeepSeek-V2's keys."""
-    return keys | {"qk_rope_head_dim": None, "own_pairing": "neox"}
+    return keys | {"qk_rope_head_dim": None}
 
 
 DIALECTS: dict[str, Callable[[Keys], Keys]] = {

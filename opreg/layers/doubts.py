@@ -1,16 +1,18 @@
 """Keys in the config of an unknown family which show that the guess at its RoPE may be wrong."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
-from opreg.core.errors import ConfigError, quoted
-from opreg.layers.fields import ABOUT_ROPE, Keys
+from opreg.core.errors import quoted
+from opreg.layers.fields import ABOUT_ROPE, Keys, NoRopeError
 
 ELSEWHERE = re.compile(r"vision|visual|image|video|audio|speech|index|(^|_)(vit|mm|no_rope)(_|$)")
 ATTENTION_TABLES = re.compile(r"(attn|attention)_config")
 SWITCHES = re.compile(r"(use_|apply_)?(rope|rotary)(_pos|_position)?(_emb|_embeddings?)?")
 POSITION_KINDS = re.compile(r"pos(ition|itional)?_(emb|embed|embeddings?|encoding)(_type)?")
-HEAD_SIZES = ("kv_channels", "head_size", "d_head", "dim_head", "attention_head_dim", "hidden_size_per_head")
+HEAD_SIZES = re.compile(r"(^|_)(kv_channels|head_(dim|size)s?|d_head|dim_head|size_per_head)(_|$)")
+OTHER_HEADS = re.compile(r"(^|_)(v|value|nope|linear|mamba|ssm|kda|gdn|lightning|lm|mtp)(_|$)")
+HEAD_COUNTS = re.compile(r"(^|_)(attention|query|q|n|num)_heads(_|$)")
 NO_SCALING: tuple[object, ...] = (0, 1, "", "default", "none", "no_scaling", "origin", "original", "rope", {}, [])
 
 
@@ -20,22 +22,19 @@ def check_it_has_rope(unread: Keys) -> None:
         is_switched_off = value is False and SWITCHES.fullmatch(key)
         is_other_kind = isinstance(value, str) and POSITION_KINDS.fullmatch(key) and not _names_rope(value)
         if is_alibi_or_nope or is_switched_off or is_other_kind:
-            raise ConfigError(f"{path} is {quoted(value)}, so the model has no RoPE")
+            raise NoRopeError(f"{path} is {quoted(value)}, so the model has no RoPE")
 
 
-def check_guess(unread: Keys, guess: Keys, passed: Collection[str]) -> None:
-    """Raise unless the caller has `passed` each argument of `get_rope` on which a key disagrees with `guess`."""
-    doubts: dict[str, str] = {}
+def contradictions(unread: Keys, guess: Keys, heads: int | None) -> dict[str, str]:
+    """For each argument of `get_rope` on which a key disagrees with `guess`, what that key says.
+
+    `heads` is the count by which the hidden size was divided, if the head size is not stated.
+    """
+    found: dict[str, str] = {}
     for path, key, value in _entries(unread):
-        argument = _contradicted(key, value, guess)
-        if argument and argument not in passed:
-            doubts.setdefault(argument, f"{path} is {quoted(value)}")
-    if doubts:
-        hint = " (rope_scaling={} is no scaling)" if "rope_scaling" in doubts else ""
-        raise ConfigError(
-            f"{' and '.join(doubts.values())}, and opreg does not know how this model's code reads that. "
-            f"Look there, and pass {' and '.join(doubts)} to from_config{hint}"
-        )
+        if argument := _contradicted(key, value, guess, heads):
+            found.setdefault(argument, f"{path} is {quoted(value)}")
+    return found
 
 
 def _names_rope(value: str) -> bool:
@@ -55,7 +54,7 @@ def _entries(unread: Keys) -> Iterator[tuple[str, str, object]]:
             yield key, key, value
 
 
-def _contradicted(key: str, value: object, guess: Keys) -> str | None:
+def _contradicted(key: str, value: object, guess: Keys, heads: int | None) -> str | None:
     """The argument that `key` seems to be about, unless its value is the one that was guessed."""
 
     def unless(*agreeing: object, argument: str) -> str | None:
@@ -65,8 +64,10 @@ def _contradicted(key: str, value: object, guess: Keys) -> str | None:
         return None if all(each in agreeing for each in values) else argument
 
     is_neox = guess["is_neox_style"]
-    if key in HEAD_SIZES:
-        return unless(guess["head_size"], argument="head_size")
+    if HEAD_SIZES.search(key) and not OTHER_HEADS.search(key) and not ABOUT_ROPE.search(key):
+        return None if "qk_head_dim" in key else unless(guess["head_size"], argument="head_size")
+    if heads and HEAD_COUNTS.search(key) and not OTHER_HEADS.search(key) and "kv" not in key:
+        return unless(heads, argument="head_size")
     if re.search("yarn|ntk|mrope", key):
         return unless(*NO_SCALING, argument="rope_scaling")
     if not ABOUT_ROPE.search(key):

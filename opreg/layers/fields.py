@@ -12,8 +12,15 @@ from opreg.core.errors import ConfigError, quoted
 Model = TypeVar("Model", bound=BaseModel)
 Keys = dict[str, Any]
 
-TEXT_PARTS = ("thinker_config", "text_config", "llm_config", "language_config")  # outermost first
+# The tables in which a composite's text model may lie. The first that is there counts.
+TEXT_PARTS = ("vlm_config", "thinker_config", "text_config", "llm_config", "language_config")
+OTHER_PARTS = ("decoder_config", "decoder", "encoder")
+SIZES = ("hidden_size", "num_attention_heads", "head_dim", "max_position_embeddings")
 ABOUT_ROPE = re.compile(r"(^|_)(rope|rotary)")
+
+
+class NoRopeError(ConfigError):
+    """The model, or the layers that were asked for, rotate nothing."""
 
 
 def stated(keys: Mapping[str, Any]) -> Keys:

@@ -1,30 +1,25 @@
 """From the keys of a text model to the arguments of its RoPE layer."""
 
 import logging
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from opreg.core.errors import ConfigError, quoted, unknown
 from opreg.layers import doubts
-from opreg.layers.config_file import BESIDE_THE_RULE, opened, text_keys
-from opreg.layers.families import FULL, SLIDING, Family, family_of
-from opreg.layers.fields import Count, Keys, Positive, Real, Whole, is_nested, stated, validated
+from opreg.layers.config_file import BESIDE_THE_RULE
+from opreg.layers.families import CHUNKED, FULL, SLIDING, Family, family_of
+from opreg.layers.fields import Count, Keys, NoRopeError, Positive, Real, is_nested, stated, validated
 from opreg.layers.model_rule import rule_of
+from opreg.layers.per_layer import with_lists_by_layer
 from opreg.layers.scaling import Yarn
-from opreg.layers.table import rule_name
+from opreg.layers.stated_values import ORIGINAL_LENGTH
+from opreg.layers.table import RopeSpec, rule_name
 
 log = logging.getLogger("opreg")
 
-
-@contextmanager
-def reading(config: Any) -> Iterator[Keys]:
-    """`opened`, for the text model's keys alone."""
-    with opened(config) as whole:
-        yield text_keys(whole)
+WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "moe", "mlp")  # layer types
 
 
 class Overrides(BaseModel):
@@ -36,6 +31,7 @@ class Overrides(BaseModel):
     base: Real | None = None
     is_neox_style: bool | None = None
     rope_scaling: Keys | None = None
+    table_length: Count | None = None
 
 
 class _SoftmaxScaling(BaseModel):
@@ -54,12 +50,11 @@ class ModelConfig(BaseModel):
     num_hidden_layers: Any = None
     head_dim: Count | None = None
     global_head_dim: Count | None = None
-    qk_rope_head_dim: Whole | None = None
+    qk_rope_head_dim: Count | None = None
     max_position_embeddings: Count | None = None
     original_max_position_embeddings: Count | None = None
     rope_theta: Real = 10000.0
     rope_local_base_freq: Real | None = None
-    layer_rope_theta: list[Real] = []
     rope_scaling: Keys = {}
     rope_parameters: Keys = {}
     rope_scaling_layers: list[int] | None = None
@@ -68,41 +63,52 @@ class ModelConfig(BaseModel):
     rope_interleave: bool = True
     mrope_section: list[int] | None = None
     layer_types: list[str] = []
+    mlp_layer_types: list[str] = []
     per_layer_config: dict[int, Keys] = {}
     alibi: bool = False
     use_mem_rope: bool = True
     position_embedding_type: str = "rope"
 
     # These are in no file. `text_keys` and `of` set them.
+    has_rope: bool = True  # False if transformers' class of the config knows of none
+    may_have_own_code: bool = False  # only `architectures` names the family
     own_pairing: Literal["neox", "gptj"] | None = None  # of a model whose code is not transformers'
     unscaled_length: Count | None = None  # beyond it, that code raises the base by a rule of its own
     stated_layer_types: list[str] = []  # as in the file: transformers fills in and renames layer_types
     unread: Keys = {}  # an unknown family's other keys
+    unplaced: dict[str, str] = {}  # see `restored`
 
     @classmethod
     def of(cls, keys: Keys) -> "ModelConfig":
         family = family_of("" if keys.get("own_pairing") else keys["model_type"])
         if family.refusal:
             raise ConfigError(f"model_type {family.name!r} is not supported: it {family.refusal}")
-        read = {key: value for key, value in keys.items() if key not in family.ignored_keys}
-        unread = {key: value for key, value in keys.items() if key not in cls.model_fields or key == "rope_interleave"}
-        model = validated(cls, read | {"unread": {} if family.pairing else unread})
+        read = with_lists_by_layer({key: value for key, value in keys.items() if key not in family.ignored_keys})
+        unread = {key: value for key, value in read.items() if key not in cls.model_fields}
+        if not family.pairing:
+            unread |= stated({"rope_interleave": keys.get("rope_interleave")})
+        elif not keys.get("may_have_own_code"):
+            unread = {}
+        if read.get("qk_rope_head_dim") == 0:  # head_dim may then be 0 too
+            raise NoRopeError("qk_rope_head_dim is 0, so the model has no RoPE")
+        model = validated(cls, read | {"unread": unread})
         model._check_it_has_rope()
         return model
 
     def _check_it_has_rope(self) -> None:
+        if not self.has_rope:
+            raise NoRopeError(f"model_type {self.model_type!r} has no RoPE")
         if self.position_embedding_type == self.family.defaults.get("position_embedding_type"):
-            raise ConfigError(f"model_type {self.model_type!r} has no RoPE unless position_embedding_type says so")
+            raise NoRopeError(f"model_type {self.model_type!r} has no RoPE unless position_embedding_type says so")
         denials = {
             "alibi": self.alibi,
             "use_mem_rope": not self.use_mem_rope,
-            "qk_rope_head_dim": self.qk_rope_head_dim == 0,
             "position_embedding_type": not self.position_embedding_type.lower().startswith(("rope", "rotary")),
         }
         for key in filter(denials.get, denials):
-            raise ConfigError(f"{key} is {quoted(getattr(self, key))}, so the model has no RoPE")
+            raise NoRopeError(f"{key} is {quoted(getattr(self, key))}, so the model has no RoPE")
         if "null_base_is_no_rope" in self.family.traits and self.rope_parameters.get("rope_theta", 1) is None:
-            raise ConfigError("rope_theta is null, so the model has no RoPE")
+            raise NoRopeError("rope_theta is null, so the model has no RoPE")
         doubts.check_it_has_rope(self.unread)
 
     @property
@@ -115,10 +121,9 @@ class ModelConfig(BaseModel):
         pairing = self.own_pairing or self.family.pairing or ("deepseek" if self.qk_rope_head_dim else "neox")
         return "neox" if pairing == "deepseek" and not self.rope_interleave else pairing
 
-    def warn_if_unknown(self, assumed: str) -> None:
-        if not family_of(self.model_type).pairing:
-            unknown_type = f"opreg does not know model_type {quoted(self.model_type)}"
-            warnings.warn(f"{unknown_type}, and assumes {assumed}. Check that against the model's code.", stacklevel=3)
+    @property
+    def is_known(self) -> bool:
+        return bool(self.own_pairing or self.family.pairing)
 
     def tables(self) -> dict[str | None, Keys]:
         """The RoPE parameters of each layer type that has a RoPE or, if all layers share them, of None."""
@@ -132,37 +137,106 @@ class ModelConfig(BaseModel):
         return {None: stated(given)}
 
     def layer_arguments(self, layer_type: str | None, max_position: int | None, **overrides: Any) -> Keys:
-        """Those of `get_rope`."""
+        """Those of `get_rope`, on which all the layers of `layer_type` that have a RoPE must agree."""
         own = validated(Overrides, overrides | {"max_position": max_position})
-        table = self._table(layer_type)
-        max_position = own.max_position or self.unscaled_length or self.max_position_embeddings
-        if max_position is None:
-            raise ConfigError("max_position_embeddings is missing; pass max_position")
+        self._table(layer_type)
+        found = [self.arguments_of(kind, keys, own) for kind, keys in self._rotated_layers(layer_type)]
+        if not found:
+            raise NoRopeError(f"its layers{f' of type {quoted(layer_type)}' if layer_type else ''} have no RoPE")
+        for name, value in found[0].items():
+            for other in (each[name] for each in found if each[name] != value):
+                choice = "" if layer_type else "choose a layer_type, or "
+                values = f"{quoted(value)} and {quoted(other)}"
+                raise ConfigError(f"its layers differ in {name}, with {values}; {choice}pass the layer's own as {name}")
+        reasons = self.open_questions(found[0])
+        if asked := [name for name in reasons if name not in own.model_fields_set]:
+            hint = " (rope_scaling={} is no scaling)" if "rope_scaling" in asked else ""
+            raise ConfigError(
+                f"{'; '.join(reasons[name] for name in asked)}. "
+                f"Look in the model's code, and pass {' and '.join(asked)} to from_config{hint}"
+            )
+        return found[0]
+
+    def is_rotated(self, kind: str | None, layer: Keys) -> bool:
+        """Whether a layer of this type, with these keys of its own, has a RoPE."""
+        tables, traits = self.tables(), self.family.traits
+        is_exempt = "rotates_dense_layers_too" in traits and "dense" in self.mlp_layer_types
+        only_sliding = "rotates_only_sliding_layers" in traits and not is_exempt
+        return not (
+            kind in WITHOUT_ATTENTION
+            or (kind and None not in tables and kind not in tables)
+            or (kind == FULL and only_sliding and (SLIDING in self.layer_types or not self.layer_types))
+            or 0 in (layer.get("rope_theta"), layer.get("is_rotated"))
+        )
+
+    def _rotated_layers(self, layer_type: str | None) -> list[tuple[str | None, Keys]]:
+        """The type and the own keys of each different layer that is meant."""
+        kinds: list[str | None] = [*self.layer_types]
+        if not kinds or (layer_type and layer_type not in kinds):
+            count = self.num_hidden_layers if type(self.num_hidden_layers) is int else 0
+            owns = [*self.per_layer_config.values(), *[{}] * (len(self.per_layer_config) < max(count, 1))]
+            kinds = [layer_type] if layer_type or None not in self.tables() else [FULL, SLIDING]
+            layers = [(kind, own) for kind in kinds for own in ([{}] if self.layer_types else owns)]
+        else:
+            layers = [(kind, self.per_layer_config.get(index, {})) for index, kind in enumerate(kinds)]
+        meant = (layer for layer in layers if layer_type in (None, layer[0]) and self.is_rotated(*layer))
+        return list({repr(layer): layer for layer in meant}.values())
+
+    def arguments_of(self, kind: str | None, layer: Keys, own: Overrides) -> Keys:
+        """Those of `get_rope` for a layer of this type, with these keys of its own. They may hold guesses."""
+        config = validated(type(self), dict(self) | ({"global_head_dim": None} if "head_dim" in layer else {}) | layer)
+        table = config._table(None if None in config.tables() else kind)
+        return config._arguments(kind, table | {key: layer[key] for key in BESIDE_THE_RULE if key in layer}, own)
+
+    def _arguments(self, kind: str | None, table: Keys, own: Overrides) -> Keys:
+        max_position = own.max_position or self._default_length(table if own.rope_scaling is None else own.rope_scaling)
         if own.rope_scaling is None:
-            self._check_one_rule_serves(table, max_position)
+            self._check_one_rule_serves(table, max(max_position, own.table_length or 0))
             keys = self._rule(table, max_position)
         else:
             keys = {key: table[key] for key in BESIDE_THE_RULE if key in table} | stated(own.rope_scaling)
             keys["rope_type"] = rule_name(keys)
-        # With no max_position, dynamic NTK serves its whole stretched length, as under vLLM's arguments.
-        if self.max_position_embeddings and (own.max_position or keys["rope_type"] != "dynamic"):
+        if self.max_position_embeddings:
             keys.setdefault("max_position_embeddings", self.max_position_embeddings)
 
-        head_size = own.head_size or self._head_size(layer_type)
+        head_size = own.head_size or self._head_size(kind)
         is_proportional = keys["rope_type"] == "proportional"
         share = None if is_proportional else keys.pop("partial_rotary_factor", self.partial_rotary_factor)
         rotary_dim = own.rotary_dim or self._rotary_dim(head_size, share, keys["rope_type"])
-        base = keys.pop("rope_theta", None)
-        arguments = {
+        base = keys.pop("rope_theta", self._base(kind))
+        return {
             "head_size": head_size,
             "rotary_dim": rotary_dim,
             "max_position": max_position,
-            "base": self._base(base, layer_type) if own.base is None else own.base,
+            "base": base if own.base is None else own.base,
             "is_neox_style": self.pairing == "neox" if own.is_neox_style is None else own.is_neox_style,
             "rope_scaling": keys | self._axes(keys, rotary_dim // 2),
         }
-        doubts.check_guess(self.unread, arguments, own.model_fields_set)
-        return arguments
+
+    def _default_length(self, table: Keys) -> int:
+        """The longest sequence for which the model has the angles of a short one."""
+        length = self.unscaled_length or self.max_position_embeddings
+        if length is None:
+            raise ConfigError("max_position_embeddings is missing; pass max_position")
+        if not table.keys() & {"short_factor", "long_factor"}:
+            return length
+        original = validated(ModelConfig, {ORIGINAL_LENGTH: self._original_length() or table.get(ORIGINAL_LENGTH)})
+        return min(length, original.original_max_position_embeddings or length)
+
+    def open_questions(self, arguments: Keys) -> dict[str, str]:
+        """For each of these arguments of `get_rope` that is a guess, why the config does not settle it."""
+        is_divided = not (self.head_dim or self.qk_rope_head_dim)
+        found = doubts.contradictions(self.unread, arguments, self.num_attention_heads if is_divided else None)
+        reasons = {name: f"{key}, and opreg does not know how the model reads that" for name, key in found.items()}
+        reasons |= {name: f"{key}, for an unstated type of layer" for name, key in self.unplaced.items()}
+        if not self.family.pairing and self.rope_local_base_freq and rule_name(arguments["rope_scaling"]) != "default":
+            reasons["rope_scaling"] = "the config does not say which types of layer are scaled"
+        if not self.is_known:
+            reasons["is_neox_style"] = (
+                f"opreg does not know model_type {quoted(self.model_type)}, and would assume "
+                f"{RopeSpec.parse(**arguments).summary()}"
+            )
+        return reasons
 
     def softmax_multiplier(self, layer_type: str | None, rope_scaling: Mapping[str, Any] | None, own: float) -> float:
         """What the model's attention multiplies its softmax scale by. `own` is the layer's, by its rule alone."""
@@ -184,10 +258,10 @@ class ModelConfig(BaseModel):
             if len(tables) > 1:
                 raise ConfigError(f"its layers have different RoPEs; choose a layer_type from {', '.join(named)}")
         elif named and layer_type not in named and layer_type in self.layer_types:
-            raise ConfigError(f"its layers of type {quoted(layer_type)} have no RoPE")
+            raise NoRopeError(f"its layers of type {quoted(layer_type)} have no RoPE")
         else:
-            known = named or (self.stated_layer_types and self.stated_layer_types + self.layer_types)
-            if known and layer_type not in known:
+            known = named or (self.stated_layer_types or [FULL, SLIDING, CHUNKED]) + self.layer_types
+            if layer_type not in known:
                 raise ConfigError(unknown("layer_type", layer_type, set(known)))
         table = tables[layer_type] if named and layer_type else next(iter(tables.values()))
         if named and self.family.pairing:  # transformers looks for this key beside the tables, and never finds it
@@ -210,20 +284,14 @@ class ModelConfig(BaseModel):
         """transformers lets the key at the top outrank the one in a table, if all layers share that table."""
         return self.original_max_position_embeddings if None in self.tables() or not self.family.pairing else None
 
-    def _base(self, given: object, layer_type: str | None) -> object:
-        if len(bases := set(self.layer_rope_theta) - {0}) > 1:
-            raise ConfigError("layer_rope_theta gives layers different bases; pass the layer's own as base")
-        if bases or given is not None:
-            return bases.pop() if bases else given
+    def _base(self, layer_type: str | None) -> float | None:
         is_local = layer_type == SLIDING and self.rope_local_base_freq is not None
         return self.rope_local_base_freq if is_local else self.rope_theta
 
     def _head_size(self, layer_type: str | None) -> int:
         """With latent attention, only the part of a head that is rotated."""
-        layers = (index for index, name in enumerate(self.layer_types) if name == layer_type)
-        own = validated(ModelConfig, self.per_layer_config.get(next(layers, -1), {}))
         widened = self.global_head_dim if layer_type == FULL else None
-        if size := own.qk_rope_head_dim or self.qk_rope_head_dim or own.head_dim or widened or self.head_dim:
+        if size := self.qk_rope_head_dim or widened or self.head_dim:
             return size
         if not (self.hidden_size and self.num_attention_heads):
             raise ConfigError("head_dim is missing, and so is hidden_size or num_attention_heads; pass head_size")

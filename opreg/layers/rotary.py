@@ -10,7 +10,8 @@ from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError
 from opreg.layers.config_file import opened, text_keys
 from opreg.layers.model_config import ModelConfig
-from opreg.layers.table import RopeSpec, rule_name, shared_table
+from opreg.layers.shared_table import SharedTable
+from opreg.layers.table import RopeSpec, rule_name
 from opreg.layers.vision import tower_of
 from opreg.runtime import operators
 from opreg.runtime.operator import Operator, built_in
@@ -30,7 +31,6 @@ class RotaryEmbedding(nn.Module):
 
     `rope_scaling` is a config's `rope_scaling` or `rope_parameters`. `dtype` is the table's, float32 by
     default, and `.to(dtype)` leaves it alone. `table_length` sets the table's rows and changes no angle.
-    Equal layers share their `cos_sin_cache`: assign another if you like, but do not write into it.
     `softmax_multiplier` is what attention must multiply its scale by: 1.0, but for YaRN as DeepSeek uses it.
     """
 
@@ -70,8 +70,29 @@ class RotaryEmbedding(nn.Module):
         except ValueError as error:
             raise ConfigError(str(error)) from None
         # Not a buffer: mixed-precision wrappers cast buffers, and loaders refill those on `meta` with noise.
-        self._shared = shared_table(spec, spec.rows(table_length), dtype, torch.empty(0).device)
-        self.cos_sin_cache = self._shared
+        self._shared = SharedTable.of(spec, spec.rows(table_length), dtype, torch.empty(0).device)
+        self._own: Tensor | None = None  # the table that was handed out or assigned, unless it is registered
+
+    @property
+    def cos_sin_cache(self) -> Tensor:
+        """The table [rows, rotary_dim]. Equal layers share one, but reading this gives the layer a copy of its own."""
+        if self._users_table() is None and (private := self._shared.private()) is not None:
+            self._own = private
+        return self._table()
+
+    @cos_sin_cache.setter
+    def cos_sin_cache(self, table: Tensor) -> None:
+        self._own = table
+
+    def _users_table(self) -> Tensor | None:
+        for registered in (self._buffers, self._parameters):
+            if registered.get(TABLE) is not None:
+                return registered[TABLE]
+        return self._own
+
+    def _table(self) -> Tensor:
+        table = self._users_table()
+        return self._shared.values if table is None else table
 
     @classmethod
     def from_config(
@@ -93,7 +114,8 @@ class RotaryEmbedding(nn.Module):
         Args:
             config: A transformers config, a dict, or the path of a config.json or of its folder.
             layer_type: Such as "sliding_attention", for a model whose layers differ; "vision" for its vision tower.
-            max_position: The longest sequence to serve; dynamic NTK and LongRoPE choose their angles by it.
+            max_position: The longest sequence to serve. Dynamic NTK and LongRoPE choose their angles by it, and
+                without it end at the length up to which the model leaves its angles alone.
             head_size, rotary_dim, base, is_neox_style, rope_scaling: In place of what the config says or leaves open.
         """
         with opened(config) as whole:
@@ -101,6 +123,7 @@ class RotaryEmbedding(nn.Module):
             arguments = model.layer_arguments(
                 layer_type,
                 max_position,
+                table_length=table_length,
                 head_size=head_size,
                 rotary_dim=rotary_dim,
                 base=base,
@@ -110,7 +133,6 @@ class RotaryEmbedding(nn.Module):
             build = get_rope if cls is RotaryEmbedding else cls
             layer: RotaryEmbedding = build(**arguments, dtype=dtype, table_length=table_length)
             layer.softmax_multiplier = model.softmax_multiplier(layer_type, rope_scaling, layer.softmax_multiplier)
-        model.warn_if_unknown(layer.extra_repr())
         return layer
 
     def forward(
@@ -148,10 +170,11 @@ class RotaryEmbedding(nn.Module):
     ) -> tuple[Tensor, Key]:
         if offsets is not None:
             positions = _shifted(positions, offsets)
-        if self.cos_sin_cache.is_meta and not query.is_meta:  # weights were assigned, not moved
+        table = self._table()
+        if table.is_meta and not query.is_meta:  # weights were assigned, not moved
             self._move(query.device)
-        positions = self._operator_positions(positions)
-        arguments = (positions, query, key, self.head_size, self.cos_sin_cache, self.is_neox_style)
+            table = self._table()
+        arguments = (self._operator_positions(positions), query, key, self.head_size, table, self.is_neox_style)
         if self.sections is None:
             return operator(*arguments, inplace=inplace)
         return operator(*arguments, sections=self.sections, interleaved=self.interleaved, inplace=inplace)
@@ -159,59 +182,73 @@ class RotaryEmbedding(nn.Module):
     def _operator_positions(self, positions: Tensor) -> Tensor:
         return positions
 
+    def _shared_on(self, device: torch.device) -> SharedTable:
+        values = self._shared.values
+        return SharedTable.of(self._spec, len(values), values.dtype, device)
+
+    def _has_computed_values(self) -> bool:
+        """Whether the table can be dropped and rebuilt: it is not registered, and nobody has changed it."""
+        own, shared = self._own, self._shared.values
+        if own is None:
+            return self._users_table() is None
+        if type(own) is not Tensor or own.is_meta or own.requires_grad or own.dtype != shared.dtype:
+            return own is shared and own.is_meta
+        return torch.equal(own, self._shared_on(own.device).values)
+
     def _move(self, device: torch.device) -> None:
-        table = self.cos_sin_cache
-        if table is self._shared:
-            self.cos_sin_cache = self._shared = shared_table(self._spec, len(table), table.dtype, device)
-        elif not isinstance(table, nn.Parameter):
+        table = self._table()
+        if table.device == device or isinstance(table, nn.Parameter):
+            return
+        if self._has_computed_values():
+            self._shared, self._own = self._shared_on(device), None
+        else:
             self.cos_sin_cache = table.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow `.to`, `.cuda` and `.to_empty` to their device, keeping the table's dtype and values."""
-        table = self.cos_sin_cache
+        table = self._table()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        device = fn(table.new_empty(0)).device
         if TABLE in self._buffers:
-            if table.is_meta and table is not self._shared:  # it has no values to keep
+            if table is self._shared.values and table.is_meta:
+                table = self._shared_on(device).values.clone()
+            elif table.is_meta:  # it has no values to keep
                 return self
             self._buffers[TABLE] = table
-        self._move(fn(table.new_empty(0)).device)
+        self._move(device)
         return self
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Let a buffer take the table's place. torch would refuse, since the attribute exists."""
-        if name == TABLE and isinstance(tensor, Tensor):
-            self.__dict__.pop(TABLE, None)
+        if name == TABLE and isinstance(tensor, Tensor) and name not in self._parameters:
+            self._buffers[TABLE], self._own = tensor, None
         super().register_buffer(name, tensor, persistent)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == TABLE and isinstance(param, nn.Parameter):
-            self.__dict__.pop(TABLE, None)
+        if name == TABLE and isinstance(param, nn.Parameter) and name not in self._buffers:
+            self._parameters[TABLE], self._own = param, None
         super().register_parameter(name, param)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the table that can be rebuilt. One element stands in, so that `map_location` still moves it."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        state["_shared"] = self._shared.new_zeros(1).expand(len(self._shared))
-        if state.get(TABLE) is self._shared:
-            state[TABLE] = state["_shared"]
-        return state
+        values, own = self._shared.values, state.pop("_own")
+        state["_shared"] = values.new_zeros(1, device=self._table().device).expand(len(values))
+        return state | {TABLE: state["_shared"] if self._has_computed_values() else own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        stand_in, table = state["_shared"], state.get(TABLE)
+        super().__setstate__({key: value for key, value in state.items() if key != TABLE})  # type: ignore[no-untyped-call]
+        self._own = None if table is stand_in else table
+        device = stand_in.device if self._users_table() is None else torch.device("meta")
+        self._shared = SharedTable.of(self._spec, len(stand_in), stand_in.dtype, device)
         if "softmax_multiplier" not in state:  # 0.1.0 saved neither it nor the model's family
             # Ministral 3 has DeepSeek's keys, but not its scale. No latent attention rotates a head as wide as its.
             is_latent = self.head_size <= 64 or not self.is_neox_style
             self.softmax_multiplier = self._spec.scaling.softmax_multiplier if is_latent else 1.0
-        self._move(self.cos_sin_cache.device)  # a copy shares the table too
 
     def extra_repr(self) -> str:
-        spec = self._spec
-        mrope = f", sections={self.sections}, interleaved={self.interleaved}" if self.sections else ""
-        return (
-            f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, max_position={spec.max_position}, "
-            f"base={spec.base:.10g}, is_neox_style={self.is_neox_style}, "
-            f"scaling={type(spec.scaling).__name__}{mrope}"
-        )
+        return self._spec.summary()
 
 
 class MRotaryEmbedding(RotaryEmbedding):

@@ -41,6 +41,11 @@ class Unscaled(BaseModel):
         """What latent attention multiplies its softmax scale by under this rule."""
         return 1.0
 
+    @property
+    def switch_length(self) -> int | None:
+        """The model takes other frequencies for a longer sequence than this. None if it never does."""
+        return None
+
     def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
         """Radians a position, float32 [rotary_dim / 2]."""
         return 1 / _periods(base, rotary_dim)
@@ -82,7 +87,7 @@ class Proportional(Unscaled):
 
 
 class DynamicNTK(Unscaled):
-    """A larger base: the one for the longest sequence, whatever the batch holds, or Hunyuan's `alpha`."""
+    """A larger base: the one for `factor` times the trained length, or the one that `alpha` states, as in Hunyuan."""
 
     alpha: Positive | None = None
 
@@ -92,24 +97,38 @@ class DynamicNTK(Unscaled):
             raise ValueError("factor is missing")
         return self
 
+    @property
+    def switch_length(self) -> int | None:
+        return None if self.alpha else self.max_position_embeddings
+
     def growth(self, stretch: float) -> float:
         """For a sequence of `stretch` times the trained length."""
         factor = self.factor or 1
         return self.alpha or factor * max(stretch, 1) - (factor - 1)
 
+    def at(self, length: int) -> Self:
+        """With the base for a sequence of exactly `length` tokens."""
+        return self.model_copy(update={"alpha": self.growth(length / self.max_position_embeddings)})
+
     def up_to(self, max_position: int) -> Unscaled:
         """The rule for a layer that was asked for `max_position` positions."""
         trained = self.max_position_embeddings
         if max_position <= trained and not self.alpha:
-            return Default(max_position_embeddings=trained)
-        if max_position > trained * (self.factor or 1):
-            return self.model_copy(update={"alpha": self.growth(max_position / trained)})
-        return self
+            return UnstretchedNTK(max_position_embeddings=trained)
+        return self.at(max_position) if max_position > trained * (self.factor or 1) else self
 
     def frequencies(self, base: float, rotary_dim: int, max_position: int) -> Tensor:
         growth = self.growth(self.factor or 1)
         exponent = rotary_dim / (rotary_dim - 2) if rotary_dim > 2 else 0  # a lone pair ignores the base
         return 1 / _periods(base * growth**exponent, rotary_dim)
+
+
+class UnstretchedNTK(Unscaled):
+    """Dynamic NTK within the trained length, where it leaves the base alone."""
+
+    @property
+    def switch_length(self) -> int:
+        return self.max_position_embeddings
 
 
 class Llama3(Unscaled):
@@ -210,6 +229,10 @@ class LongRope(_Tempered):
     short_factor: tuple[Positive, ...]
     long_factor: tuple[Positive, ...]
     original_max_position_embeddings: Annotated[Count, Field(gt=1)]
+
+    @property
+    def switch_length(self) -> int:
+        return self.original_length
 
     @property
     def multiplier(self) -> float:

@@ -1,9 +1,8 @@
-"""The cos-sin table: what defines one, how it is computed, and how layers share it."""
+"""What defines a cos-sin table: its angles and its length."""
 
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
-from weakref import WeakValueDictionary
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -17,7 +16,6 @@ from opreg.layers.scaling import RULES, Axial, DynamicNTK, Proportional, Unscale
 
 MAX_ENTRIES = 2**32  # 16 GiB of float32: 33 million positions at rotary_dim 128
 MAX_HEAD_SIZE = 2**16
-ENTRIES_AT_ONCE = 2**20  # bounds the memory that computing a table takes beside the table
 
 OLD_RULE_NAMES = {"mrope": "default", "su": "longrope"}
 # Keys that models keep among their RoPE parameters, but which play no part in the rotation.
@@ -62,8 +60,7 @@ class RopeSpec(BaseModel):
             )
         keys = {key: value for key, value in keys.items() if key not in ("type", "rope_type")}
         scaling = validated(rule, {"max_position_embeddings": plain.max_position} | keys)
-        # Under vLLM's arguments max_position is the trained length, so it is a request only if that is stated apart.
-        if isinstance(scaling, DynamicNTK) and "max_position_embeddings" in keys:
+        if isinstance(scaling, DynamicNTK):
             scaling = scaling.up_to(plain.max_position)
         height = plain.rotary_dim // 4
         sections = (0, height, plain.rotary_dim // 2 - height) if rule is Axial else plain.mrope_section
@@ -92,6 +89,13 @@ class RopeSpec(BaseModel):
             )
         return self
 
+    def summary(self) -> str:
+        mrope = f", sections={self.mrope_section}, interleaved={self.mrope_interleaved}" if self.mrope_section else ""
+        return (
+            f"head_size={self.head_size}, rotary_dim={self.rotary_dim}, max_position={self.max_position}, "
+            f"base={self.base:.10g}, is_neox_style={self.is_neox_style}, scaling={type(self.scaling).__name__}{mrope}"
+        )
+
     def rates(self) -> tuple[float, ...]:
         """The multiplier, then each pair's frequency. They are real numbers under a tracer too."""
         with _disable_current_modes(), temporarily_clear_interpreter_stack(), torch.device("cpu"):
@@ -105,7 +109,14 @@ class RopeSpec(BaseModel):
         """The table's length, which is refused if too large."""
         if table_length is not None and (type(table_length) is not int or not 0 < table_length < 2**63):
             raise ConfigError(f"table_length is {quoted(table_length)}, but a positive 64-bit integer is needed")
-        rows = table_length or max(self.max_position, self.scaling.reach)
+        switch = self.scaling.switch_length
+        is_short = switch is not None and self.max_position <= switch
+        if switch and is_short and (table_length or 0) > switch:
+            raise ConfigError(
+                f"table_length is {table_length}, but the model takes other frequencies beyond {switch} positions. "
+                "Pass the longest sequence as max_position, and the model's max_position_embeddings in rope_scaling"
+            )
+        rows = table_length or max(self.max_position, 0 if is_short else self.scaling.reach)
         if rows * self.rotary_dim > MAX_ENTRIES:
             cause = "table_length" if table_length else "max_position" if rows == self.max_position else "factor"
             raise ConfigError(
@@ -129,34 +140,3 @@ def rule_name(parameters: Mapping[str, Any]) -> str:
     if name not in RULES:
         raise ConfigError(unknown(key, given, RULES))
     return name
-
-
-_tables: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
-
-
-def shared_table(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The table [rows, rotary_dim], computed unless a living layer already has it."""
-    if _is_traced(torch.empty(0, device="cpu")):  # such a table is of no use outside its trace, nor a real one inside
-        return _computed(spec, rows, dtype, device)
-    key = (spec.rates(), rows, dtype, device)
-    table = _tables.get(key)
-    if table is None:
-        table = _tables[key] = _computed(spec, rows, dtype, device)
-    return table
-
-
-def _is_traced(tensor: Tensor) -> bool:
-    """Whether it is a fake tensor, or another stand-in of a tracer or a torch.func transform."""
-    return type(tensor) is not Tensor or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def _computed(spec: RopeSpec, rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):  # a later layer may need it for a backward pass
-        if device.type == "meta":
-            return torch.empty(rows, spec.rotary_dim, dtype=dtype, device=device)
-        table = torch.empty(rows, spec.rotary_dim, dtype=dtype, device="cpu")
-        step = ENTRIES_AT_ONCE // spec.rotary_dim
-        for start in range(0, rows, step):
-            positions = torch.arange(start, min(start + step, rows), device="cpu")
-            table[start : start + step] = spec.cos_sin(positions)
-        return table.to(device)

@@ -9,20 +9,29 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.torch_version import TorchVersion
 
-from opreg.core.errors import ConfigError, quoted
-from opreg.layers.fields import ABOUT_ROPE, TEXT_PARTS, Keys, stated
+from opreg.core.errors import quoted
+from opreg.layers.fields import ABOUT_ROPE, OTHER_PARTS, TEXT_PARTS, Keys, stated
 
 log = logging.getLogger("opreg")
 
 MOST_LAYERS = 2**16  # config classes build lists with an entry for each layer
-PARTS = ("vlm_config", *TEXT_PARTS, "decoder_config", "decoder", "encoder")  # the first that is there counts
+PARTS = (*TEXT_PARTS, *OTHER_PARTS)
 # Other tables describe image and audio towers, whose classes may look a backbone up on the Hub.
 TEXT_TABLES = re.compile("rope|attn|attention|ffn|per_layer")
-SIZES = ("hidden_size", "num_attention_heads", "head_dim", "max_position_embeddings")
+
+
+class Parsed(NamedTuple):
+    config: Any  # transformers' own, of the text model
+    path: tuple[str, ...]  # the tables in which its classes looked for that
+    keys: Keys  # without nulls
+
+    @property
+    def has_rope(self) -> bool:
+        return any(ABOUT_ROPE.search(field.name) for field in dataclasses.fields(self.config))
 
 
 def is_older_than(version: str) -> bool:
@@ -34,28 +43,21 @@ def is_older_than(version: str) -> bool:
     return bool(TorchVersion(transformers.__version__) < version)
 
 
-def normalised(keys: Keys) -> Keys | None:
-    """The text model's keys, without nulls. None if transformers is absent, or cannot speak for this config."""
+def parsed(keys: Keys) -> Parsed | None:
+    """None if transformers is absent, or cannot speak for this config."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            config = _text_config(_config_class(keys["model_type"]).from_dict(_for_text(keys)))
+            config, path = _text_config(_config_class(keys["model_type"]).from_dict(_for_text(keys)))
             text = stated(config.to_dict())
     except Exception as error:  # config classes raise all kinds, also over keys that play no part in RoPE
         log.debug("the model's config is read without transformers: %s", quoted(error))
         return None
     # A class may keep a size under another name, such as n_embd.
     text |= stated({key: text.get(name) for key, name in config.attribute_map.items()})
-    if not any(ABOUT_ROPE.search(field.name) for field in dataclasses.fields(config)):
-        if any(ABOUT_ROPE.search(key) or "rotary" in str(value) for key, value in text.items()):
-            return None  # a model with code of its own, under the name of a family without RoPE
-        raise ConfigError(f"model_type {config.model_type!r} has no RoPE")
     for table in text.get("rope_parameters", {}).values():
         if isinstance(table, dict) and table.get("rope_type") == "default":
             table.setdefault("partial_rotary_factor", 1.0)  # only the scaling rules also look for it at the top
-    is_flat = not any(isinstance(keys.get(part), Mapping) for part in PARTS)
-    if is_flat and config.model_type != keys["model_type"] and not _has_taken(text, keys):
-        return None
-    return text
+    return Parsed(config, path, text)
 
 
 def _config_class(model_type: str) -> Any:
@@ -97,16 +99,8 @@ def _check_part(keys: Mapping[str, Any]) -> None:
         _config_class(keys["model_type"])
 
 
-def _text_config(config: Any) -> Any:
+def _text_config(config: Any, path: tuple[str, ...] = ()) -> tuple[Any, tuple[str, ...]]:
     for part in PARTS:
         if hasattr(inner := getattr(config, part, None), "to_dict"):
-            return _text_config(inner)
-    return config
-
-
-def _has_taken(text: Keys, flat: Keys) -> bool:
-    """LLaVA's first files hold the text model's keys at the top. Its class passes them over for a default model."""
-    taken = text | {"rope_theta": text.get("rope_parameters", {}).get("rope_theta")}
-    if flat.get("rope_scaling") and text.get("rope_parameters", {}).keys() <= {"rope_type", "rope_theta"}:
-        return False
-    return all(flat.get(key) in (None, taken.get(key)) for key in (*SIZES, "rope_theta"))
+            return _text_config(inner, (*path, part))
+    return config, path

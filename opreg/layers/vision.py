@@ -66,10 +66,7 @@ class Tower(ModelConfig):
     def _rule(self, table: Keys, max_position: int) -> Keys:
         if rule_name(table) not in ("default", "axial"):
             raise ConfigError(f"rope_type is {quoted(rule_name(table))}, but a vision tower's must be 'axial'")
-        return {"rope_type": "axial", "rope_theta": table.get("rope_theta")}
-
-    def warn_if_unknown(self, assumed: str) -> None:
-        """An unknown tower has been refused."""
+        return stated({"rope_type": "axial", "rope_theta": table.get("rope_theta")})
 
 
 class _Sizes(BaseModel):
@@ -92,5 +89,7 @@ def tower_of(whole: Keys, layer_type: str | None) -> Tower | None:
         "hidden_size": getattr(sizes, family.width_key) or family.width,
         "num_attention_heads": sizes.num_heads,
         "max_position_embeddings": LONGEST_SIDE,
+        "own_pairing": "neox",
+        "layer_types": ["vision"],
     }
     return validated(Tower, settled | {key: keys.get(key) for key in ("rope_theta", "rope_parameters", "rope_scaling")})

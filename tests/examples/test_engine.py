@@ -12,7 +12,7 @@ from opreg.kit import kernel
 from opreg.runtime.state import state
 
 pytest.importorskip("transformers")
-from checkpoints import FAMILIES, IMAGE, VOCABULARY, greedy, random_model, random_tokens
+from checkpoints import FAMILIES, IMAGE, STRETCHED, VOCABULARY, greedy, random_model, random_tokens
 
 # isort: split
 from engine import Engine, Request, load, model_of, runner
@@ -272,12 +272,49 @@ def test_logits_that_overflow_give_an_error_and_no_answer():
         Engine(model_of(source), 2).generate([Request([5], 4)])
 
 
-@pytest.mark.parametrize(("family", "key"), [("llama", "is_causal"), ("gemma2", "use_bidirectional_attention")])
+@pytest.mark.parametrize(
+    ("family", "key"), [("llama", "is_causal"), ("qwen2_vl", "is_causal"), ("gemma2", "use_bidirectional_attention")]
+)
 def test_a_bidirectional_model_is_refused(family, key):
     source = random_model(family)
-    setattr(source.config, key, key != "is_causal")
+    setattr(source.config.get_text_config(), key, key != "is_causal")
     with pytest.raises(ValueError, match="bidirectional"):
         model_of(source)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", {"sliding_window": 4}),
+        ("llama", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("deepseek_v3", {"sliding_window": 4}),
+        ("llama", {"attention_chunk_size": 4}),
+        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}),
+        ("deepseek_v3", {"scoring_func": "softmax"}),
+    ],
+)
+def test_a_key_that_would_be_dropped_is_refused_by_name(family, keys):
+    source = random_model(family)
+    source.config.update(keys)
+    with pytest.raises(ValueError, match=f"its {next(iter(keys))} "):
+        model_of(source)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"sliding_window": 512},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 8.0}},
+        {"rope_scaling": STRETCHED | {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [6.0] * 16}},
+    ],
+    ids=["a window beyond the last position", "dynamic NTK", "LongRoPE"],
+)
+def test_what_only_longer_sequences_get_leaves_a_short_one_alone(keys, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "edited", ("llama", keys))
+    source, request = random_model("edited"), Request(random_tokens(20), 4)
+    engine = Watched(model_of(source), 2, max_batch=1)
+    engine.generate([request])
+    engine.assert_equals(source, request)
 
 
 def test_a_checkpoint_with_weights_that_would_be_dropped_is_refused(tmp_path):

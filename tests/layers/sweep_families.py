@@ -1,4 +1,4 @@
-"""Every text model of transformers that has a RoPE is equal to ours, refused, or warned of. `make test-families`."""
+"""Every text model of transformers that has a RoPE is equal to ours, or refused. `make test-families`."""
 
 import pytest
 import transformers
@@ -17,6 +17,7 @@ from family_checks import (
 )
 from opreg import ConfigError
 from opreg.layers.families import _tables, family_of
+from opreg.layers.model_config import ModelConfig
 from opreg.layers.transformers_config import is_older_than
 
 LISTED = {name for table in ("pairing", "refused") for names in _tables()[table].values() for name in names.split()}
@@ -55,14 +56,25 @@ def test_a_known_family_equals_transformers_from_its_object_and_its_file(model_t
     seen = rotations_of(config)
     assert_repeats(*seen, config)
     assert_repeats(*seen, tmp_path)
+    for layer_type in set(getattr(config, "layer_types", None) or ()) - {each.layer_type for each in seen[1]}:
+        with pytest.raises(ConfigError, match="no RoPE"):
+            build(config, layer_type=layer_type)
     if "needs_transformers" not in family_of(model_type).traits and model_type not in CHANGED_SINCE:
         with without_transformers():
             assert_repeats(*seen, tmp_path)
 
 
+@pytest.mark.parametrize("model_type", KNOWN)
+def test_a_file_without_a_model_type_is_known_by_its_class(model_type):
+    config, name = config_of(model_type), models.model_of(model_type).__name__
+    keys = config.to_dict() | {"model_type": None, "architectures": [name]}
+    options = {"layer_type": next(iter(ModelConfig.of(config.to_dict()).tables()))}
+    assert repr(build(keys, **options)) == repr(build(config, **options))
+
+
 @pytest.mark.parametrize("model_type", sorted(INSTALLED - set(KNOWN)))
-def test_any_other_family_is_refused_or_warned_of(model_type):
-    with pytest.raises((ConfigError, UserWarning)):
+def test_any_other_family_is_refused(model_type):
+    with pytest.raises(ConfigError):
         build(config_of(model_type))
 
 

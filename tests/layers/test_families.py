@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from opreg import ConfigError
+from opreg import ConfigError, RotaryEmbedding
 from support import DATA
 
 transformers = pytest.importorskip("transformers")
@@ -45,7 +45,11 @@ QUIRKS = {
     "another family's keys": {"model_type": "llama", "alibi": True, "rotary_dim": 8, "qk_rope_head_dim": 8},
     "a stale position type": {"model_type": "modernbert", "position_embedding_type": "absolute"},
     "stated multipliers": {"model_type": "phimoe", "rope_scaling": LONGROPE | MULTIPLIERS},
-    "multipliers that are ignored": {"model_type": "phi3", "rope_scaling": LONGROPE | MULTIPLIERS},
+    "multipliers that are ignored": {
+        "model_type": "phi3",
+        "rope_scaling": LONGROPE | MULTIPLIERS,
+        "original_max_position_embeddings": TABLE_LENGTH,
+    },
     "sections for a larger head": {"model_type": "qwen3_vl_text", "head_dim": 64},
 }
 
@@ -93,16 +97,21 @@ def test_a_family_without_rope_is_refused():
         build(SHAPE | {"model_type": "bert"})
 
 
+@pytest.mark.parametrize(("max_position", "length"), [(None, 4096), (16384, 16384)])
 @pytest.mark.parametrize("name", ["Phi-3.5-mini-instruct", "dynamic"])
-def test_rules_that_follow_the_length_equal_transformers_at_the_longest(name):
+def test_rules_that_follow_the_length_equal_transformers_at_the_longest(name, max_position, length):
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     dynamic = SHAPE | {"model_type": "llama", "rope_scaling": {"type": "dynamic", "factor": 4.0}}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(RELEASED.get(name, dynamic)))
-    frequencies, multiplier = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu", seq_len=16384)
+    frequencies, multiplier = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config, "cpu", seq_len=length)
     angles = torch.arange(TABLE_LENGTH)[:, None] * frequencies
     expected = torch.cat([angles.cos(), angles.sin()], dim=1) * multiplier
-    torch.testing.assert_close(build(config).cos_sin_cache, expected, rtol=0, atol=3e-4)
+    table = RotaryEmbedding.from_config(config, max_position=max_position).cos_sin_cache
+    assert len(table) == length
+    torch.testing.assert_close(table[:TABLE_LENGTH], expected, rtol=0, atol=3e-4)
+    with pytest.raises(ConfigError, match=r"beyond 4096 positions.*max_position"):
+        RotaryEmbedding.from_config(config, table_length=4097)
 
 
 @pytest.mark.parametrize(

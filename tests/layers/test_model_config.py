@@ -115,7 +115,9 @@ def test_a_key_that_the_family_ignores_is_logged(caplog):
     assert "partial_rotary_factor is 0.5, but model_type 'llama' ignores it" in caplog.text
 
 
-def test_any_layer_type_serves_a_file_that_names_none():
+def test_a_usual_layer_type_serves_a_file_that_names_none():
+    with pytest.raises(ConfigError, match="unknown layer_type 'sliding'"):
+        RotaryEmbedding.from_config(LLAMA, layer_type="sliding")
     assert RotaryEmbedding.from_config(LLAMA | {"model_type": "qwen2"}, layer_type="sliding_attention").head_size == 64
 
 
@@ -124,7 +126,7 @@ def test_any_layer_type_serves_a_file_that_names_none():
     [{"vocab_size": "many"}, {"num_hidden_layers": 10**12}, {"model_type": "llava"}],
     ids=["transformers rejects it", "transformers would exhaust memory", "transformers passes its keys over"],
 )
-def test_a_file_that_transformers_cannot_speak_for_is_read_directly(more, recwarn):
+def test_a_file_that_transformers_cannot_speak_for_is_read_directly(more):
     layer = RotaryEmbedding.from_config(LLAMA | {"model_type": "qwen2"} | more)
     assert repr(layer) == repr(RotaryEmbedding(64, 64, 64, 5e5))
 

@@ -1,9 +1,11 @@
 """The layers and their tables."""
 
 import copy
+import gc
 import io
 import math
 import pickle
+import resource
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from opreg import ConfigError, InvalidInputError, MRotaryEmbedding, RotaryEmbedding, get_rope, reshape_and_cache
+from opreg.layers import rotary
 
 
 def scaled(max_position=64, base=10000, table_length=None, **rule):
@@ -83,10 +86,62 @@ def test_lower_precision_around_the_layer_leaves_the_angles_alone():
         assert torch.equal(RotaryEmbedding(64, 64, 301, 10000)(*inputs)[0], expected)
 
 
-def test_equal_layers_share_a_table_outside_the_state_dict():
-    layer = scaled()
-    assert layer.cos_sin_cache is scaled().cos_sin_cache is copy.deepcopy(layer).cos_sin_cache
-    assert not layer.state_dict()
+def test_equal_layers_read_one_table_outside_the_state_dict(device, monkeypatch):
+    read = set()
+    monkeypatch.setitem(rotary._OPERATORS, "rope", lambda *arguments, inplace: read.add(arguments[4].data_ptr()))
+    layers = [scaled().to(device) for _ in range(30)]
+    for layer in (*layers, copy.deepcopy(layers[0]), reloaded(layers[0])):
+        layer(torch.arange(2), torch.ones(2, 64), None)
+    assert len(read) == 1
+    assert not layers[0].state_dict()
+
+
+def load_into(layer):
+    layer.register_buffer("cos_sin_cache", layer.cos_sin_cache)
+    layer.load_state_dict({"cos_sin_cache": torch.zeros(64, 64)})
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        lambda layer: layer.cos_sin_cache.zero_(),
+        lambda layer: layer.cos_sin_cache.data.zero_(),
+        lambda layer: layer.cos_sin_cache.numpy().fill(0),
+        lambda layer: setattr(layer.cos_sin_cache, "data", torch.zeros(64, 64)),
+        torch.inference_mode()(lambda layer: layer.to("cpu").cos_sin_cache.zero_()),
+        load_into,
+    ],
+    ids=["in place", "data", "NumPy", "data assigned", "inference mode", "state dict"],
+)
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_write_to_a_table_stays_with_its_layer(zero, others, device):
+    gc.collect()
+    earlier, layer = [scaled(base=77) for _ in range(others)], scaled(base=77)
+    zero(layer)
+    inputs = torch.zeros(1, dtype=torch.long, device=device), torch.ones(1, 64, device=device), None
+    for each in (*earlier, scaled(base=77)):
+        assert each.to(device)(*inputs)[0].eq(1).all() and each.cos_sin_cache[0, 0] == 1
+    for each in (copy.deepcopy(layer), reloaded(layer), layer):
+        assert each.to(device)(*inputs)[0].eq(0).all()
+
+
+def test_compiled_code_reads_a_shared_table_and_then_the_layers_own():
+    layer, _other = scaled(base=78), scaled(base=78)
+    read = torch.compile(lambda x: x * layer.cos_sin_cache[0, 0], backend="eager", fullgraph=True)
+    assert read(torch.ones(())) == 1
+    layer.cos_sin_cache.mul_(3)
+    assert read(torch.ones(())) == 3
+
+
+def test_a_table_for_which_there_is_no_memory_names_table_length():
+    with open("/proc/self/statm") as sizes:  # noqa: PTH123
+        used, limits = int(sizes.read().split()[0]) * resource.getpagesize(), resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (used + 2**31, limits[1]))
+    try:
+        with pytest.raises(ConfigError, match=r"takes 5\.37 GB\. Pass a smaller table_length"):
+            RotaryEmbedding(128, 128, 10_485_760, 5e5)
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
 
 
 def test_a_layer_built_on_meta_gets_its_table_on_a_real_device(device):
@@ -95,12 +150,28 @@ def test_a_layer_built_on_meta_gets_its_table_on_a_real_device(device):
     assert torch.equal(layer.to_empty(device=device).cos_sin_cache.cpu(), scaled().cos_sin_cache)
 
 
-@pytest.mark.parametrize(("asked", "growth"), [(16, 1), (64, 1), (65, 3), (128, 3), (256, 7), (None, 3)])
+@pytest.mark.parametrize(("asked", "growth"), [(16, 1), (64, 1), (65, 3), (128, 3), (256, 7), (None, 1)])
 def test_dynamic_ntk_raises_the_base_only_beyond_the_trained_length(asked, growth):
     keys = {"model_type": "llama", "head_dim": 64, "max_position_embeddings": 64}
     layer = RotaryEmbedding.from_config(keys | {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, max_position=asked)
     torch.testing.assert_close(frequencies(layer), frequencies(scaled(base=10000 * growth ** (64 / 62))))
-    assert len(layer.cos_sin_cache) == (asked if growth == 1 else max(asked or 0, 128))
+    assert len(layer.cos_sin_cache) == (asked or 64 if growth == 1 else max(asked, 128))
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"type": "dynamic"},
+        {"type": "longrope", "short_factor": [1] * 32, "long_factor": [9] * 32, "original_max_position_embeddings": 64},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_table_for_short_sequences_ends_where_the_model_changes_its_angles(rule):
+    layer = scaled(factor=4, **rule)
+    torch.testing.assert_close(frequencies(layer), frequencies(scaled()))
+    assert len(layer.cos_sin_cache) == 64
+    with pytest.raises(ConfigError, match="Pass the longest sequence as max_position"):
+        scaled(factor=4, table_length=65, **rule)
 
 
 def test_a_layer_built_among_fake_tensors_shares_nothing_with_real_ones():
@@ -142,7 +213,8 @@ def test_a_table_registered_as_a_buffer_is_in_the_state_dict_and_keeps_its_dtype
 def test_a_pickle_and_a_copy_leave_out_the_table(device):
     layer = scaled(4096).to(device)
     assert len(pickle.dumps(layer)) < 4096
-    assert reloaded(layer).cos_sin_cache is layer.cos_sin_cache
+    assert torch.equal(reloaded(layer).cos_sin_cache, layer.cos_sin_cache)
+    assert len(pickle.dumps(layer)) < 4096  # also once it has been handed out
     copy.deepcopy(layer, memo := {})
     assert id(layer.cos_sin_cache) not in memo
 

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 
 from opreg import ConfigError, RotaryEmbedding
 
@@ -18,12 +17,6 @@ LATENT = {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
 
 # name: (the config, the arguments of the layer that the model's code amounts to)
 UNDERSTOOD = {
-    "a guess": (ALPACA | {"partial_rotary_factor": 0.5}, (64, 32, 64, 1e4, True)),
-    "keys that agree with the guess": (
-        ALPACA | {"rope_freq_constant": 10000, "rope_traditional": False, "use_mrope": False, "rope_max_length": 9},
-        (64, 64, 64, 1e4, True),
-    ),
-    "keys of another tower": (ALPACA | {"vision_rope_theta": 100}, (64, 64, 64, 1e4, True)),
     "ChatGLM": (CHATGLM | {"rope_ratio": 50, "original_rope": True}, (64, 32, 64, 5e5, False)),
     "params.json": (PARAMS, (64, 64, 64, 5e5, False)),
     "Qwen 1": (QWEN, (64, 64, 16, 1e6, True)),
@@ -37,11 +30,28 @@ UNDERSTOOD = {
         SHAPE | {"model_type": "phi3small", "rope_embedding_base": 1e6, "rope_position_scale": 1.0},
         (64, 64, 64, 1e6, True),
     ),
+    "Qwen 1, by its class": (
+        QWEN | {"model_type": None, "architectures": ["QWenLMHeadModel"]},
+        (64, 64, 16, 1e6, True),
+    ),
     "Kimi K2": (SHAPE | LATENT | {"model_type": "kimi_k2", "rope_theta": 5e4}, (16, 16, 64, 5e4, False)),
     "DeepSeek-OCR": (
         {"model_type": "deepseek_vl_v2", "language_config": SHAPE | {"use_mla": False, "qk_rope_head_dim": 0}},
         (64, 64, 64, 1e4, True),
     ),
+}
+GUESSED = {
+    "a share": (ALPACA | {"partial_rotary_factor": 0.5}, (64, 32, 64, 1e4, True)),
+    "keys that agree with the guess": (
+        ALPACA | {"rope_freq_constant": 10000, "rope_traditional": False, "use_mrope": False, "rope_max_length": 9},
+        (64, 64, 64, 1e4, True),
+    ),
+    "keys of another tower": (ALPACA | {"vision_rope_theta": 100}, (64, 64, 64, 1e4, True)),
+    "latent attention": (ALPACA | LATENT, (16, 16, 64, 1e4, False)),
+    "no model_type": (SHAPE, (64, 64, 64, 1e4, True)),
+    "an unknown class": (SHAPE | {"architectures": ["LlamaesqueForCausalLM"]}, (64, 64, 64, 1e4, True)),
+    "an unknown part": ({"model_type": "llava", "llm_config": ALPACA}, (64, 64, 64, 1e4, True)),
+    "one size in all layers": (ALPACA | {"head_dim": [32, 32]}, (32, 32, 64, 1e4, True)),
 }
 # name: (the config, the argument that settles it, its value)
 IN_DOUBT = {
@@ -53,6 +63,13 @@ IN_DOUBT = {
     "a share": (ALPACA | {"rotary_percent": 0.25}, "rotary_dim", 16),
     "a pairing": (ALPACA | {"rope_interleaved": True}, "is_neox_style", False),
     "a head size": (ALPACA | {"attention_head_dim": 32}, "head_size", 32),
+    "head sizes by layer": (ALPACA | {"head_sizes": [32, 64]}, "head_size", 32),
+    "head counts by layer": (ALPACA | {"num_query_heads": [2, 4]}, "head_size", 32),
+    "a head size by layer type": (ALPACA | {"swa_head_dim": 32}, "head_size", 32),
+    "bases by layer": (ALPACA | {"rope_theta": [1e4, 1e6]}, "base", 1e6),
+    "a local base": (ALPACA | {"rope_local_base_freq": 1e3}, "base", 1e3),
+    "shares by layer": (ALPACA | {"partial_rotary_factors": [0.5, 1]}, "rotary_dim", 32),
+    "a known class with keys of its own": (ALPACA | {"architectures": ["LlamaModel"], "rope_base": 1e6}, "base", 1e6),
     "a rule": (ALPACA | {"rope_scaling": {"type": "ntk", "factor": 2}}, "rope_scaling", {}),
     "a rule's key": (ALPACA | {"rope_scaling": {"type": "yarn", "factor": 2, "attn_factor": 2}}, "rope_scaling", {}),
 }
@@ -66,21 +83,28 @@ WITHOUT_ROPE = {
 
 
 @pytest.mark.parametrize("name", UNDERSTOOD)
-def test_the_layer_is_the_models_and_the_warning_says_what_was_assumed(name):
+def test_a_translated_format_gives_the_models_layer(name):
     keys, arguments = UNDERSTOOD[name]
+    assert repr(RotaryEmbedding.from_config(keys)) == repr(RotaryEmbedding(*arguments))
+
+
+@pytest.mark.parametrize("name", GUESSED)
+def test_a_guess_is_shown_and_built_only_once_it_is_confirmed(name):
+    keys, arguments = GUESSED[name]
     expected = RotaryEmbedding(*arguments)
-    with pytest.warns(UserWarning, match=f"does not know model_type .*, and assumes {expected.extra_repr()}"):
-        layer = RotaryEmbedding.from_config(keys)
-    assert torch.equal(layer.cos_sin_cache, expected.cos_sin_cache)
+    with pytest.raises(ConfigError, match=f"would assume {expected.extra_repr()}.* pass is_neox_style to"):
+        RotaryEmbedding.from_config(keys)
+    assert repr(RotaryEmbedding.from_config(keys, is_neox_style=arguments[4])) == repr(expected)
 
 
 @pytest.mark.parametrize("name", IN_DOUBT)
 def test_a_key_that_may_contradict_the_guess_names_the_argument_that_settles_it(name):
     keys, argument, value = IN_DOUBT[name]
-    with pytest.raises(ConfigError, match=f"pass {argument} to from_config"):
-        RotaryEmbedding.from_config(keys)
-    with pytest.warns(UserWarning, match="does not know"):
-        RotaryEmbedding.from_config(keys, **{argument: value})
+    confirmed = {} if argument == "is_neox_style" else {"is_neox_style": True}
+    with pytest.raises(ConfigError, match=f"pass (the layer's own as )?{argument}"):
+        RotaryEmbedding.from_config(keys, **confirmed)
+    layer = RotaryEmbedding.from_config(keys, **confirmed, **{argument: value})
+    assert argument == "rope_scaling" or f"{argument}={value:.10g}" in repr(layer).replace("False", "0")
 
 
 @pytest.mark.parametrize("name", WITHOUT_ROPE)
@@ -96,19 +120,18 @@ def test_nomics_own_keys_outrank_the_defaults_of_transformers():
 
 @pytest.mark.parametrize("keys", [QWEN, NOMIC | {"rotary_scaling_factor": 2, "max_trained_positions": 16}])
 def test_a_length_at_which_the_models_code_changes_the_base_is_refused(keys):
-    with pytest.raises(ConfigError, match="beyond 16 positions"):
-        RotaryEmbedding.from_config(keys, max_position=17)
+    for argument in ("max_position", "table_length"):
+        with pytest.raises(ConfigError, match="beyond 16 positions"):
+            RotaryEmbedding.from_config(keys, **{argument: 17})
 
 
 def test_a_folder_may_hold_a_params_json(tmp_path):
     (tmp_path / "params.json").write_text(json.dumps(PARAMS))
-    with pytest.warns(UserWarning, match="is_neox_style=False"):
-        RotaryEmbedding.from_config(tmp_path)
+    assert not RotaryEmbedding.from_config(tmp_path).is_neox_style
 
 
 @pytest.mark.parametrize(("keys", "multiplier"), [(LATENT, 1.87385), ({}, 1)], ids=["latent", "plain"])
 def test_only_latent_attention_is_taken_to_scale_its_softmax(keys, multiplier):
     yarn = {"type": "yarn", "factor": 40, "mscale": 1, "mscale_all_dim": 1}
-    with pytest.warns(UserWarning, match="alpaca"):
-        layer = RotaryEmbedding.from_config(ALPACA | keys | {"rope_scaling": yarn})
+    layer = RotaryEmbedding.from_config(ALPACA | keys | {"rope_scaling": yarn}, is_neox_style=False)
     assert layer.softmax_multiplier == pytest.approx(multiplier, abs=1e-5)

@@ -8,7 +8,7 @@ import transformers
 
 from .deepseek_v3 import DeepseekV3
 from .gemma2 import Gemma2
-from .llama import Llama
+from .llama import Llama, window_of
 from .qwen2_vl import Qwen2VL
 
 __all__ = ["Llama", "Qwen2VL", "load", "model_of"]
@@ -18,6 +18,15 @@ MODELS: dict[str, type[Llama]] = {
     "gemma2": Gemma2,
     "qwen2_vl": Qwen2VL,
     "deepseek_v3": DeepseekV3,
+}
+# Keys that change a model's result unless they have these values, or are left out.
+ONLY_VALUES = {
+    "attention_chunk_size": None,
+    "per_layer_config": None,
+    "num_kv_shared_layers": None,
+    "kv_sharing_modes": None,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
 }
 
 
@@ -40,7 +49,9 @@ def load(name: str, dtype: torch.dtype) -> Any:
 def model_of(source: Any) -> Llama:
     """Ours, on the weights of a transformers model. That may be dropped afterwards."""
     check(source.config)
-    return MODELS[source.config.model_type](source)
+    model = MODELS[source.config.model_type](source)
+    check_windows(model.config, source.get_decoder().layers, model.max_length)
+    return model
 
 
 def check(config: Any) -> None:
@@ -48,5 +59,25 @@ def check(config: Any) -> None:
         raise ValueError(f"its model_type is {config.model_type}, not one of {', '.join(MODELS)}")
     if getattr(config, "quantization_config", None):
         raise ValueError("its weights are quantised")
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-        raise ValueError("its attention is bidirectional")
+    text = config.get_text_config()
+    for each in (config, text):
+        if not getattr(each, "is_causal", True) or getattr(each, "use_bidirectional_attention", False):
+            raise ValueError("its attention is bidirectional")
+    stated = text.to_dict()
+    for key, usual in ONLY_VALUES.items():
+        if (stated.get(key) or usual) != usual:
+            raise ValueError(f"its {key} is {stated[key]}, which this engine does not implement")
+    if others := set(stated.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"its layer_types have {min(others)}, which this engine does not implement")
+
+
+def check_windows(config: Any, layers: Any, max_length: int) -> None:
+    """transformers' cache drops the keys beyond a config's window, even in a model whose mask has none."""
+    window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    for index, layer in enumerate(layers):
+        is_sliding = window and window < max_length and (not kinds or kinds[index] == "sliding_attention")
+        if is_sliding and window_of(layer.self_attn) != window:
+            raise ValueError(
+                f"its sliding_window is {window}, which transformers applies to a {config.model_type}'s answer "
+                "but not to its prompt. Remove the key or, for a window everywhere in a Llama, load it as a Mistral"
+            )

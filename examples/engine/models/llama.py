@@ -10,6 +10,11 @@ import opreg
 from ..layers import MLP, Layer, Linear, RMSNorm, Step
 
 
+def window_of(source: Any) -> int | None:
+    """That of a transformers attention module's mask."""
+    return getattr(source.config if source.config.model_type == "mistral" else source, "sliding_window", None)
+
+
 class Attention:
     """Grouped-query attention in two launches: all that precedes it, and attention itself."""
 
@@ -18,7 +23,7 @@ class Attention:
         self.qkv, self.out = Linear(source.q_proj, source.k_proj, source.v_proj), Linear(source.o_proj)
         self.heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         self.rope, self.scale, self.soft_cap, self.eps = rope, source.scaling, soft_cap, config.rms_norm_eps
-        self.window = getattr(config if config.model_type == "mistral" else source, "sliding_window", None)
+        self.window = window_of(source)
         self.q_norm = source.q_norm.weight.data if config.model_type == "qwen3" else None
         self.k_norm = source.k_norm.weight.data if config.model_type == "qwen3" else None
 
