@@ -15,6 +15,7 @@ from opreg.compare.recipe import PAIRINGS
 from opreg.compare.rope import Finding, Port
 from opreg.core.errors import ConfigError, InvalidInputError, quoted, unknown
 from opreg.layers.config_file import opened, text_keys
+from opreg.layers.layer_arguments import layer_arguments
 from opreg.layers.model_config import ModelConfig
 from opreg.layers.scaling import DynamicNTK
 from opreg.layers.table import RopeSpec
@@ -96,7 +97,7 @@ def _models_rope(
                 "Look in the model's code, and pass --pairing"
             )
         pairing = pairing or config.pairing
-        arguments = config.layer_arguments(layer_type, max_position or max(length, 1), is_neox_style=pairing == "neox")
+        arguments = layer_arguments(config, layer_type, max_position or max(length, 1), is_neox_style=pairing == "neox")
         spec = RopeSpec.parse(**arguments)
     if isinstance(spec.scaling, DynamicNTK) and not max_position:
         spec = spec.model_copy(update={"scaling": spec.scaling.at(length)})

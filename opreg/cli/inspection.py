@@ -108,6 +108,8 @@ def explain(
         shared.print_json([*map(asdict, whys), *(asdict(nothing) | asdict(each) for each in unserved)])
     else:
         print("\n".join(dict.fromkeys(map(str, [*unserved, *whys]))))
+        if whys and spec.name in ATTENTION and "sinks" in model.unknown and not layers[0].sinks:
+            print("The config does not say whether attention has sinks. If it has, pass --sinks.")
 
 
 def _known_gpu(name: str) -> machine.Gpu:

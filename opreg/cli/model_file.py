@@ -15,7 +15,8 @@ from opreg.core.workload import Workload
 from opreg.layers.config_file import opened, parsed_text, text_keys
 from opreg.layers.families import FULL, SLIDING, family_of
 from opreg.layers.fields import Count, Keys, NoRopeError, Positive, Whole, stated, validated
-from opreg.layers.model_config import WITHOUT_ATTENTION, ModelConfig, Overrides
+from opreg.layers.layer_arguments import WITHOUT_ATTENTION, is_rotated, open_questions
+from opreg.layers.model_config import ModelConfig, Overrides
 from opreg.layers.per_layer import with_lists_by_layer
 from opreg.layers.table import RopeSpec
 
@@ -129,6 +130,9 @@ class _Reader:
             unknown=unknown + (["is_neox"] if self.rope and not self.rope.is_known else []),
         )
 
+    def _is_stated(self, flag: str) -> bool:
+        return any(value is True and FLAG_KEYS[flag].search(key) for key, value in self.keys.items())
+
     def _unserved(self, reason: str, built: set[int], types: re.Pattern[str], keys: re.Pattern[str]) -> Unserved | None:
         if layers := built | {index for index, kind in enumerate(self.types) if types.search(kind)}:
             return Unserved(reason, sorted(layers))
@@ -163,10 +167,7 @@ class _Reader:
             head_size = layer.qk_rope_head_dim or layer.qk_nope_head_dim or head_size
         rotary_dim = rope.rotary_dim if rope else layer.qk_rope_head_dim if is_latent else head_size
         window = layer.sliding_window if layer.use_sliding_window and "sliding" in kind else None
-        flags = {
-            flag: own.get(flag, any(value is True and pattern.search(key) for key, value in self.keys.items()))
-            for flag, pattern in FLAG_KEYS.items()
-        }
+        flags = {flag: own.get(flag, self._is_stated(flag)) for flag in FLAG_KEYS}
         return flags | stated(
             {
                 "query_heads": layer.num_attention_heads,
@@ -191,11 +192,11 @@ class _Reader:
     def _rope(self, kind: str, own: Keys) -> RopeSpec | None:
         """A workload has no angles, so the config need not settle them, nor the pairing."""
         config = self.rope
-        if config is None or not config.is_rotated(kind, own):
+        if config is None or not is_rotated(config, kind, own):
             return None
         angles = {"base": 10000} | ({} if config.family.pairing else {"rope_scaling": {}})
         arguments = config.arguments_of(kind, own, validated(Overrides, angles | {"max_position": 1}))
-        for name, reason in config.open_questions(arguments).items():
+        for name, reason in open_questions(config, arguments).items():
             if name in self.options and not self.options[name] and not (name == "head_size" and "head_dim" in own):
                 raise ConfigError(f"{reason}; pass --{name.replace('_', '-')}")
         return RopeSpec.parse(**arguments)

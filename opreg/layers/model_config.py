@@ -15,11 +15,9 @@ from opreg.layers.model_rule import rule_of
 from opreg.layers.per_layer import with_lists_by_layer
 from opreg.layers.scaling import Yarn
 from opreg.layers.stated_values import ORIGINAL_LENGTH
-from opreg.layers.table import RopeSpec, rule_name
+from opreg.layers.table import rule_name
 
 log = logging.getLogger("opreg")
-
-WITHOUT_ATTENTION = ("linear_attention", "mamba", "conv", "recurrent", "moe", "mlp")  # layer types
 
 
 class Overrides(BaseModel):
@@ -87,7 +85,9 @@ class ModelConfig(BaseModel):
         unread = {key: value for key, value in read.items() if key not in cls.model_fields}
         if not family.pairing:
             unread |= stated({"rope_interleave": keys.get("rope_interleave")})
-        elif not keys.get("may_have_own_code"):
+        elif keys.get("may_have_own_code"):
+            unread |= {key: keys[key] for key in family.ignored_keys if key in keys}
+        else:
             unread = {}
         if read.get("qk_rope_head_dim") == 0:  # head_dim may then be 0 too
             raise NoRopeError("qk_rope_head_dim is 0, so the model has no RoPE")
@@ -136,60 +136,14 @@ class ModelConfig(BaseModel):
             return {name: stated(given) if name in family.scaled_layer_types else {} for name in (FULL, SLIDING)}
         return {None: stated(given)}
 
-    def layer_arguments(self, layer_type: str | None, max_position: int | None, **overrides: Any) -> Keys:
-        """Those of `get_rope`, on which all the layers of `layer_type` that have a RoPE must agree."""
-        own = validated(Overrides, overrides | {"max_position": max_position})
-        self._table(layer_type)
-        found = [self.arguments_of(kind, keys, own) for kind, keys in self._rotated_layers(layer_type)]
-        if not found:
-            raise NoRopeError(f"its layers{f' of type {quoted(layer_type)}' if layer_type else ''} have no RoPE")
-        for name, value in found[0].items():
-            for other in (each[name] for each in found if each[name] != value):
-                choice = "" if layer_type else "choose a layer_type, or "
-                values = f"{quoted(value)} and {quoted(other)}"
-                raise ConfigError(f"its layers differ in {name}, with {values}; {choice}pass the layer's own as {name}")
-        reasons = self.open_questions(found[0])
-        if asked := [name for name in reasons if name not in own.model_fields_set]:
-            hint = " (rope_scaling={} is no scaling)" if "rope_scaling" in asked else ""
-            raise ConfigError(
-                f"{'; '.join(reasons[name] for name in asked)}. "
-                f"Look in the model's code, and pass {' and '.join(asked)} to from_config{hint}"
-            )
-        return found[0]
-
-    def is_rotated(self, kind: str | None, layer: Keys) -> bool:
-        """Whether a layer of this type, with these keys of its own, has a RoPE."""
-        tables, traits = self.tables(), self.family.traits
-        is_exempt = "rotates_dense_layers_too" in traits and "dense" in self.mlp_layer_types
-        only_sliding = "rotates_only_sliding_layers" in traits and not is_exempt
-        return not (
-            kind in WITHOUT_ATTENTION
-            or (kind and None not in tables and kind not in tables)
-            or (kind == FULL and only_sliding and (SLIDING in self.layer_types or not self.layer_types))
-            or 0 in (layer.get("rope_theta"), layer.get("is_rotated"))
-        )
-
-    def _rotated_layers(self, layer_type: str | None) -> list[tuple[str | None, Keys]]:
-        """The type and the own keys of each different layer that is meant."""
-        kinds: list[str | None] = [*self.layer_types]
-        if not kinds or (layer_type and layer_type not in kinds):
-            count = self.num_hidden_layers if type(self.num_hidden_layers) is int else 0
-            owns = [*self.per_layer_config.values(), *[{}] * (len(self.per_layer_config) < max(count, 1))]
-            kinds = [layer_type] if layer_type or None not in self.tables() else [FULL, SLIDING]
-            layers = [(kind, own) for kind in kinds for own in ([{}] if self.layer_types else owns)]
-        else:
-            layers = [(kind, self.per_layer_config.get(index, {})) for index, kind in enumerate(kinds)]
-        meant = (layer for layer in layers if layer_type in (None, layer[0]) and self.is_rotated(*layer))
-        return list({repr(layer): layer for layer in meant}.values())
-
     def arguments_of(self, kind: str | None, layer: Keys, own: Overrides) -> Keys:
         """Those of `get_rope` for a layer of this type, with these keys of its own. They may hold guesses."""
         config = validated(type(self), dict(self) | ({"global_head_dim": None} if "head_dim" in layer else {}) | layer)
-        table = config._table(None if None in config.tables() else kind)
+        table = config.table(None if None in config.tables() else kind)
         return config._arguments(kind, table | {key: layer[key] for key in BESIDE_THE_RULE if key in layer}, own)
 
     def _arguments(self, kind: str | None, table: Keys, own: Overrides) -> Keys:
-        max_position = own.max_position or self._default_length(table if own.rope_scaling is None else own.rope_scaling)
+        max_position = own.max_position or self._default_length(table, own.rope_scaling)
         if own.rope_scaling is None:
             self._check_one_rule_serves(table, max(max_position, own.table_length or 0))
             keys = self._rule(table, max_position)
@@ -213,36 +167,20 @@ class ModelConfig(BaseModel):
             "rope_scaling": keys | self._axes(keys, rotary_dim // 2),
         }
 
-    def _default_length(self, table: Keys) -> int:
+    def _default_length(self, table: Keys, override: Keys | None) -> int:
         """The longest sequence for which the model has the angles of a short one."""
         length = self.unscaled_length or self.max_position_embeddings
         if length is None:
             raise ConfigError("max_position_embeddings is missing; pass max_position")
-        if not table.keys() & {"short_factor", "long_factor"}:
-            return length
-        original = validated(ModelConfig, {ORIGINAL_LENGTH: self._original_length() or table.get(ORIGINAL_LENGTH)})
-        return min(length, original.original_max_position_embeddings or length)
-
-    def open_questions(self, arguments: Keys) -> dict[str, str]:
-        """For each of these arguments of `get_rope` that is a guess, why the config does not settle it."""
-        is_divided = not (self.head_dim or self.qk_rope_head_dim)
-        found = doubts.contradictions(self.unread, arguments, self.num_attention_heads if is_divided else None)
-        reasons = {name: f"{key}, and opreg does not know how the model reads that" for name, key in found.items()}
-        reasons |= {name: f"{key}, for an unstated type of layer" for name, key in self.unplaced.items()}
-        if not self.family.pairing and self.rope_local_base_freq and rule_name(arguments["rope_scaling"]) != "default":
-            reasons["rope_scaling"] = "the config does not say which types of layer are scaled"
-        if not self.is_known:
-            reasons["is_neox_style"] = (
-                f"opreg does not know model_type {quoted(self.model_type)}, and would assume "
-                f"{RopeSpec.parse(**arguments).summary()}"
-            )
-        return reasons
+        rule = self._rule(table, 1) if override is None and "long_factor" in table else override or {}
+        key = {"longrope": ORIGINAL_LENGTH, "dynamic": "max_position_embeddings"}.get(rule_name(rule))
+        return min(length, getattr(validated(ModelConfig, {key: rule.get(key)}), key) or length) if key else length
 
     def softmax_multiplier(self, layer_type: str | None, rope_scaling: Mapping[str, Any] | None, own: float) -> float:
         """What the model's attention multiplies its softmax scale by. `own` is the layer's, by its rule alone."""
         if not ("scales_softmax" in self.family.traits if self.family.pairing else self.qk_rope_head_dim):
             return 1.0
-        table = self._table(layer_type)
+        table = self.table(layer_type)
         if rope_scaling is not None or rule_name(table) in ("default", "yarn", "deepseek_yarn"):
             return own
         keys = validated(_SoftmaxScaling, table)
@@ -251,7 +189,7 @@ class ModelConfig(BaseModel):
     def _rule(self, table: Keys, max_position: int) -> Keys:
         return rule_of(table, self.family, self._original_length(), max_position)
 
-    def _table(self, layer_type: str | None) -> Keys:
+    def table(self, layer_type: str | None) -> Keys:
         tables = self.tables()
         named = sorted(name for name in tables if name)
         if layer_type is None:
@@ -308,7 +246,8 @@ class ModelConfig(BaseModel):
             return self.rotary_dim
         if share != 1 and family.pairing and "reads_partial_rotary_factor" not in family.traits:
             ignored = f"partial_rotary_factor is {share}, but model_type {family.name!r} ignores it"
-            if rule != "default":  # transformers' scaling rules do read it, and their table then fits no head
+            # transformers' scaling rules do read it, and their table then fits no head.
+            if rule != "default" or self.may_have_own_code:
                 raise ConfigError(f"{ignored}; pass rotary_dim")
             log.warning("%s", ignored)
             share = 1

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError
 from opreg.layers.config_file import opened, text_keys
+from opreg.layers.layer_arguments import layer_arguments
 from opreg.layers.model_config import ModelConfig
 from opreg.layers.shared_table import SharedTable
 from opreg.layers.table import RopeSpec, rule_name
@@ -120,7 +121,8 @@ class RotaryEmbedding(nn.Module):
         """
         with opened(config) as whole:
             model = tower_of(whole, layer_type) or ModelConfig.of(text_keys(whole))
-            arguments = model.layer_arguments(
+            arguments = layer_arguments(
+                model,
                 layer_type,
                 max_position,
                 table_length=table_length,
