@@ -79,8 +79,7 @@ def model_in(path: Path, head_size: int | None, rotary_dim: int | None) -> Model
     """The sizes are the user's, and count here only where the config leaves them open."""
     with opened(path) as whole:
         keys, found = text_keys(whole), parsed_text(whole)
-        is_native = found and not keys.get("own_pairing") and not keys.get("may_have_own_code")
-        skeleton = skeleton_of(found.config) if found and is_native else None
+        skeleton = skeleton_of(found.config) if found and not keys.get("own_pairing") else None
         return _Reader(keys, skeleton, {"head_size": head_size, "rotary_dim": rotary_dim}).model()
 
 

@@ -12,7 +12,7 @@ from opreg.core.errors import ConfigError, quoted
 from opreg.layers.dialects import DIALECTS, translated, with_current_names
 from opreg.layers.families import family_of, model_type_of
 from opreg.layers.fields import ABOUT_ROPE, OTHER_PARTS, SIZES, TEXT_PARTS, Keys, is_nested, stated
-from opreg.layers.stated_values import restored, without_outranked_length
+from opreg.layers.stated_values import restored, unnamed_rule, without_outranked_length
 from opreg.layers.transformers_config import Parsed, parsed
 
 LARGEST_FILE = 2**24  # bytes
@@ -216,4 +216,8 @@ def _completed(keys: Keys) -> Keys:
         keys.setdefault("partial_rotary_factor", keys["rotary_dim"] / max(keys["head_dim"], 1))
     if "per_layer_config" in keys:
         keys.pop("global_head_dim", None)
-    return keys | {"model_type": family.name, "stated_layer_types": keys.get("layer_types")}
+    return keys | {
+        "unsettled": unnamed_rule(keys),
+        "model_type": family.name,
+        "stated_layer_types": keys.get("layer_types"),
+    }

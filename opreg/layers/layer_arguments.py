@@ -20,7 +20,7 @@ def layer_arguments(config: ModelConfig, layer_type: str | None, max_position: i
     if not found:
         raise NoRopeError(f"its layers{f' of type {quoted(layer_type)}' if layer_type else ''} have no RoPE")
     for name, value in found[0].items():
-        for other in (each[name] for each in found if each[name] != value):
+        for other in (each[name] for each in found if each[name] is not value and each[name] != value):
             choice = "" if layer_type else "choose a layer_type, or "
             values = f"{quoted(value)} and {quoted(other)}"
             raise ConfigError(f"its layers differ in {name}, with {values}; {choice}pass the layer's own as {name}")
@@ -66,7 +66,7 @@ def open_questions(config: ModelConfig, arguments: Keys) -> dict[str, str]:
     is_divided = not (config.head_dim or config.qk_rope_head_dim)
     found = doubts.contradictions(config.unread, arguments, config.num_attention_heads if is_divided else None)
     reasons = {name: f"{key}, and opreg does not know how the model reads that" for name, key in found.items()}
-    reasons |= {name: f"{key}, for an unstated type of layer" for name, key in config.unplaced.items()}
+    reasons |= config.unsettled
     if not config.family.pairing and config.rope_local_base_freq and rule_name(arguments["rope_scaling"]) != "default":
         reasons["rope_scaling"] = "the config does not say which types of layer are scaled"
     if not config.is_known:

@@ -74,13 +74,15 @@ class ModelConfig(BaseModel):
     unscaled_length: Count | None = None  # beyond it, that code raises the base by a rule of its own
     stated_layer_types: list[str] = []  # as in the file: transformers fills in and renames layer_types
     unread: Keys = {}  # an unknown family's other keys
-    unplaced: dict[str, str] = {}  # see `restored`
+    unsettled: dict[str, str] = {}  # why the file leaves an argument of `from_config` open
 
     @classmethod
     def of(cls, keys: Keys) -> "ModelConfig":
         family = family_of("" if keys.get("own_pairing") else keys["model_type"])
         if family.refusal:
             raise ConfigError(f"model_type {family.name!r} is not supported: it {family.refusal}")
+        if "layer_bases_are_switches" in family.traits:
+            keys = keys | {"no_rope_layers": keys.get("layer_rope_theta")}
         read = with_lists_by_layer({key: value for key, value in keys.items() if key not in family.ignored_keys})
         unread = {key: value for key, value in read.items() if key not in cls.model_fields}
         if not family.pairing:

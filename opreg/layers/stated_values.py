@@ -17,7 +17,7 @@ Tables = dict[str | None, Keys]  # RoPE parameters by layer type or, if all laye
 def restored(taken: Keys, file: Keys, family: Family) -> Keys:
     """`taken`, the class's keys, with what `file` states.
 
-    A value that could be meant for several layer types goes under "unplaced", by the argument that settles it.
+    A value that could be meant for several layer types goes under "unsettled", by the argument that settles it.
     """
     own = stated(file)
     top = with_current_names({key: value for key, value in own.items() if ABOUT_ROPE.search(key)})
@@ -31,14 +31,14 @@ def restored(taken: Keys, file: Keys, family: Family) -> Keys:
     if not given and "rope_scaling" in file:  # null means no scaling, whatever the default model has
         tables = {name: _unscaled(table) for name, table in tables.items()}
 
-    unplaced = {}
+    unsettled = unnamed_rule(own)
     if None in given and None not in tables:
         scaling = given.pop(None)
         given = dict.fromkeys(
             family.scaled_layer_types or (name for name in tables if _holds(tables[name], scaling)), scaling
         )
         if not given:
-            unplaced["rope_scaling"] = f"the RoPE parameters are {quoted(scaling)}"
+            unsettled["rope_scaling"] = f"the RoPE parameters are {quoted(scaling)}, for an unstated type of layer"
     if "rope_local_base_freq" in top and SLIDING in tables:
         given[SLIDING] = {"rope_theta": top["rope_local_base_freq"]} | given.get(SLIDING, {})
     for name in tables.keys() & given.keys():
@@ -50,14 +50,24 @@ def restored(taken: Keys, file: Keys, family: Family) -> Keys:
             unstated.pop(SLIDING, None)
         if type(value := top.get(key)) not in (int, float):
             continue
+        if key == "partial_rotary_factor" and any(table.get(key) == value for table in given.values()):
+            continue  # the file shows which layers it is for
         found = [table.get(key) for table in unstated.values()]
         if family.scaled_layer_types or all(each == found[0] for each in found):
             for table in unstated.values():
                 table[key] = value
         elif any(table.get(key) != value for name, table in unstated.items() if name != SLIDING):
-            unplaced[argument] = f"{key} is {quoted(value)}"
+            unsettled[argument] = f"{key} is {quoted(value)}, for an unstated type of layer"
     parameters = tables[None] if None in tables else taken["rope_parameters"] | tables
-    return keys | {"rope_parameters": parameters, "unplaced": unplaced}
+    return keys | {"rope_parameters": parameters, "unsettled": unsettled}
+
+
+def unnamed_rule(file: Keys) -> dict[str, str]:
+    """transformers takes a table that names no rule for the default one, and drops its factor."""
+    for table in _tables(_stated_table(file)).values():
+        if table.get("factor") not in (None, 1) and not (table.get("rope_type") or table.get("type")):
+            return {"rope_scaling": f"factor is {quoted(table['factor'])}, but rope_type is missing"}
+    return {}
 
 
 def without_outranked_length(defaults: Keys, file: Keys) -> Keys:

@@ -48,7 +48,7 @@ def parsed(keys: Keys) -> Parsed | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             config, path = _text_config(_config_class(keys["model_type"]).from_dict(_for_text(keys)))
-            text = stated(config.to_dict())
+            text = stated(config.to_dict() | {"layer_types": getattr(config, "layer_types", None)})  # may be a property
     except Exception as error:  # config classes raise all kinds, also over keys that play no part in RoPE
         log.debug("the model's config is read without transformers: %s", quoted(error))
         return None

@@ -25,11 +25,21 @@ INSTALLED = {*models.text_models(), *(LISTED & {*transformers.CONFIG_MAPPING.key
 KNOWN = sorted(name for name in INSTALLED if family_of(name).pairing)
 # Without transformers, opreg follows the newest.
 CHANGED_SINCE = ["hy_v4"] if is_older_than("5.25") else []
-# Without transformers, a key at the top counts although these families' classes pass it over.
+# A key at the top counts, although these families' classes pass it over.
 READ_DESPITE_TRANSFORMERS = {
-    "older names": ["gpt_neox", "gpt_neox_japanese", "modernbert", "modernbert-decoder"],
-    "a share of the head": ["gpt_neox", "gpt_neox_japanese"],
+    "older names": ["gpt_neox", "gpt_neox_japanese", "modernbert", "modernbert-decoder", "olmo3"],
+    "a share of the head": ["gpt_neox", "gpt_neox_japanese", "mellum", "mimo_v2_flash", "step3p5"],
 }
+# Their classes have other names, or their configs have other heads' sizes, so `from_config` asks.
+NOT_SETTLED_BY_CLASS = [
+    "evolla",
+    "paddleocr_vl_text",
+    "qwen2_5_omni_text",
+    "qwen3_omni_moe_text",
+    "step3p5",
+    "ultrabert",
+    "zamba2",
+]
 
 ROPE_KEYS = ("rope_parameters", "rope_theta", "partial_rotary_factor", "layer_rope_theta")
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -69,7 +79,10 @@ def test_a_file_without_a_model_type_is_known_by_its_class(model_type):
     config, name = config_of(model_type), models.model_of(model_type).__name__
     keys = config.to_dict() | {"model_type": None, "architectures": [name]}
     options = {"layer_type": next(iter(ModelConfig.of(config.to_dict()).tables()))}
-    assert repr(build(keys, **options)) == repr(build(config, **options))
+    try:
+        assert repr(build(keys, **options)) == repr(build(config, **options))
+    except ConfigError:
+        assert model_type in NOT_SETTLED_BY_CLASS
 
 
 @pytest.mark.parametrize("model_type", sorted(INSTALLED - set(KNOWN)))
@@ -84,6 +97,14 @@ def test_an_edited_file_equals_transformers_and_is_not_misread_without_it(model_
     omitted, added = EDITS[edit]
     keys = {key: value for key, value in config_of(model_type).to_dict().items() if key not in omitted} | added
     given = keys
+    if model_type in READ_DESPITE_TRANSFORMERS.get(edit, ()):
+        layer = build(keys, layer_type="full_attention")
+        assert "base=70000," in repr(layer) if edit == "older names" else 2 * layer.rotary_dim == layer.head_size
+        return
+    if model_type.startswith("gemma4") and edit == "a share of the head":
+        with pytest.raises(ConfigError, match="unstated type of layer"):
+            build(keys, layer_type="full_attention")
+        return
     if model_type == "cohere2_moe" and "rope_scaling" in added:  # its class keeps that key, but never applies it
         given = keys | {"rope_parameters": dict(added["rope_scaling"])}
     try:
@@ -95,7 +116,7 @@ def test_an_edited_file_equals_transformers_and_is_not_misread_without_it(model_
             build(keys)
         return
     assert_repeats(*seen, keys, max_position=TABLE_LENGTH)
-    if model_type in CHANGED_SINCE or model_type in READ_DESPITE_TRANSFORMERS.get(edit, ()):
+    if model_type in CHANGED_SINCE:
         return
     with without_transformers():
         try:
