@@ -106,7 +106,7 @@ class _Reader:
         activation = next((ACTIVATIONS[name] for name in names if name in ACTIVATIONS), Workload.activation)
         mlps = [validated(_Mlp, self.keys | own) for own in self.keys["per_layer_config"].values() or [{}]]
         gates = skeleton.gate_sizes or [size for mlp in mlps for size in mlp.sizes()] or [Workload.intermediate_size]
-        common = {"hidden_size": whole.hidden_size, "intermediate_size": gates[0], "activation": activation}
+        common: Keys = {"hidden_size": whole.hidden_size, "intermediate_size": gates[0], "activation": activation}
 
         recurrent = self._unserved(RECURRENT, skeleton.recurrent, RECURRENT_TYPE, RECURRENT_KEY)
         sparse = self._unserved(SPARSE, skeleton.sparse, SPARSE_TYPE, SPARSE_KEY)
@@ -116,13 +116,13 @@ class _Reader:
         for index, kind, own in self._attention_layers() if has_attention else ():
             is_sparse = sparse and (not sparse.layers or index in sparse.layers)
             (others if is_sparse else dense)[Workload(**self._attention(kind, own) | common)] = None
-        rope = self.refusal and Unserved(f"opreg lacks its RoPE, which {self.refusal}")
+        rope = Unserved(f"opreg lacks the RoPE of this model, which {self.refusal}") if self.refusal else None
         unknown = [] if self.skeleton else list(FLAG_KEYS)
         return Model(
             layers=list(dense),
             dtype=whole.dtype or whole.torch_dtype,
             sparse_layers=list(others),
-            common=Workload(**common),  # type: ignore[arg-type]
+            common=Workload(**common),
             gate_sizes=list(dict.fromkeys(gates)),
             norm_sizes=list(dict.fromkeys(skeleton.norm_sizes)),
             unserved=list(filter(None, (recurrent, sparse, rope))),
@@ -193,7 +193,7 @@ class _Reader:
         config = self.rope
         if config is None or not is_rotated(config, kind, own):
             return None
-        angles = {"base": 10000} | ({} if config.family.pairing else {"rope_scaling": {}})
+        angles: Keys = {"base": 10000} | ({} if config.family.pairing else {"rope_scaling": {}})
         arguments = config.arguments_of(kind, own, validated(Overrides, angles | {"max_position": 1}))
         for name, reason in open_questions(config, arguments).items():
             if name in self.options and not self.options[name] and not (name == "head_size" and "head_dim" in own):

@@ -65,7 +65,7 @@ def _built(config: Any) -> nn.Module:
     if config.num_hidden_layers > MOST_LAYERS:
         raise ValueError(f"it has more than {MOST_LAYERS} layers")
     if type(config) in MODEL_MAPPING:
-        kind = MODEL_MAPPING[type(config)]
+        kind: Any = MODEL_MAPPING[type(config)]
     else:  # the text part of a composite
         source = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
         models = (each for name, each in vars(source).items() if re.search("(?<!PreTrained)Model$", name))

@@ -12,7 +12,7 @@ from typing import Any
 from opreg.core.errors import LONGEST_NAME
 from opreg.layers.transformers_config import is_older_than
 
-FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 @dataclass(frozen=True)

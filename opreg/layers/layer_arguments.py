@@ -42,7 +42,7 @@ def is_rotated(config: ModelConfig, kind: str | None, layer: Keys) -> bool:
     return not (
         kind in WITHOUT_ATTENTION
         or (kind and None not in tables and kind not in tables)
-        or (kind == FULL and only_sliding and (SLIDING in config.layer_types or not config.layer_types))
+        or (kind not in (None, SLIDING) and only_sliding and (SLIDING in config.layer_types or not config.layer_types))
         or 0 in (layer.get("rope_theta"), layer.get("is_rotated"))
     )
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from opreg.core.errors import ConfigError, quoted, unknown
 from opreg.layers import doubts
 from opreg.layers.config_file import BESIDE_THE_RULE
-from opreg.layers.families import CHUNKED, FULL, SLIDING, Family, family_of
+from opreg.layers.families import FULL, SLIDING, Family, family_of
 from opreg.layers.fields import Count, Keys, NoRopeError, Positive, Real, is_nested, stated, validated
 from opreg.layers.model_rule import rule_of
 from opreg.layers.per_layer import with_lists_by_layer
@@ -18,6 +18,8 @@ from opreg.layers.stated_values import ORIGINAL_LENGTH
 from opreg.layers.table import rule_name
 
 log = logging.getLogger("opreg")
+
+USUAL_TYPES = [FULL, SLIDING, "chunked_attention", "hybrid"]  # of layers, for a file that names none
 
 
 class Overrides(BaseModel):
@@ -82,7 +84,7 @@ class ModelConfig(BaseModel):
         if family.refusal:
             raise ConfigError(f"model_type {family.name!r} is not supported: it {family.refusal}")
         if "layer_bases_are_switches" in family.traits:
-            keys = keys | {"no_rope_layers": keys.get("layer_rope_theta")}
+            keys = keys | {"no_rope_layers": keys.get("layer_rope_theta"), "layer_rope_theta": None}
         read = with_lists_by_layer({key: value for key, value in keys.items() if key not in family.ignored_keys})
         unread = {key: value for key, value in read.items() if key not in cls.model_fields}
         if not family.pairing:
@@ -200,7 +202,7 @@ class ModelConfig(BaseModel):
         elif named and layer_type not in named and layer_type in self.layer_types:
             raise NoRopeError(f"its layers of type {quoted(layer_type)} have no RoPE")
         else:
-            known = named or (self.stated_layer_types or [FULL, SLIDING, CHUNKED]) + self.layer_types
+            known = named or (self.stated_layer_types or USUAL_TYPES) + self.layer_types
             if layer_type not in known:
                 raise ConfigError(unknown("layer_type", layer_type, set(known)))
         table = tables[layer_type] if named and layer_type else next(iter(tables.values()))

@@ -51,7 +51,8 @@ class SharedTable:
             return values
         if values.is_cuda and torch.cuda.is_current_stream_capturing():
             return None
-        with _disable_current_modes(), temporarily_clear_interpreter_stack(), _allocating(*values.shape, values.dtype):
+        rows, width = values.shape
+        with _disable_current_modes(), temporarily_clear_interpreter_stack(), _allocating(rows, width, values.dtype):
             return values.clone()
 
 
