@@ -50,7 +50,7 @@ def is_rotated(config: ModelConfig, kind: str | None, layer: Keys) -> bool:
 def _rotated_layers(config: ModelConfig, layer_type: str | None) -> list[tuple[str | None, Keys]]:
     """The type and the own keys of each different layer that is meant."""
     kinds: list[str | None] = [*config.layer_types]
-    if not kinds or (layer_type and layer_type not in kinds):
+    if set(kinds) <= set(WITHOUT_ATTENTION) or (layer_type and layer_type not in kinds):
         count = config.num_hidden_layers if type(config.num_hidden_layers) is int else 0
         owns = [*config.per_layer_config.values(), *[{}] * (len(config.per_layer_config) < max(count, 1))]
         kinds = [layer_type] if layer_type or None not in config.tables() else [FULL, SLIDING]

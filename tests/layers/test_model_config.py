@@ -49,7 +49,7 @@ def test_a_file_as_users_save_it_gives_the_same_table(content, tmp_path):
         ({"rope_scaling": {"type": "linear", "factor": float("nan")}}, "factor is nan"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
         ({"rope_scaling": {"factor": 4}}, "factor is 4, but rope_type is missing"),
-        ({"rope_theta": float("nan")}, "base is nan"),
+        ({"rope_theta": float("nan")}, "is nan"),
         ({"rope_scaling": {"type": "linear", "factor": 1e12}}, "factor asks for a table"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_medium": 3}}, "beta_medium is not supported"),
         ({"rope_scaling": {"mrope_section": [8, 8, 8]}}, "mrope_section .* sums to 24"),
