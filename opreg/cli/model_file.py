@@ -116,7 +116,7 @@ class _Reader:
         for index, kind, own in self._attention_layers() if has_attention else ():
             is_sparse = sparse and (not sparse.layers or index in sparse.layers)
             (others if is_sparse else dense)[Workload(**self._attention(kind, own) | common)] = None
-        rope = Unserved(f"opreg lacks the RoPE of this model, which {self.refusal}") if self.refusal else None
+        rope = Unserved(f"opreg lacks its RoPE, since it {self.refusal}") if self.refusal else None
         unknown = [] if self.skeleton else list(FLAG_KEYS)
         return Model(
             layers=list(dense),

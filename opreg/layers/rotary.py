@@ -71,29 +71,27 @@ class RotaryEmbedding(nn.Module):
         except ValueError as error:
             raise ConfigError(str(error)) from None
         # Not a buffer: mixed-precision wrappers cast buffers, and loaders refill those on `meta` with noise.
-        self._shared = SharedTable.of(spec, spec.rows(table_length), dtype, torch.empty(0).device)
-        self._own: Tensor | None = None  # the table that was handed out or assigned, unless it is registered
+        self._share(SharedTable.of(spec, spec.rows(table_length), dtype, torch.empty(0).device))
+
+    def _share(self, table: SharedTable) -> None:
+        """Compiled code reads only `_values`, so a later copy does not make it compile again."""
+        self._shared, self._values = table, table.values
+        self._is_own = False  # whether a table was handed out or assigned
 
     @property
     def cos_sin_cache(self) -> Tensor:
         """The table [rows, rotary_dim]. Equal layers share one, but reading this gives the layer a copy of its own."""
-        if self._users_table() is None and (private := self._shared.private()) is not None:
-            self._own = private
+        if not torch.compiler.is_compiling() and not self._is_own and (private := self._shared.private()) is not None:
+            self._values, self._is_own = private, True
         return self._table()
 
     @cos_sin_cache.setter
     def cos_sin_cache(self, table: Tensor) -> None:
-        self._own = table
-
-    def _users_table(self) -> Tensor | None:
-        for registered in (self._buffers, self._parameters):
-            if registered.get(TABLE) is not None:
-                return registered[TABLE]
-        return self._own
+        self._values, self._is_own = table, True
 
     def _table(self) -> Tensor:
-        table = self._users_table()
-        return self._shared.values if table is None else table
+        table = self._buffers.get(TABLE, self._parameters.get(TABLE))
+        return self._values if table is None else table
 
     @classmethod
     def from_config(
@@ -184,15 +182,18 @@ class RotaryEmbedding(nn.Module):
     def _operator_positions(self, positions: Tensor) -> Tensor:
         return positions
 
+    def _is_registered(self) -> bool:
+        return TABLE in self._buffers or TABLE in self._parameters
+
     def _shared_on(self, device: torch.device) -> SharedTable:
         values = self._shared.values
         return SharedTable.of(self._spec, len(values), values.dtype, device)
 
     def _has_computed_values(self) -> bool:
         """Whether the table can be dropped and rebuilt: it is not registered, and nobody has changed it."""
-        own, shared = self._own, self._shared.values
-        if own is None:
-            return self._users_table() is None
+        own, shared = self._values, self._shared.values
+        if self._is_registered() or not self._is_own:
+            return not self._is_own
         if type(own) is not Tensor or own.is_meta or own.requires_grad or own.dtype != shared.dtype:
             return own is shared and own.is_meta
         return torch.equal(own, self._shared_on(own.device).values)
@@ -202,7 +203,7 @@ class RotaryEmbedding(nn.Module):
         if table.device == device or isinstance(table, nn.Parameter):
             return
         if self._has_computed_values():
-            self._shared, self._own = self._shared_on(device), None
+            self._share(self._shared_on(device))
         else:
             self.cos_sin_cache = table.to(device)
 
@@ -223,27 +224,33 @@ class RotaryEmbedding(nn.Module):
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Let a buffer take the table's place. torch would refuse, since the attribute exists."""
         if name == TABLE and isinstance(tensor, Tensor) and name not in self._parameters:
-            self._buffers[TABLE], self._own = tensor, None
+            self._buffers[TABLE], self._values, self._is_own = tensor, self._shared.values, True
         super().register_buffer(name, tensor, persistent)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == TABLE and isinstance(param, nn.Parameter) and name not in self._buffers:
-            self._parameters[TABLE], self._own = param, None
+            self._parameters[TABLE] = param
+            self._values, self._is_own = self._shared.values, True
         super().register_parameter(name, param)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the table that can be rebuilt. One element stands in, so that `map_location` still moves it."""
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        values, own = self._shared.values, state.pop("_own")
-        state["_shared"] = values.new_zeros(1, device=self._table().device).expand(len(values))
-        return state | {TABLE: state["_shared"] if self._has_computed_values() else own}
+        values, table = self._shared.values, self._table()
+        del state["_values"], state["_is_own"]
+        state["_shared"] = values.new_zeros(1, device=table.device).expand(len(values))
+        if not self._is_registered():
+            state[TABLE] = state["_shared"] if self._has_computed_values() else table
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         stand_in, table = state["_shared"], state.get(TABLE)
         super().__setstate__({key: value for key, value in state.items() if key != TABLE})  # type: ignore[no-untyped-call]
-        self._own = None if table is stand_in else table
-        device = stand_in.device if self._users_table() is None else torch.device("meta")
-        self._shared = SharedTable.of(self._spec, len(stand_in), stand_in.dtype, device)
+        device = state["_shared"].device if table is stand_in else torch.device("meta")
+        self._share(SharedTable.of(self._spec, len(stand_in), stand_in.dtype, device))
+        self._is_own = table is not stand_in
+        if self._is_own and table is not None:  # a registered one is not among the attributes
+            self._values = table
         if "softmax_multiplier" not in state:  # 0.1.0 saved neither it nor the model's family
             # Ministral 3 has DeepSeek's keys, but not its scale. No latent attention rotates a head as wide as its.
             is_latent = self.head_size <= 64 or not self.is_neox_style

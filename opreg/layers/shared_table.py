@@ -43,7 +43,7 @@ class SharedTable:
     def private(self) -> Tensor | None:
         """The values in memory that no other layer reads. None where a copy would only be recorded, and not made."""
         values = self.values
-        if torch.compiler.is_compiling() or values.is_meta or _is_traced(values):
+        if values.is_meta or _is_traced(values):
             return None
         if self.layers <= 1:
             if _tables.get(self.key) is self:

@@ -130,7 +130,8 @@ def test_compiled_code_reads_a_shared_table_and_then_the_layers_own():
     read = torch.compile(lambda x: x * layer.cos_sin_cache[0, 0], backend="eager", fullgraph=True)
     assert read(torch.ones(())) == 1
     layer.cos_sin_cache.mul_(3)
-    assert read(torch.ones(())) == 3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert read(torch.ones(())) == 3
 
 
 def test_a_table_for_which_there_is_no_memory_names_table_length():
