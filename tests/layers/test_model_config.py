@@ -48,6 +48,8 @@ def test_a_file_as_users_save_it_gives_the_same_table(content, tmp_path):
         ({"rope_scaling": {"type": "linear", "factor": 0}}, "factor is 0"),
         ({"rope_scaling": {"type": "linear", "factor": float("nan")}}, "factor is nan"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"rope_scaling": {"factor": 4}}, "factor is 4, but rope_type is missing"),
+        ({"rope_theta": float("nan")}, "is nan"),
         ({"rope_scaling": {"type": "linear", "factor": 1e12}}, "factor asks for a table"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_medium": 3}}, "beta_medium is not supported"),
         ({"rope_scaling": {"mrope_section": [8, 8, 8]}}, "mrope_section .* sums to 24"),
@@ -115,7 +117,9 @@ def test_a_key_that_the_family_ignores_is_logged(caplog):
     assert "partial_rotary_factor is 0.5, but model_type 'llama' ignores it" in caplog.text
 
 
-def test_any_layer_type_serves_a_file_that_names_none():
+def test_a_usual_layer_type_serves_a_file_that_names_none():
+    with pytest.raises(ConfigError, match="unknown layer_type 'sliding'"):
+        RotaryEmbedding.from_config(LLAMA, layer_type="sliding")
     assert RotaryEmbedding.from_config(LLAMA | {"model_type": "qwen2"}, layer_type="sliding_attention").head_size == 64
 
 
@@ -124,7 +128,7 @@ def test_any_layer_type_serves_a_file_that_names_none():
     [{"vocab_size": "many"}, {"num_hidden_layers": 10**12}, {"model_type": "llava"}],
     ids=["transformers rejects it", "transformers would exhaust memory", "transformers passes its keys over"],
 )
-def test_a_file_that_transformers_cannot_speak_for_is_read_directly(more, recwarn):
+def test_a_file_that_transformers_cannot_speak_for_is_read_directly(more):
     layer = RotaryEmbedding.from_config(LLAMA | {"model_type": "qwen2"} | more)
     assert repr(layer) == repr(RotaryEmbedding(64, 64, 64, 5e5))
 
