@@ -1,58 +1,144 @@
-"""Sequences that the caller packs into rows with `cu_seq_lens_q`. Only the attention keeps them apart."""
+"""Preparing a model's call for the sequences that it packs into its rows, or refusing it.
+
+The outermost model that is given the text finds the sequences, and its language model inherits them. They reach the
+layers inside the mask. Where the caller or the model makes the mask, they reach the attention as a keyword.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from opreg.core.errors import InvalidInputError
+from opreg.engines.transformers.call import ModelCall
+from opreg.engines.transformers.language_model import language_model
+from opreg.engines.transformers.refusal import guarded
+from opreg.engines.transformers.sequences import (
+    BOUNDS,
+    Sequences,
+    checked_bounds,
+    find_sequences,
+    has_own_mask,
+    may_restart,
+    real_tokens,
+)
 
-BOUNDS = "cu_seq_lens_q"
-RECEIPT = "opreg_receipt"  # a model that hands the bounds down to its attention hands this down too
+KEYWORD = "opreg_packing"  # goes wherever the bounds go, and says that a model has read them
 
 
 @dataclass
-class Receipt:
-    """Whether any attention of this forward pass was given the bounds."""
+class Packing:
+    sequences: Sequences
+    text_config: type
+    first_position: int
+    tokens: Tensor  # as the call has them
+    bounds: Any  # likewise. None if it has only positions
+    has_own_mask: bool
+    has_cross_attention: bool
+    no_padding: Tensor | None = None  # the mask that stands in where the call has none
+    is_in_mask: bool = False
+    is_in_attention: bool = False  # or left to a sub-model that was given other bounds
 
-    has_only_positions: bool  # and no mask, so that transformers finds the sequences by itself unless it keeps a cache
-    has_arrived: bool = False
+
+def prepare_packing(call: ModelCall, inherited: Packing | None) -> Packing | None:
+    """The packing that holds during `call`, whose arguments are completed for it."""
+    model, name = call.model, call.tokens_name()
+    packing = inherited or call.keywords.get(KEYWORD)
+    if packing is not None and name is not None and _is_other_text(call, name, packing):
+        packing.is_in_attention |= call.get(BOUNDS) is not None
+        call.keywords.pop(KEYWORD, None)
+        packing = None
+    if packing is None and name is not None:
+        packing = _find_packing(call, name)
+    is_read = name is not None or model.main_input_name != "input_ids"
+    if model.opreg_takes_any and (packing is not None or (is_read and call.get(BOUNDS) is not None)):
+        call.keywords[KEYWORD] = packing
+    if packing is not None and name is not None and type(model.config.get_text_config()) is packing.text_config:
+        _give_positions(call, name, packing)
+        if call.get("position_ids") is not None:
+            _give_mask(call, name, packing)
+    return packing
 
 
-def sequence_bounds(module: nn.Module, given: dict[str, Any]) -> Tensor | None:
-    """They count tokens of text, so another tower that is handed them ignores them."""
-    if given.get(BOUNDS) is None:
+def _is_other_text(call: ModelCall, name: str, packing: Packing) -> bool:
+    """A subclass may call its language model with bounds of its own, or once more on other tokens."""
+    if type(call.model.config.get_text_config()) is not packing.text_config:
+        return False
+    if call.get(BOUNDS) is not None:
+        return call.get(BOUNDS) is not packing.bounds
+    return name == "input_ids" and KEYWORD not in call.keywords and call.get(name) is not packing.tokens
+
+
+def _find_packing(call: ModelCall, name: str) -> Packing | None:
+    model, tokens, mask = call.model, call.get(name), call.get("attention_mask")
+    bounds, positions = None if KEYWORD in call.keywords else call.get(BOUNDS), call.get("position_ids")
+    if not tokens.numel() or (bounds is None and (tokens.shape[1] == 1 or not may_restart(positions))):
         return None
-    config = getattr(module, "config", None)
-    if not hasattr(config, "vocab_size") or getattr(config, "is_encoder_decoder", False):
+    cached, at_gaps = call.cached_tokens(), bounds is None and mask is None and not call.keeps_cache()
+    sequences, faults = find_sequences(tokens, bounds, positions, mask, cached, at_gaps=at_gaps)
+    if sequences is None and not faults:
         return None
-    if RECEIPT in given:
-        given[RECEIPT].has_arrived = True
-    return torch.as_tensor(given[BOUNDS])
+    text, is_encoder_decoder = language_model(model), model.config.is_encoder_decoder
+    if positions is not None and (is_encoder_decoder or not text.is_causal()):
+        # An encoder's positions may restart within one input, such as a pair of sentences.
+        sequences, faults = find_sequences(tokens, bounds, None, mask, cached)
+    mixer = "cross attention" if is_encoder_decoder else text.token_mixer()
+    if sequences is not None and mixer is not None:
+        faults[_cannot_separate(model, f"its {mixer} could carry one into the next")] = sequences.restarts
+        sequences = None
+    if sequences is not None and bounds is not None and "embeds" in name:  # prompt tuning puts tokens in front
+        last = checked_bounds(bounds).to(tokens.device)[-1]
+        is_left_out = torch.arange(sequences.restarts.numel(), device=tokens.device) >= last
+        message = f"{BOUNDS} ends before {name} does; count every token, also those that a wrapper adds"
+        faults[message] = is_left_out & real_tokens(tokens, mask, cached).flatten() & sequences.restarts.any()
+    call.set(name, guarded(tokens, faults))
+    if sequences is None:
+        return None
+    has_cross_attention = call.get("encoder_hidden_states") is not None
+    first = text.first_position() if positions is None else 0
+    return Packing(sequences, type(text.config), first, call.get(name), bounds, has_own_mask(mask), has_cross_attention)
 
 
-def is_packed(bounds: Tensor | None, rows: int) -> bool:
-    """With as many sequences as rows, the bounds may only be the rows' lengths without their padding or cache."""
-    return bounds is not None and len(bounds) != rows + 1
+def _cannot_separate(model: nn.Module, reason: str) -> str:
+    return (
+        f"{type(model).__name__} cannot keep apart sequences that are packed by {BOUNDS} or position_ids: {reason}; "
+        "give each sequence a row of its own"
+    )
 
 
-def packing_keywords(args: tuple[Any, ...], given: dict[str, Any]) -> dict[str, Any]:
-    """What to add to a model's call for `check_receipt`. A compiled graph cannot carry it through a checkpoint."""
-    if given.get(BOUNDS) is None or torch.compiler.is_compiling():
-        return {}
-    tokens = next((x for x in (*args[:1], *map(given.get, ("input_ids", "inputs_embeds"))) if x is not None), None)
-    if tokens is not None and not is_packed(given[BOUNDS], len(tokens)):
-        return {}
-    return {RECEIPT: Receipt(given.get("position_ids") is not None and given.get("attention_mask") is None)}
-
-
-def check_receipt(model: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-    """A forward hook. Some models, such as StableLM, take any keyword and hand none down."""
-    if RECEIPT not in keywords or keywords[RECEIPT].has_arrived:
+def _give_positions(call: ModelCall, name: str, packing: Packing) -> None:
+    """To the innermost language model. One further out may work out positions of its own, as for M-RoPE."""
+    model, tokens, restarts = call.model, call.get(name), packing.sequences.restarts
+    inner = (module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model)
+    if any(type(part.config) is packing.text_config for part in inner):
         return
-    if not keywords[RECEIPT].has_only_positions or getattr(output, "past_key_values", None) is not None:
-        raise InvalidInputError(
-            f"{type(model).__name__} does not hand {BOUNDS} to its attention, so the packed sequences saw each other; "
-            "pass position_ids that restart, with use_cache=False and no attention_mask"
-        )
+    reason = None
+    if tokens.shape[:2] != restarts.shape:
+        reason = "its language model is given other tokens than the call"
+    elif not model.opreg_takes_positions:
+        reason = "it takes no position_ids, and counts positions from the start of the row"
+    if reason is not None:
+        call.set(name, guarded(tokens, {_cannot_separate(model, reason): restarts}))
+    elif call.get("position_ids") is None:
+        positions = packing.sequences.positions() + call.cached_tokens() + packing.first_position
+        call.set("position_ids", positions.to(tokens.device))
+
+
+def _give_mask(call: ModelCall, name: str, packing: Packing) -> None:
+    """Given one, transformers does not look for the sequences itself, which is slow and misplaces Gemma 3's images."""
+    if "attention_mask" in call.model.opreg_names and call.get("attention_mask") is None and call.cache() is None:
+        packing.no_padding = torch.ones_like(packing.sequences.restarts, device=call.get(name).device)
+        call.set("attention_mask", packing.no_padding)
+
+
+def check_separated(model: nn.Module, packing: Packing, output: Any) -> Any:
+    """`output`, unless the sequences reached neither a mask nor an attention."""
+    if packing.is_in_mask or packing.is_in_attention:
+        return output
+    reason = f"it does not hand {BOUNDS} to its attention, and its mask is not made by transformers"
+    return guarded(output, {_cannot_separate(model, reason): packing.sequences.restarts})
+
+
+def check_receipt(*_: Any) -> None:
+    """The pickles of 0.2.0 name this hook. `adapter` removes it before it runs."""
