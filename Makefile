@@ -10,7 +10,7 @@ TORCHES ?= 2.9.0 2.14.1
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: declines demo docs test test-all test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-torches test-tritons test-vllm test-xla lint format
+.PHONY: declines demo docs test test-all test-emulated test-families test-graphs test-install test-models test-processors test-sweeps test-torches test-tritons test-vllm test-vllm-engine test-xla lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/generate.py
@@ -72,9 +72,13 @@ test-tritons: $(TRITONS:%=build/triton-%/.installed)
 test-families: $(VENV)/.installed
 	$(PYTEST) tests/layers/sweep_families.py
 
-# The plug-in, in the real vLLM. Without a GPU, its models run on CPU tensors.
-test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/pytest -q tests/engines/vllm_plugin/$$(nvidia-smi -L >/dev/null 2>&1 && echo with || echo without)_gpu.py
+# The plug-in in vLLM's own models, on CPU tensors.
+test-vllm: build/vllm/.installed
+	PYTHONPATH=$(CURDIR)/build/vllm $(BIN)/pytest -q tests/engines/vllm_plugin/without_gpu*.py
+
+# The plug-in in the whole engine, on a GPU.
+test-vllm-engine: .venv-vllm/.installed
+	.venv-vllm/bin/pytest -q tests/engines/vllm_plugin/with_gpu.py
 
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
@@ -105,6 +109,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 # Triton 3.6's interpreter fails on NumPy 2.4.
 build/triton-%/.installed: | $(VENV)/.installed
 	$(BIN)/pip install -q --upgrade --no-deps --target $(@D) triton==$* $(if $(filter 3.6.%,$*),'numpy<2.4')
+	touch $@
+
+build/vllm/.installed: tests/engines/vllm_plugin/requirements.txt | $(VENV)/.installed
+	$(BIN)/pip install -q --upgrade --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 .venv-torch-%/.installed: pyproject.toml

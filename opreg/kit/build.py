@@ -176,9 +176,16 @@ def _remove_killed_builds(folder: Path) -> None:
 
 
 def _run(command: Sequence[str], cwd: str | None = None, timeout: float | None = None) -> str:
+    """In a session of its own, so that Ctrl-C does not make another thread's build look failed."""
     try:
         run = subprocess.run(
-            command, cwd=cwd, timeout=timeout, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
+            command,
+            cwd=cwd,
+            timeout=timeout,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            start_new_session=True,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RuntimeError(f"cannot run {command[0]}: {getattr(error, 'strerror', None) or error}") from None

@@ -11,6 +11,7 @@ from torch import Tensor
 from opreg.core.call import map_tensors
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments
+from opreg.core.workload import Workload
 
 Maker = Callable[[Inputs], Arguments]
 
@@ -23,6 +24,14 @@ def misaligned(make: Maker) -> Maker:
 def spread(make: Maker) -> Maker:
     """The call with a gap after every element of every tensor."""
     return lambda inputs: map_tensors(inputs.spread, make(inputs))
+
+
+def projected(inputs: Inputs, model: Workload) -> tuple[Tensor, ...]:
+    """A layer's query, key and value, as views [T, H, D] of one projection's output."""
+    shapes = [(model.query_heads, model.head_size), *((model.kv_heads, size) for size in model.sizes)]
+    widths = [heads * size for heads, size in shapes]
+    parts = inputs.normal(model.tokens, sum(widths)).split_with_sizes(widths, dim=1)
+    return tuple(part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
 
 
 def fused(inputs: Inputs, tokens: int, head_size: int, *heads: int) -> tuple[Tensor, ...]:

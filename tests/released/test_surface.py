@@ -9,7 +9,7 @@ from support import DATA, ROOT
 
 RELEASES = {path.parent.name: path for path in sorted(DATA.glob("release-*/surface.json"))}
 # A name of `surface.json` that was removed on purpose, or that name and one of its parameters, flags or keys.
-REMOVED: list[tuple[str] | tuple[str, str]] = []
+REMOVED: list[tuple[str] | tuple[str, str]] = [("opreg.registry.implement", "rechecks")]
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from torch import Tensor
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
-from opreg.ops.makers import fused, misaligned, spread
+from opreg.ops.makers import fused, misaligned, projected, spread
 
 ROWS = 512  # of a case's table
 SECTIONS = (16, 24, 24)
@@ -148,8 +148,7 @@ MROPE = (
 
 def of_model(inputs: Inputs, model: Workload) -> Arguments:
     """What a model passes to every rotation, and the value that lies beside its query and key."""
-    heads = (model.query_heads, model.kv_heads, model.kv_heads)
-    query, key, value = (x.flatten(1) for x in fused(inputs, model.tokens, model.head_size, *heads))
+    query, key, value = (x.flatten(1) for x in projected(inputs, model))
     mrope = {"sections": model.sections, "interleaved": model.interleaved} if model.sections else {}
     return {
         "positions": inputs.integers(model.context, *((3,) if mrope else ()), model.tokens),
@@ -170,8 +169,8 @@ def _in_place(inputs: Inputs, model: Workload) -> Arguments:
 
 
 def rope_workload(inputs: Inputs, model: Workload) -> Arguments | None:
-    return None if model.sections else _in_place(inputs, model)
+    return _in_place(inputs, model) if model.is_rotated and not model.sections else None
 
 
 def mrope_workload(inputs: Inputs, model: Workload) -> Arguments | None:
-    return _in_place(inputs, model) if model.sections else None
+    return _in_place(inputs, model) if model.is_rotated and model.sections else None

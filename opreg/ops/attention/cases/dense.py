@@ -204,7 +204,7 @@ def model_options(inputs: Inputs, model: Workload) -> Arguments:
 
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
-    heads, sizes = (model.query_heads, model.kv_heads), model.expanded_sizes or (model.head_size, model.head_size)
+    heads, sizes = (model.query_heads, model.kv_heads), model.expanded_sizes or model.sizes
     batch, queries = ([model.tokens], model.queries) if model.queries > 1 else ([], model.tokens)
     keys = max(queries, model.context)
     return call(inputs, queries, keys, heads, sizes, batch=batch) | model_options(inputs, model)

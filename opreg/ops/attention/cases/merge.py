@@ -45,4 +45,4 @@ MERGE_ATTENTION = (
 
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
-    return call(inputs, (model.tokens, model.query_heads, model.head_size))
+    return call(inputs, (model.tokens, model.query_heads, model.sizes[1]))

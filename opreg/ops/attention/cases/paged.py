@@ -269,7 +269,7 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         [max(queries, model.context) for queries in q_lens],
         None if max(q_lens) == 1 else q_lens,
         (model.query_heads, 1 if latent else model.kv_heads),
-        (latent + model.rotary_dim, 1) if latent else (model.head_size, model.head_size),
+        (latent + model.rotary_dim, 1) if latent else model.sizes,
         block_size=model.block_size,
         cache_dtype=model.cache_dtype,
         layout=model.layout,

@@ -78,6 +78,8 @@ ROPE_KV_WRITE = (
 )
 
 
-def workload(inputs: Inputs, model: Workload) -> Arguments:
+def workload(inputs: Inputs, model: Workload) -> Arguments | None:
+    if not model.is_rotated:
+        return None
     norms = {name: inputs.normal(model.head_size) for name in ("q_norm", "k_norm") if model.qk_norm}
     return rope.of_model(inputs, model) | norms | write.model_destination(inputs, model)

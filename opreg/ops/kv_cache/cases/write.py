@@ -10,7 +10,7 @@ from torch import Tensor
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
-from opreg.ops.makers import fused, misaligned, spread
+from opreg.ops.makers import fused, misaligned, projected, spread
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -105,7 +105,7 @@ def model_destination(inputs: Inputs, model: Workload) -> Arguments:
         inputs,
         model.tokens,
         model.kv_heads,
-        (model.head_size, model.head_size),
+        model.sizes,
         blocks=model.tokens // model.block_size + 8,
         block_size=model.block_size,
         layout=model.layout,
@@ -114,6 +114,5 @@ def model_destination(inputs: Inputs, model: Workload) -> Arguments:
 
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
-    heads = (model.query_heads, model.kv_heads, model.kv_heads)
-    _, key, value = fused(inputs, model.tokens, model.head_size, *heads)
+    _, key, value = projected(inputs, model)
     return {"key": key, "value": value} | model_destination(inputs, model)
