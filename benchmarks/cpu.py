@@ -71,6 +71,7 @@ def preamble() -> Iterator[Row]:
     yield "rope in place, 2048 x 40 x 128", in_turn(entrants | in_torch("rope", rotation))
 
     token = rope_kv_write.workload(inputs, Workload())
+    assert token
     entrants = {"cpp": on("cpp", "rope_kv_write", token)}
     yield "rope_kv_write, one token", in_turn(entrants | in_torch("rope_kv_write", token))
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import sampling
-from opreg import cli, kit, registry
+from opreg import InvalidInputError, check_writes, cli, kit, registry
 from opreg.runtime import metadata, operator
 from opreg.runtime.state import state
 from support import DEVICES, SMOLLM2
@@ -69,6 +70,14 @@ def pytest_sessionfinish(session, exitstatus):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _without_earlier_marks():
+    """A test that loses a write on purpose must not make the next one raise."""
+    yield
+    with suppress(InvalidInputError):
+        check_writes()
 
 
 @pytest.fixture(params=DEVICES)

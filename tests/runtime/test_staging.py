@@ -10,7 +10,7 @@ import opreg
 import opreg_reference as reference
 from opreg import Inputs, InvalidInputError, registry
 from opreg.core.call import TensorInfo, as_tuple, map_tensors
-from opreg.runtime import staging
+from opreg.runtime.overlap import are_disjoint
 from opreg.runtime.router import Router
 from opreg.runtime.state import state
 from support import case_arguments, only, targets
@@ -123,7 +123,7 @@ def test_views_said_to_interleave_share_no_element():
             buffer.as_strided([draw.randint(1, 4) for _ in range(3)], draw.choices([1, 2, 4, 8, 12, 24], k=3), start)
             for start in draw.sample(range(12), 2)
         )
-        if staging._interleave(TensorInfo.of(a), TensorInfo.of(b), b.data_ptr() - a.data_ptr()):
+        if are_disjoint(TensorInfo.of(a), TensorInfo.of(b), b.data_ptr() - a.data_ptr()):
             proofs += 1
             assert not torch.isin(a.flatten(), b.flatten()).any()
     assert proofs > 100
