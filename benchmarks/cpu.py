@@ -18,7 +18,7 @@ from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.spec import Arguments
 from opreg.core.workload import Workload
-from opreg.ops.attention.cases import paged
+from opreg.ops.attention.cases import forests, paged
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.rope import cases as rope
 from opreg.runtime.state import state
@@ -95,6 +95,14 @@ def decode() -> Iterator[Row]:
             f"paged decode, 8 x 2048, {dtype_name(dtype)}",
             in_turn({"cpp": paged_on_cpp(arguments), "dense SDPA": sdpa}),
         )
+
+
+def prefixes() -> Iterator[Row]:
+    for dtype in DTYPES:
+        call = partial(forests.call, Inputs("cpu", dtype), return_lse=False, **LLAMA)
+        shared, apart = call(forests.fan((1, 4096), (16, 64))), call(forests.fan((16, 4096 + 64)))
+        title = f"16 samples on a prefix of 4096, {dtype_name(dtype)}"
+        yield title, in_turn({"shared": paged_on_cpp(shared), "unshared": paged_on_cpp(apart)})
 
 
 def mixed() -> Iterator[Row]:
@@ -194,7 +202,7 @@ def main(
     model: Annotated[str, typer.Option(help="For generate and engine.")] = MODEL,
 ) -> None:
     known: dict[str, Callable[[], Iterator[Row]]] = {
-        **{rows.__name__: rows for rows in (preamble, prefill, decode, mixed, steps, table)},
+        **{rows.__name__: rows for rows in (preamble, prefill, decode, prefixes, mixed, steps, table)},
         "generate": partial(generate, model),
         "engine": partial(engine, model),
     }

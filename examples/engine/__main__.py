@@ -48,6 +48,11 @@ def main(
     prompt: Annotated[list[str] | None, typer.Option(help="Repeat it for a batch.")] = None,
     image: Annotated[Path | None, typer.Option(exists=True, help="For Qwen2-VL: what the prompts are about.")] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    samples: Annotated[int, typer.Option(min=1, max=4096, help="Answers to each prompt, which share its keys.")] = 1,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="By default 0, which is greedy, and 0.8 for several samples.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Of the samples.")] = 0,
     dtype: Annotated[Dtype, typer.Option(case_sensitive=False)] = Dtype.float32,
     device: Annotated[str, typer.Option()] = "cuda" if torch.cuda.is_available() else "cpu",
     graphs: Annotated[bool, typer.Option(help="On a GPU, decode from CUDA graphs.")] = True,
@@ -55,7 +60,7 @@ def main(
     float8: Annotated[bool, typer.Option(help="Keep the cache in float8.")] = False,
     speculate: Annotated[int, typer.Option(min=0, help="Guess up to this many tokens ahead, by prompt lookup.")] = 0,
 ) -> None:
-    """Answer each prompt greedily; then print the backends that ran, and the speed."""
+    """Answer each prompt; then print the backends that ran, and the speed."""
     texts = prompt or ["What is the capital of France?", "In two sentences, why is the sky blue?"]
     transformers.logging.set_verbosity_error()
     try:
@@ -73,9 +78,18 @@ def main(
     stop = end if isinstance(end, list) else [end]
     del source  # ours has its own, fused copy of most weights
 
-    requests = [Request(tokens, max_new_tokens, stop, images) for tokens, images in prompts]
-    warm_up = [Request(tokens, min(2, max_new_tokens), stop, images) for tokens, images in prompts]
+    if temperature is None:
+        temperature = 0.8 if samples > 1 else 0
+    texts, prompts = (
+        [text for text in texts for _ in range(samples)],
+        [each for each in prompts for _ in range(samples)],
+    )
+    requests = [Request(tokens, max_new_tokens, stop, images, temperature) for tokens, images in prompts]
+    warm_up = [Request(tokens, min(2, max_new_tokens), stop, images, temperature) for tokens, images in prompts]
     enough = sum(math.ceil(min(request.max_length, ours.max_length) / BLOCK_SIZE) for request in requests)
+    enough -= (
+        sum((min(len(tokens), ours.max_length) - 1) // BLOCK_SIZE for tokens, _ in prompts) // samples * (samples - 1)
+    )
     try:
         engine = Engine(
             ours,
@@ -88,6 +102,7 @@ def main(
         serve(engine, warm_up, "Building kernels")
         engine.pool.forget_prefixes()  # or the timed run would skip its prefills
         engine.scheduler.counts.clear()
+        torch.manual_seed(seed)
         seconds = serve(engine, requests, "Generating")
     except (OpregError, ValueError, RuntimeError) as error:  # the last if the cache does not fit
         sys.exit(f"error: {error}")

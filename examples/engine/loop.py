@@ -1,8 +1,10 @@
 """The serving loop: schedule a step, run it, and hand each request its new tokens."""
 
+import math
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from .blocks import BlockPool
 from .models import Llama
@@ -12,7 +14,7 @@ from .scheduler import Scheduler
 
 
 class Engine:
-    """Greedy generation for requests that come and go.
+    """Generation for requests that come and go.
 
     blocks: the size of the KV cache, in blocks of 16 tokens
     max_batch, max_step_tokens: the most requests and tokens in a step; a longer prompt is prefilled in chunks
@@ -47,6 +49,8 @@ class Engine:
             raise ValueError("a prompt has no tokens")
         if not all(0 <= token < len(self.model.embedding) for token in request.tokens):
             raise ValueError(f"a prompt has a token outside the model's vocabulary of {len(self.model.embedding)}")
+        if not 0 <= request.temperature < math.inf:
+            raise ValueError(f"a temperature must be finite and at least 0, not {request.temperature}")
         for owner, limit in (("model", self.model.max_length), ("cache", self.capacity)):
             if (needed := request.max_length) > limit:
                 raise ValueError(f"a prompt and its answer need {needed} positions, but the {owner} has {limit}")
@@ -60,7 +64,8 @@ class Engine:
         """Run the model once. False if there was nothing left to do."""
         if not (chunks := self.scheduler.schedule()):
             return False
-        logit, token = self.runner.run(chunks).max(dim=1)
+        temperatures = [chunk.request.temperature for chunk in chunks for _ in range(1 + len(chunk.draft))]
+        logit, token = with_noise(self.runner.run(chunks), temperatures).max(dim=1)
         if -1 in (tokens := token.where(logit.isfinite(), -1).tolist()):
             raise RuntimeError("the model's logits are not finite; if it overflows float16, use bfloat16")
         predicted = iter(tokens)
@@ -74,3 +79,11 @@ class Engine:
         while self.step():
             pass
         return [request.answer for request in requests]
+
+
+def with_noise(logits: Tensor, temperatures: list[float]) -> Tensor:
+    """The largest of a row is then a sample at that row's temperature (the Gumbel-max trick)."""
+    if not any(temperatures):
+        return logits
+    waits = torch.empty_like(logits, dtype=torch.float32).exponential_().clamp_min_(torch.finfo(torch.float32).tiny)
+    return logits - waits.new_tensor(temperatures)[:, None] * waits.log_()

@@ -18,13 +18,18 @@ class ImagePrompt:
 
 
 class Request:
-    """It ends after `max_new_tokens`, or with the first token that is in `stop`."""
+    """It ends after `max_new_tokens`, or with the first token that is in `stop`. At `temperature` 0 it is greedy."""
 
     def __init__(
-        self, prompt: list[int], max_new_tokens: int, stop: Collection[int] = (), images: ImagePrompt | None = None
+        self,
+        prompt: list[int],
+        max_new_tokens: int,
+        stop: Collection[int] = (),
+        images: ImagePrompt | None = None,
+        temperature: float = 0,
     ) -> None:
         self.prompt_length, self.max_length = len(prompt), len(prompt) + max_new_tokens
-        self.stop, self.images = stop, images
+        self.stop, self.images, self.temperature = stop, images, temperature
         self.tokens: list[int] = []  # the prompt, then the answer
         self.prefixes: list[bytes] = []  # for each token, a hash of it and of all that comes before
         self.blocks: list[int] = []

@@ -32,11 +32,22 @@ class Scheduler:
         return chunks
 
     def admit(self) -> bool:
-        if not self.waiting or len(self.running) == self.max_batch or not self.pool.admit(self.waiting[0]):
+        if not self.waiting or len(self.running) == self.max_batch:
+            return False
+        if self.can_soon_share(self.waiting[0]) or not self.pool.admit(self.waiting[0]):
             return False
         self.counts["shared tokens"] += self.waiting[0].cached
         self.running.append(self.waiting.popleft())
         return True
+
+    def can_soon_share(self, request: Request) -> bool:
+        """Whether a running request is about to fill the first block that `request` would have to fill itself."""
+        prefixes = request.prefixes[:-1]
+        end = (self.pool.longest_match(prefixes)[1] // self.pool.size + 1) * self.pool.size
+        wanted = prefixes[end - 1 : end]
+        return bool(wanted) and any(
+            each.cached < end and each.prefixes[end - 1 : end] == wanted for each in self.running
+        )
 
     def make_room(self, chunk: Chunk) -> bool:
         """Preempt the youngest requests until the chunk has its blocks. False if its own request had to go."""

@@ -35,6 +35,7 @@ class Workload:
     queries: int = 1  # of each decoded sequence; more with draft tokens
     value_size: int | None = None  # of a value head, if it is not `head_size`
     is_rotated: bool = True  # False for a layer without RoPE
+    shared_context: int = 0  # further keys before `context`, which all sequences have in common
 
     @property
     def sizes(self) -> tuple[int, int]:

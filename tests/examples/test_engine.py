@@ -16,6 +16,7 @@ from checkpoints import FAMILIES, IMAGE, STRETCHED, VOCABULARY, greedy, random_m
 
 # isort: split
 from engine import Engine, Request, load, model_of, runner
+from engine.loop import with_noise
 from engine.scheduler import look_up_draft
 
 
@@ -110,6 +111,27 @@ def test_a_prefix_is_computed_once_and_its_partial_block_is_copied(llama):
     engine.generate([])
     engine.assert_equals(llama, first)
     engine.assert_equals(llama, second)
+
+
+def test_samples_that_arrive_together_hold_their_prompt_once_and_differ(llama):
+    engine, prompt = Watched(model_of(llama), 64, max_step_tokens=40), random_tokens(100)
+    requests = [Request(prompt, 6, temperature=2.0) for _ in range(5)]
+    for request in requests:
+        engine.add(request)
+    while not all(request.answer for request in requests):
+        engine.step()
+    assert len({tuple(request.blocks[:6]) for request in requests}) == 1
+    assert len(set(map(tuple, engine.generate([]) + [request.answer for request in requests]))) == 5
+    for request in requests:
+        expected = llama(torch.tensor([request.tokens], device=llama.device)).logits[0, 99:-1]
+        torch.testing.assert_close(engine.logits(request), expected, rtol=0, atol=5e-4)
+
+
+def test_a_sample_follows_the_softmax_at_its_temperature_and_0_is_greedy():
+    logits = torch.tensor([0.0, 1.0, 2.5, -torch.inf])
+    drawn = with_noise(logits.repeat(40_000, 1), [2.0, 0] * 20_000).argmax(dim=1)
+    torch.testing.assert_close(drawn[::2].bincount(minlength=4) / 20_000, (logits / 2).softmax(0), rtol=0, atol=0.015)
+    assert (drawn[1::2] == 2).all()
 
 
 def test_right_guesses_save_steps_and_wrong_ones_change_nothing(llama, monkeypatch):

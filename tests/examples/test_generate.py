@@ -68,6 +68,16 @@ def test_the_script_prints_the_answers_the_backends_and_the_speed(generate, devi
         assert words in out
 
 
+def test_the_script_prints_each_sample_and_a_seed_repeats_them(generate, tmp_path):
+    saved("llama", tmp_path)
+    flags = ["--model", tmp_path, "--device", "cpu", "--prompt", "w7 " * 40, "--max-new-tokens", 9, "--samples", 3]
+    first, again, other = (generate(*flags, "--seed", seed).split("\n\n") for seed in (1, 1, 2))
+    assert len(set(first[:3])) == 3
+    assert first[:3] == again[:3] != other[:3]
+    assert "shared tokens: 78" in first[3]
+    assert "preemptions" not in first[3]
+
+
 def test_the_script_answers_about_an_image(generate, tmp_path):
     pillow = pytest.importorskip("PIL.Image")
     model, tokenizer = saved("qwen2_vl", tmp_path)

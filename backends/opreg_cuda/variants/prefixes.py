@@ -1,4 +1,4 @@
-"""Reading shared prefixes once: a kernel that runs before a variant's own. csrc/attention/prefix/plan.cuh explains it."""
+"""Reading shared prefixes once: a kernel before a variant's own. csrc/attention/prefix/plan.cuh explains it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from opreg_native import attention as native
 from opreg_native.masked_attention import WithMasks
 
 MOST_QUERIES = 16  # of a sequence that shares, as in prefixes.h
-LEAST_GAIN = 4  # steps, for each block
+LEAST_GAIN = 3  # steps, for each block
+FEWEST_KEYS = 256  # that a sequence sees; a narrower window leaves no run to share
 LEAST_BYTES_PER_SM = 2**20  # of keys and values that the hints allow for. A smaller call is over too soon to gain
 SLOTS_PER_ROW = 4  # so, with three shared levels, every row may share
 MOST_SLOT_BYTES = 2**28
@@ -36,7 +37,7 @@ class KeptPlan(NamedTuple):
 
 
 def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], RunKernel]) -> WithMasks | None:
-    """`usual`, which takes a kernel's arguments from the masks on, after the kernel for runs. None if that cannot pay."""
+    """The kernel for runs and then `usual`, which takes the arguments from the masks on. None if that cannot pay."""
     extent = Extent.of(call)
     if not _may_pay(call, extent):
         return None
@@ -66,6 +67,9 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
 def _may_pay(call: Call, extent: Extent) -> bool:
     """With `key_range`, a run would need a mask. With `batch_invariant`, the neighbours must not change the bits."""
     if extent.block_size is None or call.key_range or call.batch_invariant or extent.sequences < 2:
+        return False
+    are_prompts = extent.tokens - 2 * MOST_QUERIES > (extent.sequences - 2) * extent.longest_query  # all but one
+    if extent.longest_seen < FEWEST_KEYS or (extent.longest_query > MOST_QUERIES and are_prompts):
         return False
     key_bytes = extent.kv_heads * (extent.head_size + extent.value_size) * 2
     return bool(

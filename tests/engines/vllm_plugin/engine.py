@@ -14,6 +14,22 @@ def prompts():
     return [{"prompt_token_ids": ids} for ids in ([5, 6, 7], story[:40] * 3, [*story, 9], [*story, *story[:200]])]
 
 
+def rollouts():
+    """Two documents behind one system prompt, and 24 questions on each."""
+    dice = random.Random(0)
+    system, *documents = (dice.choices(range(5, VOCABULARY), k=length) for length in (300, 500, 420))
+    return [{"prompt_token_ids": [*system, *document, 5 + i]} for i in range(24) for document in documents]
+
+
+def watch_plans():
+    """The memory of each plan for shared prefixes, if the engine runs in this process."""
+    from opreg_cuda.variants import prefixes
+
+    plans, plan_for = [], prefixes._plan_for
+    prefixes._plan_for = lambda *arguments: plans.append(plan_for(*arguments)) or plans[-1]
+    return plans
+
+
 def served(worker):
     import opreg
 
@@ -31,10 +47,12 @@ if __name__ == "__main__":
     import vllm
 
     options = json.loads(sys.argv[1])
+    plans, requests = (watch_plans(), rollouts()) if options.pop("rollouts", False) else ([], prompts())
     engine = vllm.LLM(**options)
     if options.get("runner") == "pooling":
-        answers = [each.outputs.embedding for each in engine.embed(prompts(), use_tqdm=False)]
+        answers = [each.outputs.embedding for each in engine.embed(requests, use_tqdm=False)]
     else:
         greedy = vllm.SamplingParams(temperature=0, max_tokens=24, logprobs=5, ignore_eos=True, detokenize=False)
-        answers = [answer(each) for _ in range(2) for each in engine.generate(prompts(), greedy, use_tqdm=False)]
-    Path(sys.argv[2]).write_text(json.dumps({"answers": answers, "served": engine.collective_rpc(served)[0]}))
+        answers = [answer(each) for _ in range(2) for each in engine.generate(requests, greedy, use_tqdm=False)]
+    facts = {"served": engine.collective_rpc(served)[0], "shared": any(bool(memory[0]) for memory, _ in plans)}
+    Path(sys.argv[2]).write_text(json.dumps({"answers": answers} | facts))

@@ -34,6 +34,7 @@ LLAMA_3 = STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq
 FAMILIES = {
     "llama": ("llama", {"rope_scaling": LLAMA_3}),  # vLLM runs transformers' code for it, with transformers' RoPE
     "qwen3": ("qwen3", {"rope_scaling": LLAMA_3}),
+    "wide": ("qwen3", {"num_attention_heads": 16, "num_key_value_heads": 8}),  # so that shared prefixes pay
     "gemma2": ("gemma2", {"head_dim": 128, "sliding_window": 48, "attn_logit_softcapping": 2.0}),
     "qwen2_vl": ("qwen2_vl", {"rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}}),
     # vLLM's Qwen2-VL imports torchvision. This has its MRoPE, which on text equals the RoPE that transformers runs.

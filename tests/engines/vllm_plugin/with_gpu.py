@@ -71,6 +71,15 @@ def test_greedy_tokens_and_logprobs_are_vllms_own(name, tmp_path):
     assert off["served"] == []
 
 
+def test_rollouts_read_their_prefixes_once_and_give_vllms_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    on, off = on_and_off("wide", {"compilation_config": {"mode": 0}, "max_num_seqs": 64, "rollouts": True}, tmp_path)
+    agreeing = [count_agreeing(*pair, 0.03) for pair in zip(on["answers"], off["answers"], strict=True)]
+    print("agreeing tokens:", agreeing)
+    assert sum(agreeing) >= 12 * len(agreeing)
+    assert on["shared"]
+
+
 @pytest.mark.parametrize("family", models.ENCODERS)
 def test_an_encoders_embeddings_are_vllms_own(family, tmp_path):
     on, off = on_and_off(family, {"enforce_eager": True, "max_num_batched_tokens": 1024}, tmp_path)

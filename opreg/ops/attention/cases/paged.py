@@ -14,12 +14,12 @@ from opreg.core.dtypes import FLOATS
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
-from opreg.ops.attention.cases import dense
+from opreg.ops.attention.cases import dense, forests
+from opreg.ops.attention.cases.forests import NO_BLOCK
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales
 from opreg.ops.makers import Maker, fused, misaligned, spread
 from opreg_reference.attention import result_dtype
 
-NO_BLOCK = 2**30
 LARGEST_DECODE = 256  # tokens; a model's longer step is taken for one prompt
 
 
@@ -89,10 +89,12 @@ def _changing_mix(inputs: Inputs) -> Arguments:
     return arguments
 
 
-def _shared_prefix(inputs: Inputs) -> Arguments:
-    arguments = call(inputs, (40, 35))
-    arguments["batch"].block_table[1, :2] = arguments["batch"].block_table[0, :2]
-    return arguments
+def _forest(inputs: Inputs, *levels: tuple[int, int], queries: int = 1, **keywords: Any) -> Arguments:
+    return forests.call(inputs, forests.fan(*levels, queries=queries), **keywords)
+
+
+def _long_forest(inputs: Inputs, **keywords: Any) -> Arguments:
+    return _forest(inputs, (1, 3000), (4, 2500), (12, 150), heads=(16, 8), **keywords)
 
 
 def _latent(inputs: Inputs) -> Arguments:
@@ -215,7 +217,10 @@ PAGED_ATTENTION = (
     Case("empty sequence", partial(call, kv_lens=(0, 5), return_lse=True)),
     Case("padded batch", partial(call, kv_lens=(9, 20, 3), q_lens=(2, 0, 3), padding=3, return_lse=True)),
     Case("more queries than keys", partial(call, kv_lens=(2, 0), q_lens=(5, 2), return_lse=True)),
-    Case("shared prefix", _shared_prefix),
+    Case("shared prefixes", lambda inputs: _forest(inputs, (1, 144), (2, 135), (2, 3))),
+    Case(
+        "shared prefix, drafts", lambda inputs: _forest(inputs, (1, 200), (3, 9), queries=3, soft_cap=3.0, sinks=True)
+    ),
     Case("group of 7", partial(_mixed, heads=(14, 2))),
     Case("decode, group of 40", partial(call, heads=(40, 1))),
     Case("block size 1", partial(call, block_size=1)),
@@ -248,6 +253,9 @@ PAGED_ATTENTION = (
     _bad("falling bounds", partial(_spoilt, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
     _bad("tree too narrow, window", partial(_drafts, tree=5, window=3)),
     _large("long decode", partial(call, kv_lens=(33001, 1, 700, 0, 4096), heads=(8, 2), soft_cap=50.0)),
+    _large("long forest", _long_forest, replay=True),
+    _large("long forest, drafts and window", partial(_long_forest, queries=4, window=5000, layout="HND", padding=3)),
+    _large("long e4m3 forest", partial(_long_forest, cache_dtype=E4M3, v_scale=0.5, block_size=64)),
     _large("long tree", partial(_masked, kv_lens=(9000, 300), q_lens=(8, 30), tree=30, heads=(8, 2))),
     _large("long tree, window", partial(_masked, kv_lens=(9000, 300), q_lens=(8, 150), tree=150, window=4096)),
     _large("many sequences", partial(call, kv_lens=[7 * i % 300 for i in range(1100)], heads=(2, 1))),
@@ -275,6 +283,11 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         layout=model.layout,
         hints=model.queries > 1,  # without them, any sequence might have most of the queries
     )
+    if model.shared_context:
+        batch, width = arguments["batch"], model.shared_context // model.block_size
+        prefix = batch.block_table[:1, :1].expand(len(q_lens), width)
+        table, kv_lens = torch.cat([prefix, batch.block_table], dim=1), batch.kv_lens + width * model.block_size
+        arguments["batch"] = replace(batch, block_table=table, kv_lens=kv_lens, max_kv_len=None)
     if latent:
         head_size = model.expanded_sizes[0] if model.expanded_sizes else model.head_size
         arguments |= {"value_cache": arguments["key_cache"][..., :latent], "scale": head_size**-0.5}

@@ -79,7 +79,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t choices) {
 
 inline void __threadfence() {}
 inline int atomicAdd(int* to, int value) { return (*to += value) - value; }
-inline void atomicAdd(unsigned long long* to, unsigned long long value) { *to += value; }
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
+inline unsigned atomicCAS(unsigned* to, unsigned expected, unsigned value) {
+  const unsigned found = *to;
+  if (found == expected) *to = value;
+  return found;
+}
 inline void atomicMin(int* to, int value) { *to = min(*to, value); }
 inline void atomicMax(int* to, int value) { *to = max(*to, value); }
 

@@ -78,6 +78,26 @@ struct Forest {
   int* common;     // keys, with the sequence before
   int* heads;      // where its group begins
 
+  // Whether two sequences have the same block where the shortest run would end. It takes `entries` for a hash table.
+  template <class T>
+  __device__ bool has_branches(const Params<T>& p) const {
+    constexpr uint32_t kEmpty = UINT32_MAX;
+    uint32_t* seen = reinterpret_cast<uint32_t*>(entries);
+    const int size = 2 * count * sizeof(Entry) / sizeof(uint32_t);
+    for_all(size, [&](int i) { seen[i] = kEmpty; });
+    bool is_alone = true;
+    for (int i = threadIdx.x; i < count; i += kPlannerThreads) {
+      if (limits[i] < shortest_run(0)) continue;
+      const uint32_t block = p.table.read(p.table.offset(i, p.by_block_size.quotient(shortest_run(0) - 1)));
+      for (int at = uint64_t{block * 2654435761u} * size >> 32; is_alone; at = (at + 1) % size) {
+        const uint32_t found = atomicCAS(&seen[at], kEmpty, block);
+        if (found == kEmpty) break;
+        is_alone = found != block;
+      }
+    }
+    return !__syncthreads_and(is_alone);
+  }
+
   template <class T>
   __device__ void sort_by_table(const Params<T>& p) const {
     const int padded = 1 << (32 - __clz(count - 1));

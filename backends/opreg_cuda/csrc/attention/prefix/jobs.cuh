@@ -11,7 +11,7 @@ namespace opreg::prefix {
 template <class T>
 __device__ bool has_runs(const JobParams<T>& p) {
   if (__syncthreads_and(p.sharing.is_in_use())) return true;
-  if (blockIdx.x == 0) await_inputs();
+  if (blockIdx.x + 1 == gridDim.x) await_inputs();
   return false;
 }
 

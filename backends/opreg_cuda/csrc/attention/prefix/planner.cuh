@@ -35,8 +35,19 @@ struct Arrays : Forest {
   }
 };
 
+// In two words, since shared memory has no atomic addition of 64 bits, and threads that retry take turns.
+struct WideSum {
+  unsigned low, high;
+
+  __device__ void add(uint64_t term) {
+    const unsigned part = term;
+    if (const unsigned carried = (term >> 32) + (atomicAdd(&low, part) > ~part)) atomicAdd(&high, carried);
+  }
+  __device__ uint64_t value() const { return uint64_t{high} << 32 | low; }
+};
+
 struct Costs {
-  unsigned long long plain_steps, units;
+  WideSum plain_steps, units;
   int level_tokens[kSharedLevels], most_columns, has_long_query;
 };
 
@@ -48,12 +59,8 @@ class Planner : Arrays {
 
   // Returns whether the plan is to be used.
   __device__ bool run() const {
-    if (!read_sequences() || costs_.plain_steps < T::kLeastGain * blocks_) return false;
+    if (!read_sequences() || costs_.plain_steps.value() < T::kLeastGain * blocks_ || !has_branches(p_)) return false;
     sort_by_table(p_);
-    bool shares_nothing = true;
-    for (int i = threadIdx.x; i < count; i += kPlannerThreads) shares_nothing &= common[i] < shortest_run(0);
-    if (__syncthreads_and(shares_nothing)) return false;
-
     list_tokens();
     const bool has_window = p_.window < p_.keys;
     if (has_window) begin_behind_the_windows();
@@ -61,8 +68,8 @@ class Planner : Arrays {
         (p_.sharing.slots.count - blocks_ * T::kRows) / p_.query.count - (1 + has_window) * token_ends[count - 1];
     for (int level = 0; level < kSharedLevels && add_shared_runs(level, room);) room -= costs_.level_tokens[level++];
     for_all(count, [&](int i) { add_last_run(i); });
-    const unsigned long long cost = costs_.units * gang_ + T::kLeastGain * blocks_;
-    if (room < 0 || cost > costs_.plain_steps || cost > 1 << 30) return false;
+    const uint64_t cost = costs_.units.value() * gang_ + T::kLeastGain * blocks_;
+    if (room < 0 || cost > costs_.plain_steps.value() || cost > 1 << 30) return false;
     place_runs();
     return true;
   }
@@ -77,11 +84,12 @@ class Planner : Arrays {
     if (threadIdx.x == 0) costs_ = {};
     __syncthreads();
     bool are_valid = true;
-    unsigned long long steps = 0;
+    uint64_t steps = 0;
     for (int i = threadIdx.x; i <= count; i += kPlannerThreads) {
       const Sequence s = p_.checked(read_sequence(p_, i), true);
       are_valid &= s.has_valid_bounds;
-      plan_.members[i] = {s};
+      plan_.members[i].sequence = s;
+      plan_.members[i].first_column = plan_.members[i].stop_column = 0;
       if (i == count) break;
       const KeyRange keys = shareable_keys(p_.mask(), s);
       window_starts[i] = keys.first;
@@ -90,12 +98,13 @@ class Planner : Arrays {
       if (is_served(s)) steps += uint64_t{1} * p_.count_tiles(s) * p_.key.count * steps_of<T>(p_.mask().keys_of_all(s));
       if (s.queries > kMostQueries) atomicMax(&costs_.has_long_query, 1);
     }
-    if (steps) atomicAdd(&costs_.plain_steps, steps);
+    if (steps) costs_.plain_steps.add(steps);
     return __syncthreads_and(are_valid);
   }
 
   __device__ void list_tokens() const {
-    for_all(count * kLevels, [&](int i) { plan_.runs[i].span = 0; });
+    for_all(count * kLevels,
+            [&](int i) { plan_.runs[i].span = plan_.members[i / kLevels].uses[i % kLevels].span = 0; });
     for_all(count, [&](int i) {
       token_ends[i] = stops[entries[i].sequence];
       common[i] &= -kRunAlignment;
@@ -182,11 +191,11 @@ class Planner : Arrays {
   // Its unit and slot count from those of its place, until `place_runs`.
   __device__ void add_run(int place, int level, const Sequence& s, KeyRange keys) const {
     const int span = steps_of<T>({keys.first & -T::kKeyAlignment, keys.last}) + 1;
-    const unsigned long long all = uint64_t{1} * span * (p_.count_tiles(s) * p_.key.count / gang_);
+    const uint64_t all = uint64_t{1} * span * (p_.count_tiles(s) * p_.key.count / gang_);
     plan_.runs[place * kLevels + level] = {s, keys, span, units[place], slots[place]};
     units[place] += static_cast<unsigned>(all);
     slots[place] += s.queries;
-    atomicAdd(&costs_.units, all);
+    costs_.units.add(all);
   }
 
   // Until `place_runs`, its unit is the place of the run.
