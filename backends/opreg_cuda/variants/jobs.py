@@ -37,7 +37,7 @@ def defines(call: Call) -> dict[str, Any]:
         "tree_mask": has_tree,
         "tree_window": has_tree and call.window is not None,
         "precise": limits.may_have_large_scores(call),
-        "least_gain": 0,
+        "runs": False,
     }
 
 

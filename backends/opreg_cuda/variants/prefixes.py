@@ -13,9 +13,11 @@ from opreg_native import attention as native
 from opreg_native.masked_attention import WithMasks
 
 MOST_QUERIES = 16  # of a sequence that shares, as in prefixes.h
-LEAST_GAIN = 3  # steps, for each block
-FEWEST_KEYS = 256  # that a sequence sees; a narrower window leaves no run to share
-LEAST_BYTES_PER_SM = 2**20  # of keys and values that the hints allow for. A smaller call is over too soon to gain
+# The first kernel costs a call about 3 us even if nothing is shared, so a call that cannot gain that much goes without.
+FEWEST_SEQUENCES = 4
+FEWEST_KEYS = 256  # that a sequence sees
+LEAST_BYTES_PER_SM = 2**20  # of keys and values that the hints allow for
+NARROW_ROWS = 8  # with more for each KV head, the usual kernels take longer, and sharing pays at a third of those bytes
 SLOTS_PER_ROW = 4  # so, with three shared levels, every row may share
 MOST_SLOT_BYTES = 2**28
 PLAN_BYTES, PLAN_BYTES_PER_SEQUENCE = 8192, 1024  # the kernel checks the sum
@@ -42,7 +44,7 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
     if not _may_pay(call, extent):
         return None
     source, macros, rows, blocks_per_sm = describe(call)
-    macros = macros | {"least_gain": LEAST_GAIN}
+    macros = macros | {"runs": True}
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
     slot_bytes = 4 * (macros["value_size"] + 2)
     block_bytes = gpu_of(call.device).processors * blocks_per_sm * rows * slot_bytes
@@ -66,15 +68,17 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
 
 def _may_pay(call: Call, extent: Extent) -> bool:
     """With `key_range`, a run would need a mask. With `batch_invariant`, the neighbours must not change the bits."""
-    if extent.block_size is None or call.key_range or call.batch_invariant or extent.sequences < 2:
+    if extent.block_size is None or call.key_range or call.batch_invariant:
         return False
-    are_prompts = extent.tokens - 2 * MOST_QUERIES > (extent.sequences - 2) * extent.longest_query  # all but one
-    if extent.longest_seen < FEWEST_KEYS or (extent.longest_query > MOST_QUERIES and are_prompts):
+    if extent.sequences < FEWEST_SEQUENCES or extent.longest_seen < FEWEST_KEYS:
         return False
+    queries = extent.longest_query
+    if queries > MOST_QUERIES and extent.tokens - 2 * MOST_QUERIES > (extent.sequences - 2) * queries:
+        return False  # all sequences but one are prompts
     key_bytes = extent.kv_heads * (extent.head_size + extent.value_size) * 2
-    return bool(
-        extent.sequences * extent.longest_seen * key_bytes >= LEAST_BYTES_PER_SM * gpu_of(call.device).processors
-    )
+    weight = 3 if queries * extent.group > NARROW_ROWS else 1
+    least_bytes = LEAST_BYTES_PER_SM * gpu_of(call.device).processors
+    return bool(weight * extent.sequences * extent.longest_seen * key_bytes >= least_bytes)
 
 
 def _plan_for(batch: PagedBatch, name: tuple[Any, ...], key_cache: Tensor) -> tuple[Tensor, bool]:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -14,15 +15,15 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
-from opreg.cli.tuning import DRAFTS
+from opreg.cli.tuning import DRAFTS, SHARED_CONTEXT
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.core.workload import Workload
-from opreg.kit import kernel
+from opreg.kit import Extent, kernel
 from opreg.ops.attention.cases import backward, dense, paged
 from opreg.runtime.state import state
 from opreg_cuda import attention_backward, nvcc, preamble
-from opreg_cuda.variants import decode, general, hopper, latent
+from opreg_cuda.variants import decode, general, hopper, latent, prefixes
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
@@ -92,7 +93,10 @@ OTHER_BUILDS = [
 ]
 
 
-def attention_build(variant, gpu, dtype, queries, options):
+RUN_BUILDS = ["hopper", "hopper, a tree and a window", "hopper from e4m3", "latent", "general from e4m3"]
+
+
+def attention_build(variant, gpu, dtype, queries, options, for_runs=False):
     """The arguments of `nvcc.load`."""
     inputs = Inputs("cpu", dtype)
     spec = state.catalog.spec("attention" if "keys" in options else "paged_attention")
@@ -102,13 +106,15 @@ def attention_build(variant, gpu, dtype, queries, options):
     call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
     with machine.imagining(machine.KNOWN_GPUS[gpu]):
         assert variant.declines(call) is None
-        return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), variant.defines(call)
+        macros = variant.for_runs(call).macros | {"runs": True} if for_runs else variant.defines(call)
+        return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), macros
 
 
 @pytest.mark.parametrize("variant", [decode, hopper])
 def test_the_builds_cover_both_sides_of_each_switch(variant):
     builds = [attention_build(*build)[-1] for build in ATTENTION_BUILDS.values() if build[0] is variant]
     switches = {name: {build[name] for build in builds} for name, value in builds[0].items() if type(value) is bool}
+    switches.pop("runs", None)  # see RUN_BUILDS
     assert {"paged", "capped", "precise"} <= set(switches)
     assert all(values == {True, False} for values in switches.values()), switches
     assert {build["dtype"] for build in builds} == {float16, bfloat16}
@@ -125,6 +131,25 @@ def test_warmups_draft_tokens_reach_the_build_for_one_tile(op, heads):
         with machine.imagining(machine.KNOWN_GPUS["h100"]):
             builds += [hopper.defines(call)] if decode.declines(call) else []
     assert any(build["reads_once"] for build in builds)
+
+
+@pytest.mark.parametrize(
+    ("changes", "looks"),
+    [
+        ({"tokens": 64, "context": 4096}, True),
+        ({"tokens": 64, "query_heads": 4, "kv_heads": 1, "head_size": 64, "shared_context": SHARED_CONTEXT}, True),
+        ({"tokens": 8, "context": 1024}, False),
+        ({"tokens": 1, "context": 2**17}, False),
+        ({"tokens": 256, "context": 4096, "window": 128}, False),
+        ({"tokens": 4096}, False),
+    ],
+)
+def test_only_a_call_that_could_gain_looks_for_shared_prefixes(changes, looks):
+    spec = state.catalog.spec("paged_attention")
+    arguments = spec.workload(Inputs("meta", bfloat16), Workload(**changes))
+    call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
+    with machine.imagining(machine.KNOWN_GPUS["h100"]):
+        assert prefixes._may_pay(call, Extent.of(call)) == looks
 
 
 @pytest.fixture
@@ -170,9 +195,9 @@ def hot_loops(opcodes):
     return [role[role.index("HMMA") : len(role) - role[::-1].index("HMMA")] for role in roles if "HMMA" in role]
 
 
-@pytest.mark.parametrize("name", ATTENTION_BUILDS)
-def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, instructions):
-    build = attention_build(*ATTENTION_BUILDS[name])
+@pytest.mark.parametrize(("name", "role"), [*product(ATTENTION_BUILDS, ["usual"]), *product(RUN_BUILDS, ["runs"])])
+def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, role, instructions):
+    build = attention_build(*ATTENTION_BUILDS[name], for_runs=role == "runs")
     kernels = instructions(*build).values()
     loops = [loop for opcodes in kernels for loop in hot_loops(opcodes)]
     is_tight = build[-1]["value_size"] >= 256 and any("HGMMA" in opcodes for opcodes in kernels)

@@ -49,11 +49,10 @@ class Sharer(Kernel):
 
 @pytest.fixture(params=DEVICES)
 def kernel(request, variant, monkeypatch):
-    """It shares at the least gain."""
+    """It looks for shared prefixes in a call of any size."""
     if request.param != "cpu" and variant != "general" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(prefixes, "LEAST_BYTES_PER_SM", 0)
-    monkeypatch.setattr(prefixes, "LEAST_GAIN", 1)
     state.forget()
     yield Sharer(variant, request.param)
     state.forget()

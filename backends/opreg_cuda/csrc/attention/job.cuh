@@ -16,12 +16,10 @@ struct MaskTraits : Base {
   static constexpr bool kHasTokenMasks = kHasRanges || kHasTree;
 };
 
-// A build with kLeastGain above 0 is the first kernel of a call that may share prefixes; prefix/plan.cuh explains.
-// Sharing must save each block that many steps.
-template <class Base, int kLeastGain_>
+// A build that attends to runs is the first kernel of a call that may share prefixes; prefix/plan.cuh explains.
+template <class Base, bool kAttendsToRuns_>
 struct RunTraits : Base {
-  static constexpr int kLeastGain = kLeastGain_;
-  static constexpr bool kAttendsToRuns = kLeastGain > 0;
+  static constexpr bool kAttendsToRuns = kAttendsToRuns_;
 };
 
 struct Job {

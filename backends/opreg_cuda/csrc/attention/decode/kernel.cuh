@@ -28,10 +28,13 @@ void launch(const Arguments& arguments) {
   constexpr int kWarps = kTileElements <= 512 ? 8 : kTileElements <= 1024 ? 6 : 4;  // with more, registers would spill
   const Params<T> p(arguments);
   if (p.is_empty()) return;
-  const Device device(arguments.query);
+  Device device(arguments.query);
   const int sms = device.count_sms();
   check_workspace<T, kRows>(arguments.workspace, sms * kBlocksPerSm);
   const Grid grid(p, kRows, sms, sms * kBlocksPerSm);
+  // The first kernel of a call that may share frees the SMs one by one, and a small grid would crowd into the first.
+  device.overlaps = !arguments.prefix_plan || grid.workers() > sms;
+  device.keep_l1<kernel<T, kRows, kWarps>>(kBlocksPerSm);
   device.launch<kernel<T, kRows, kWarps>>(grid.workers(), 32 * kWarps, p, grid);
 }
 

@@ -59,7 +59,7 @@ class Planner : Arrays {
 
   // Returns whether the plan is to be used.
   __device__ bool run() const {
-    if (!read_sequences() || costs_.plain_steps.value() < T::kLeastGain * blocks_ || !has_branches(p_)) return false;
+    if (!read_sequences() || costs_.plain_steps.value() < blocks_ || !has_branches(p_)) return false;
     sort_by_table(p_);
     list_tokens();
     const bool has_window = p_.window < p_.keys;
@@ -68,7 +68,7 @@ class Planner : Arrays {
         (p_.sharing.slots.count - blocks_ * T::kRows) / p_.query.count - (1 + has_window) * token_ends[count - 1];
     for (int level = 0; level < kSharedLevels && add_shared_runs(level, room);) room -= costs_.level_tokens[level++];
     for_all(count, [&](int i) { add_last_run(i); });
-    const uint64_t cost = costs_.units.value() * gang_ + T::kLeastGain * blocks_;
+    const uint64_t cost = costs_.units.value() * gang_ + blocks_;  // the merge costs about a step
     if (room < 0 || cost > costs_.plain_steps.value() || cost > 1 << 30) return false;
     place_runs();
     return true;

@@ -14,6 +14,11 @@ class Device {
 
   int count_sms() const { return OPREG_EMULATED_SMS; }
 
+  template <auto kKernel>
+  void keep_l1(int) const {}
+
+  bool overlaps = true;
+
   template <auto kKernel, size_t kSharedBytes = 0, class... Parameters>
   void launch(unsigned blocks, unsigned threads, const Parameters&... parameters) const {
     emulator::run_grid(blocks, threads, kSharedBytes, [&] { kKernel(parameters...); });
