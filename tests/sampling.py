@@ -44,6 +44,7 @@ SAMPLES = {
     "ops/test_float8_query.py::(test_inductor|.*cpp)": 0,
     "ops/test_invalid_input.py::.*cpp": 0,
     "ops/test_masks.py::(test_a_bad_mask|test_a_graph|.*triton)": 0,
+    "ops/test_masks.py::test_an_invariant_token": 1,
     "ops/test_(extreme_options|norm_and_gate).py": 1,
     "parity/test_matrix.py::.*-torch-cpu-float32-": ALL,
     "parity/test_matrix.py::.*-cuda:": 8,

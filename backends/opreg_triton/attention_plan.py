@@ -157,6 +157,7 @@ class Plan:
             has_float64_scores=is_extreme,
             is_latent=self._shape.is_latent,
             has_tree_window=self._has_tree_window,
+            is_invariant=not self._adapts,
         )
         options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:  # an option that AMD lacks

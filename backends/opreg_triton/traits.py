@@ -50,6 +50,7 @@ class AttentionTraits(NamedTuple):
     has_float64_scores: bool
     is_latent: bool  # a key's first `channels` hold its value, as in MLA, so they are loaded once for both products
     has_tree_window: bool  # a tree and a window, which then counts a draft's depth
+    is_invariant: bool  # a row meets the same steps, in the same order, in any tile
 
 
 class BackwardTraits(NamedTuple):

@@ -61,7 +61,8 @@ def attention(
             within its own sequence and clipped to it.
         alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score, after the cap.
         batch_invariant: A sequence's result has the same bits whatever else is in the batch, and whatever the
-            hints say. This rules out some ways of sharing the work, so it may be slower.
+            hints say. On `cuda`, `triton` and `cpp`, a token's also has the bits that `paged_attention` gives it.
+            This rules out some ways of sharing the work, so it may be slower.
 
     Returns:
         The output, of shape `query.shape[:-1] + (Dv,)`, or with `return_lse` the pair `(output, lse)`.
@@ -221,7 +222,8 @@ def paged_attention(
             `window` and `alibi_slopes` count a draft's depth, as if its chain were alone; `key_range` counts keys.
         alibi_slopes: Float32 `[Hq]`. Adds `-slope * abs(p - j)` to a score after the cap, for a query at position `p`.
         batch_invariant: A sequence's result has the same bits whatever else is in the batch, wherever its blocks
-            lie, and whatever the hints say. It may be slower.
+            lie, and whatever the hints say. On `cuda`, `triton` and `cpp`, so has a token's, whether it is decoded or
+            prefilled. It may be slower.
         q_scale: Only for a float8 query, which stands for `query * q_scale`. A positive number, or a float32 tensor
             `[1]` or `[Hk]`: the query heads of one KV head share a scale. The default is 1.
 

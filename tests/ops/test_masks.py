@@ -1,11 +1,14 @@
 """`key_range`, `tree_mask`, `alibi_slopes` and `batch_invariant`, beyond the parity matrix."""
 
 import random
+from functools import partial
 from itertools import pairwise
 
+import numpy
 import pytest
 import torch
 
+import invariance
 import opreg
 import opreg_reference
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
@@ -90,6 +93,29 @@ def test_an_invariant_sequence_has_the_same_bits_alone_elsewhere_and_with_other_
             own = PagedBatch(blocks - 1 - batch.block_table[i, None], batch.kv_lens[i, None], bounds, max_kv_len=1)
             alone = opreg.paged_attention(**arguments | moved | {"query": arguments["query"][start:stop], "batch": own})
             torch.testing.assert_close(alone, tuple(x[start:stop] for x in together), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", invariance.OPTIONS)
+@pytest.mark.parametrize(("dtype", "block_size"), [(torch.float16, 16), (torch.bfloat16, 5), (torch.float32, 16)])
+@pytest.mark.parametrize(("backend", "device"), taking("batch_invariant"))
+def test_an_invariant_token_has_the_same_bits_decoded_chunked_and_prefilled(
+    backend, device, dtype, block_size, options, monkeypatch
+):
+    if backend == "torch" or (backend, dtype) == ("cuda", torch.float32):
+        pytest.skip("torch's products depend on their shapes, and cuda has no float32 attention")
+    length = 4500
+    if (backend, device) == ("triton", "cpu"):  # the interpreter's BLAS sums a row by its place in the tile
+        length = 300
+        monkeypatch.setattr("numpy.matmul", partial(numpy.einsum, "ik,kj->ij"))
+    with only(backend):
+        invariance.assert_same_bits(
+            lambda arguments, op: registry.get(op)(**arguments),
+            device,
+            dtype,
+            length,
+            block_size=block_size,
+            **invariance.OPTIONS[options],
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ SOURCE = "attention/hopper/hopper.cu"
 ROWS = 128  # of a tile
 PARTIALS_PER_SM = 4
 MOST_STAGED_UNITS = 8
-KEYS_OF_RUNS = 128  # at most, in a step. Many runs are short, and the last step of each is paid in full
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
 
 
@@ -32,7 +31,7 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 def defines(call: Call) -> dict[str, Any]:
     extent, macros = Extent.of(call), jobs.defines(call)
     macros |= loading(call, extent, ROWS)
-    return macros | _fit(macros, gpu_of(call.device).shared_bytes)
+    return macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps=bool(call.batch_invariant))
 
 
 def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
@@ -54,7 +53,9 @@ def prepare(call: Call) -> masked_attention.WithMasks:
 def for_runs(call: Call) -> prefixes.RunKernel:
     extent, macros = Extent.of(call), jobs.defines(call)
     macros |= loading(call, extent, rows=0)
-    return prefixes.RunKernel(SOURCE, macros | _fit(macros, gpu_of(call.device).shared_bytes, KEYS_OF_RUNS), ROWS)
+    return prefixes.RunKernel(
+        SOURCE, macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps=True), ROWS
+    )
 
 
 def panel_bytes(size: int) -> int:
@@ -62,16 +63,17 @@ def panel_bytes(size: int) -> int:
     return -(-size // 64) * 128
 
 
-def _fit(macros: dict[str, Any], shared_bytes: int, most_keys: int = 192) -> dict[str, int]:
+def _fit(macros: dict[str, Any], shared_bytes: int, has_short_steps: bool) -> dict[str, int]:
     """The most keys in a step that the registers allow and of which two steps fit.
 
+    Short steps suit the many short runs of shared prefixes, and every loader takes them, as batch invariance needs.
     csrc/attention/hopper/traits.cuh explains the names.
     """
     value_size, is_float8, uses_tma = macros["value_size"], macros["cache_dtype"].itemsize == 1, macros["uses_tma"]
     key_bytes, value_bytes = panel_bytes(macros["head_size"]), panel_bytes(value_size)
     free_bytes = shared_bytes - OTHER_SHARED_BYTES - ROWS * key_bytes
     in_registers = 192 if value_size <= 64 else 160 if value_size <= 128 else 96 if value_size <= 192 else 80
-    most_keys = min(most_keys if uses_tma else 128, in_registers)
+    most_keys = in_registers if uses_tma and not has_short_steps else min(in_registers, 128)
     for keys in (128, 96, 64) if is_float8 else (192, 160, 128, 96, 80, 64):
         # A second warpgroup of loaders takes registers from the consumers. It pays where they wait for the loaders.
         loaders = 7 if keys == 128 and (is_float8 or macros["reads_once"]) else 3

@@ -33,7 +33,7 @@ def declines(call: Call, largest_head: int = 256) -> str | None:
 def defines(call: Call) -> dict[str, Any]:
     has_tree = bool(call.arguments.get("tree_mask"))
     return native.defines(call) | {
-        "key_range": bool(call.key_range),
+        "key_range": bool(call.key_range or (call.batch_invariant and call.window is not None)),  # see JobMask
         "tree_mask": has_tree,
         "tree_window": has_tree and call.window is not None,
         "precise": limits.may_have_large_scores(call),

@@ -1,5 +1,6 @@
 """Reading shared prefixes once: a kernel before a variant's own. csrc/attention/prefix/plan.cuh explains it."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class RunKernel(NamedTuple):
 
 class KeptPlan(NamedTuple):
     memory: Tensor
-    capture: int  # the CUDA graph that owns the memory and remakes the plan, or 0
+    made_for: tuple[Any, ...]  # the call's sizes, and the CUDA graph that owns the memory and remakes the plan
     first_cache: int  # its address. When that layer comes again, so has a new step
 
 
@@ -43,8 +44,8 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
     extent = Extent.of(call)
     if not _may_pay(call, extent):
         return None
-    source, macros, rows, blocks_per_sm = describe(call)
-    macros = macros | {"runs": True}
+    source, _, rows, blocks_per_sm = described = describe(call)
+    macros = defines(described)
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
     slot_bytes = 4 * (macros["value_size"] + 2)
     block_bytes = gpu_of(call.device).processors * blocks_per_sm * rows * slot_bytes
@@ -57,13 +58,22 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
         sequences, width = batch.block_table.shape
         row_bytes = SLOTS_PER_ROW * min(tokens, tokens_each * sequences) * heads * slot_bytes
         slots = query.new_empty(block_bytes + min(row_bytes, MOST_SLOT_BYTES), dtype=torch.uint8)
-        tree_width = None if masks[1] is None else masks[1].shape[1]
-        sizes = tokens, heads, sequences, width, key.shape[1:], slots.shape[0], tree_width
-        plan, is_new = _plan_for(batch, (*build, *sizes, rest[7], *rest[10:12]), key)  # the layout, causal and window
-        kernel(query, key, *rest, 1, slots, *masks, plan, slots, is_new)
-        usual(*masks, plan, slots)(query, key, *rest)
+        stream, capture = streams.current(key)
+        layer_type = heads, key.shape[1:], rest[7], *rest[10:12]  # with the layout, causal and window
+        name = *build, *layer_type, stream, threading.get_ident()
+        made_for = tokens, sequences, width, None if masks[1] is None else masks[1].shape[1], capture
+        plan, is_due = _plan_for(batch.unchecked_plans.get(name), made_for, key, sequences)
+        kernel(query, key, *rest, 1, slots, *masks, plan.memory, slots, is_due)
+        if is_due and not streams.is_inductors(stream):
+            batch.unchecked_plans[name] = plan
+        usual(*masks, plan.memory, slots)(query, key, *rest)
 
     return lambda *masks: native.NeedsBatch(run, masks)
+
+
+def defines(kernel: RunKernel) -> dict[str, Any]:
+    """Without a cap it takes scores of any size, as `decode` does."""
+    return kernel.macros | {"runs": True, "precise": kernel.macros["precise"] or not kernel.macros["capped"]}
 
 
 def _may_pay(call: Call, extent: Extent) -> bool:
@@ -81,14 +91,12 @@ def _may_pay(call: Call, extent: Extent) -> bool:
     return bool(weight * extent.sequences * extent.longest_seen * key_bytes >= least_bytes)
 
 
-def _plan_for(batch: PagedBatch, name: tuple[Any, ...], key_cache: Tensor) -> tuple[Tensor, bool]:
-    """The memory of the step's plan, and whether it is yet to be written. Only speed depends on guessing that right."""
-    stream, capture = streams.current(key_cache)
-    plans, address = batch.unchecked_plans, key_cache.data_ptr()
-    kept: KeptPlan | None = plans.get(name := (*name, stream))
-    if kept and kept.capture == capture:
-        return kept.memory, kept.first_cache == address
-    memory = key_cache.new_empty(PLAN_BYTES + PLAN_BYTES_PER_SEQUENCE * len(batch.kv_lens), dtype=torch.uint8)
-    if not streams.is_inductors(stream):
-        plans[name] = KeptPlan(memory, capture, address)
-    return memory, True
+def _plan_for(
+    kept: KeptPlan | None, made_for: tuple[Any, ...], key_cache: Tensor, sequences: int
+) -> tuple[KeptPlan, bool]:
+    """The step's plan, and whether it is yet to be written. Only speed depends on guessing the step right."""
+    address = key_cache.data_ptr()
+    if kept and kept.made_for == made_for:
+        return kept, kept.first_cache == address
+    memory = key_cache.new_empty(PLAN_BYTES + PLAN_BYTES_PER_SEQUENCE * sequences, dtype=torch.uint8)
+    return KeptPlan(memory, made_for, address), True

@@ -49,6 +49,7 @@ from opreg_triton.kernels.softmax import (
     finish,
     uncapped_factor,
     weigh,
+    where_rows,
     with_sink,
 )
 from opreg_triton.views import Vector
@@ -209,13 +210,14 @@ def attention(
         depth = token - count_skipped(tree, token)
     alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + depth)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
-    if ROWS > 16:
+    HAS_TWO_LOOPS: tl.constexpr = ROWS > 16 and not TRAITS.is_invariant
+    if HAS_TWO_LOOPS:
         steps = steps_over(own, seen.every_row, KEYS)
         for step in range(steps.plain_from, steps.plain_from + steps.plain):
             state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, edge, False, TRAITS)
     else:  # a decode waits for memory, and gains nothing from a second loop without masks
         steps = steps_over(own, None, KEYS)
-    for step in tl.range(steps.edges, num_stages=1 if ROWS > 16 else None):  # too few to fill a pipeline
+    for step in tl.range(steps.edges, num_stages=1 if HAS_TWO_LOOPS else None):  # too few to fill a pipeline
         first_key = own.start + edge_step(steps, step) * KEYS
         state = _step(state, q, source, first_key, scoring, alibi, edge, True, TRAITS)
     if sinks is not None:
@@ -245,7 +247,9 @@ def _own_keys(keys: tl.tuple, task: tl.tuple, TRAITS: tl.constexpr, SPLIT: tl.co
     """The program's part of its tile's keys."""
     start = keys.start
     stop = keys.stop
-    if TRAITS.tile_keys % TRAITS.block_size == 0:  # as `place_keys` expects
+    if TRAITS.is_invariant:
+        start = start // TRAITS.tile_keys * TRAITS.tile_keys
+    elif TRAITS.tile_keys % TRAITS.block_size == 0:  # as `place_keys` expects
         start = start // TRAITS.block_size * TRAITS.block_size
     if SPLIT:
         share = tl.cdiv(tl.cdiv(stop - start, task.parts), TRAITS.tile_keys) * TRAITS.tile_keys
@@ -307,4 +311,7 @@ def _step(
         v = k
     else:
         v = widened(load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size), DTYPE)
-    return accumulate(state, weights, v)
+    later = accumulate(state, weights, v)
+    if TRAITS.is_invariant and DTYPE.is_fp32():  # even a step without keys would fold Kahan's errors into the sums
+        later = where_rows(tl.max(scores, 1) == -INFINITY, state, later)
+    return later

@@ -121,6 +121,17 @@ def accumulate(state: tl.tuple, weights: tl.tuple, v: tl.tensor) -> Any:
 
 
 @triton.jit
+def where_rows(chosen: tl.tensor, state: tl.tuple, other: tl.tuple) -> Any:
+    return Softmax(
+        tl.where(chosen[:, None], state.accumulator, other.accumulator),
+        tl.where(chosen, state.row_max, other.row_max),
+        tl.where(chosen, state.row_sum, other.row_sum),
+        tl.where(chosen[:, None], state.accumulator_error, other.accumulator_error),
+        tl.where(chosen, state.row_sum_error, other.row_sum_error),
+    )
+
+
+@triton.jit
 def with_sink(state: tl.tuple, sink: tl.tensor) -> Any:
     """One more score for each row, in base e, which has no value."""
     sink = sink.to(tl.float64) * LOG2_E

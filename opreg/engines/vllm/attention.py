@@ -158,7 +158,7 @@ class Claims(AttentionBackend):
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
-        """vLLM's needs the same bits however a prompt is cut into chunks, which `batch_invariant` does not promise."""
+        """vLLM makes its own attention invariant, together with the rest of the layer."""
         return False
 
     @classmethod

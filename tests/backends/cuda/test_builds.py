@@ -106,7 +106,7 @@ def attention_build(variant, gpu, dtype, queries, options, for_runs=False):
     call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
     with machine.imagining(machine.KNOWN_GPUS[gpu]):
         assert variant.declines(call) is None
-        macros = variant.for_runs(call).macros | {"runs": True} if for_runs else variant.defines(call)
+        macros = prefixes.defines(variant.for_runs(call)) if for_runs else variant.defines(call)
         return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), macros
 
 

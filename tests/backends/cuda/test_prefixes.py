@@ -153,6 +153,29 @@ def test_the_first_layer_plans_anew_when_it_comes_again(kernel):
 
 
 @pytest.mark.parametrize("variant", ["hopper"])
+def test_a_batch_keeps_one_plan_whatever_its_token_counts(kernel):
+    arguments = kernel.fan((1, 1600), (10, 1), queries=2, padding=3)
+    for tokens in (23, 22, 20):
+        assert kernel.shares(arguments | {"query": arguments["query"][:tokens]})
+    assert len(arguments["batch"].unchecked_plans) == 1
+
+
+@pytest.mark.parametrize("variant", ["decode"])
+def test_huge_scores_are_right_when_shared(kernel):
+    arguments = kernel.fan((1, 1600), (10, 1))
+    for name in ("query", "key_cache"):
+        arguments[name] *= 6000
+    assert kernel.shares(arguments | {"return_lse": False})
+
+
+@pytest.mark.parametrize("variant", ["hopper"])
+def test_a_window_shares_behind_freed_blocks(kernel):
+    arguments = kernel.fan((1, 2000), (12, 1), window=1600 * kernel.scale)
+    arguments["batch"].block_table[:, :20] = -1
+    assert kernel.shares(arguments)
+
+
+@pytest.mark.parametrize("variant", ["hopper"])
 def test_rows_that_part_and_meet_again_are_right(kernel):
     arguments = kernel.fan((1, 1600), (10, 1))
     arguments["batch"].block_table[4, 3] = arguments["batch"].block_table[4, 5]
@@ -202,7 +225,7 @@ def test_one_graph_serves_any_table(heads, sizes):
     step()
     with torch.cuda.graph(graph):
         results = step()
-    kept = [plan.memory for plan in batch.unchecked_plans.values() if plan.capture]
+    kept = [plan.memory for plan in batch.unchecked_plans.values() if plan.made_for[-1]]
     for new, shares in zip([*calls, calls[0]], [True, False, True, False, True], strict=True):
         batch.block_table[:, : new.block_table.shape[1]] = new.block_table
         batch.kv_lens.copy_(new.kv_lens)

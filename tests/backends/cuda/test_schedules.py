@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 import torch
 
+import invariance
 from backends.cuda import emulated
 from opreg import Inputs, PagedBatch, registry
 from opreg.core import machine
@@ -190,6 +191,18 @@ def test_an_invariant_sequence_has_the_same_bits_alone(kernel):
         own = PagedBatch(batch.block_table[i, None], batch.kv_lens[i, None], batch.cu_seqlens_q[i : i + 2] - start)
         alone = kernel.run(arguments | {"query": arguments["query"][start:stop], "batch": own})
         torch.testing.assert_close(alone, tuple(x[start:stop] for x in together), rtol=0, atol=0)
+
+
+@each_variant
+@pytest.mark.parametrize(
+    ("options", "block_size"), [("plain", 5), ("cap and sinks", 16), ("window", 16), ("window", 5)]
+)
+def test_an_invariant_token_has_the_same_bits_decoded_chunked_and_prefilled(options, block_size, kernel):
+    shape = {"heads": (2, 1), "sizes": SMALL[kernel.variant], "block_size": block_size}
+    length = 400 if kernel.device == "cpu" else 3000
+    invariance.assert_same_bits(
+        kernel.run, kernel.device, torch.float16, length, **shape, **invariance.OPTIONS[options]
+    )
 
 
 @each_variant

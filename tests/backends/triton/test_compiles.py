@@ -27,6 +27,9 @@ CALLS = [
     ("paged_attention", "decode, sinks", torch.float16, {"soft_cap": 1e30}),
     ("paged_attention", "latent attention", torch.bfloat16, {}),
     ("paged_attention", "head size 256", torch.bfloat16, {}),
+    ("paged_attention", "batch-invariant", torch.bfloat16, {}),
+    ("paged_attention", "head size 256", torch.float16, {"batch_invariant": True}),
+    ("attention", "packed", torch.float32, {"batch_invariant": True}),
     ("paged_attention", "every mask", torch.bfloat16, {}),
     ("merge_attention", "plain", torch.bfloat16, {}),
 ]

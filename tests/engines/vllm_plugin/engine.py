@@ -22,7 +22,7 @@ def rollouts():
 
 
 def watch_plans():
-    """The memory of each plan for shared prefixes, if the engine runs in this process."""
+    """Each plan for shared prefixes, if the engine runs in this process."""
     from opreg_cuda.variants import prefixes
 
     plans, plan_for = [], prefixes._plan_for
@@ -54,5 +54,5 @@ if __name__ == "__main__":
     else:
         greedy = vllm.SamplingParams(temperature=0, max_tokens=24, logprobs=5, ignore_eos=True, detokenize=False)
         answers = [answer(each) for _ in range(2) for each in engine.generate(requests, greedy, use_tqdm=False)]
-    facts = {"served": engine.collective_rpc(served)[0], "shared": any(bool(memory[0]) for memory, _ in plans)}
+    facts = {"served": engine.collective_rpc(served)[0], "shared": any(bool(plan.memory[0]) for plan, _ in plans)}
     Path(sys.argv[2]).write_text(json.dumps({"answers": answers} | facts))

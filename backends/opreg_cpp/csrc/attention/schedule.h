@@ -1,5 +1,8 @@
 // Cutting a batch into jobs, each sequence by itself. Only the number of KV heads in a job depends on the number of
 // threads, and it does not change the bits.
+//
+// With `batch_invariant`, a row's bits do not depend on its job at all: every job multiplies like a prefill, tiles
+// begin at multiples of their length, and a split is one of the stretches in which any job sums its keys.
 #pragma once
 
 #include <vector>
@@ -14,6 +17,10 @@ constexpr int kWantedJobs = 64;   // keys are split until there are this many
 constexpr int kFewestKeys = 256;  // in a split
 constexpr int kReadingRows = 4;   // reading a key takes about as long as multiplying it with this many rows
 constexpr int kRunBytes = 4096;   // memory is read fastest in runs of a page; 512 bytes take 1.1 times as long
+constexpr int kMostInvariantPartials = 4096;  // rows that one block of rows may leave
+
+// A longer run of keys is summed in stretches, since the roundings in one chain add up on equal values.
+constexpr int stretch_keys(bool is_invariant) { return is_invariant ? 2048 : 8192; }
 
 // Some rows of some KV heads of a sequence, against some of its keys.
 struct Job {
@@ -70,7 +77,8 @@ class Schedule {
 
   // Where a token's KV heads lie side by side, a decode takes several at once.
   Job shape_of(const Sequence& sequence, int rows) const {
-    if (rows > Decode::kStripRows) return {sequence, /*is_prefill=*/true, Prefill::kTileKeys, /*heads=*/1};
+    if (rows > Decode::kStripRows || problem_.batch_invariant)
+      return {sequence, /*is_prefill=*/true, Prefill::kTileKeys, /*heads=*/1};
     const auto& key = problem_.key;
     const int wanted = key.head_stride < key.inner_stride ? kRunBytes / kKeyBytes : 1;
     const int heads = std::clamp(std::min(wanted, kJobRows / rows), 1, key.count);
@@ -95,13 +103,14 @@ class Schedule {
         job.stop_key = std::max(job.stop_key, keys.last + 1);
       }
       job.first_key = std::min(job.first_key, job.stop_key);
+      if (problem_.batch_invariant) job.first_key -= job.first_key % job.tile_keys;
       blocks.push_back(job);
     }
   }
 
   // The blocks are those of one sequence. A KV head's jobs follow each other, so its keys stay in the caches.
   void cut_heads(const Job* first, const Job* stop) {
-    const double share = (problem_.batch_invariant ? work_of(first, stop) : work_) / kWantedJobs;
+    const double share = work_ / kWantedJobs;
     const auto splits_of = [&](const Job& block) -> int {
       const int most = std::max(1, (block.stop_key - block.first_key) / kFewestKeys);
       return std::min<double>(std::ceil(block.heads * block.work_of_a_head() / share), most);
@@ -121,13 +130,21 @@ class Schedule {
   }
 
   void cut_keys(Job job, int splits) {
-    const int origin = job.first_key;
+    const int first = job.first_key;
     const int stop = job.stop_key;
-    const int length = round_up(std::max(1, divide_up(stop - origin, splits)), job.tile_keys);
+    int origin = first;
+    int length = round_up(std::max(1, divide_up(stop - first, splits)), job.tile_keys);
+    if (problem_.batch_invariant && splits > 1) {
+      const int stretch = stretch_keys(true);
+      const bool fits = (stop - first) / stretch < kMostInvariantPartials / job.rows;
+      origin -= fits ? first % stretch : 0;
+      length = fits ? stretch : stop - first;
+    }
     job.splits = std::max(1, divide_up(stop - origin, length));
     for (job.split = 0; job.split < job.splits; ++job.split) {
-      job.first_key = origin + job.split * length;
-      job.stop_key = job.first_key + std::min(length, stop - job.first_key);
+      const int start = origin + job.split * length;
+      job.first_key = std::max(start, first);
+      job.stop_key = start + std::min(length, stop - start);
       job.partial = partial_rows;
       if (job.splits > 1) partial_rows += job.heads * job.rows;
       jobs.push_back(job);

@@ -8,9 +8,6 @@
 
 namespace opreg {
 
-// A longer run of keys is summed in stretches, since the roundings in one chain add up on equal values.
-constexpr int kStretchTiles = 128;
-
 template <class T, class Kernel>
 class Worker {
  public:
@@ -54,13 +51,14 @@ class Worker {
 
   void attend(const Problem<T>& problem, const Job& job) {
     const int count = padded_rows(job);
+    const int stretch = stretch_keys(problem.batch_invariant);
     Tile<T, kKeys>* tile = &tiles_[0];
     Tile<T, kKeys>* next = &tiles_[1];
     tile->find(problem, job, job.first_key);
     Row<T>* rows = totals_;
     do {
       for (int i = 0; i < count; ++i) rows[i].clear();
-      for (int done = 0; done < kStretchTiles && tile->seen; ++done, std::swap(tile, next)) {
+      for (const int own = tile->start / stretch; tile->seen && tile->start / stretch == own; std::swap(tile, next)) {
         next->find(problem, job, tile->start + job.tile_keys);
         for (int head = 0; head < job.heads; ++head) {
           const bool is_last = head + 1 == job.heads;

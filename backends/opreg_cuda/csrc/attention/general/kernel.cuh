@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads, T::kBlocksPerSm) attend_to_runs(cons
 
 template <class T>
 void launch(const Arguments& arguments) {
-  const Device device(arguments.query);
+  Device device(arguments.query);
   const Plan<T> p(arguments, device.count_sms());
   if (p.is_empty()) return;
   if constexpr (T::kAttendsToRuns) {

@@ -44,13 +44,14 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
 
 template <class T>
 void launch(const Arguments& arguments) {
-  const Device device(arguments.query);
+  Device device(arguments.query);
   const int blocks = device.count_sms();
   const Batch<T> p(arguments, blocks);
   if (p.is_empty()) return;
   if constexpr (T::kAttendsToRuns) prefix::plan_if_asked<T>(device, arguments, p, blocks);
   const TensorMaps<T> maps(p, false, true);
-  const CapPolynomial polynomial(p.scale, p.cap, std::min(p.keys, p.window));
+  // Whether a row takes it depends on its neighbours, and on the table's width.
+  const CapPolynomial polynomial(p.scale, arguments.batch_invariant ? 0 : p.cap, std::min(p.keys, p.window));
   device.launch<attend<T>, sizeof(Shared<T>)>(blocks, 32 * T::kWarps, p, maps, polynomial);
 }
 

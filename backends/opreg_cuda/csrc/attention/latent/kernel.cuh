@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
 
 template <class T>
 void launch(const Arguments& arguments) {
-  const Device device(arguments.query);
+  Device device(arguments.query);
   const int blocks = device.count_sms();
   const LatentBatch<T> p(arguments, blocks);
   if (p.is_empty()) return;

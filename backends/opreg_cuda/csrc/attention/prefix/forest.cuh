@@ -91,8 +91,8 @@ struct Forest {
       const uint32_t block = p.table.read(p.table.offset(i, p.by_block_size.quotient(shortest_run(0) - 1)));
       for (int at = uint64_t{block * 2654435761u} * size >> 32; is_alone; at = (at + 1) % size) {
         const uint32_t found = atomicCAS(&seen[at], kEmpty, block);
+        is_alone = found != block;  // so a freed entry, of -1, counts as a branch
         if (found == kEmpty) break;
-        is_alone = found != block;
       }
     }
     return !__syncthreads_and(is_alone);

@@ -244,7 +244,6 @@ struct ArrayMemory {
   Entry words[Arrays::bytes(Arrays::kMostInSharedMemory) / sizeof(Entry)];
 };
 
-// It admits no kernel before its end, so all later ones may read the plan without waiting.
 template <class T>
 __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ JobParams<T> p, int blocks, int gang) {
   __shared__ Costs costs;
@@ -253,17 +252,18 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
   void* memory = p.sequences <= Arrays::kMostInSharedMemory ? &dynamic_shared<ArrayMemory>() : behind;
   const bool pays = Planner<T>(p, blocks, gang, memory, costs).run();
   if (threadIdx.x == 0) p.sharing.header->is_in_use = pays;
-  __threadfence();
 }
 
-// Before the first kernel, of `blocks`, if the call is the first of its step.
+// Before the first kernel, of `blocks`, if the call is the first of its step. That kernel then does not overlap the
+// planner, so it and all later ones may read the plan without waiting, and find no earlier one in L1.
 template <class T>
-void plan_if_asked(const Device& device, const Arguments& arguments, const JobParams<T>& p, int blocks) {
+void plan_if_asked(Device& device, const Arguments& arguments, const JobParams<T>& p, int blocks) {
   if (!arguments.plans_prefixes) return;
   const int64_t needed = p.sharing.rest - arguments.prefix_plan.data<char>() + Arrays::bytes(p.sequences + 1);
   if (arguments.prefix_plan.size(0) < needed || blocks > kMostGangs) throw std::logic_error("the plan has no room");
   const int columns = p.key.count * (p.group % T::kRows ? 1 : p.group / T::kRows);  // divides those of every run
   device.launch<plan<T>, sizeof(ArrayMemory)>(1, kPlannerThreads, p, blocks, std::gcd(std::gcd(columns, blocks), 4));
+  device.overlaps = false;
 }
 
 }  // namespace opreg::prefix
