@@ -115,6 +115,10 @@ WIDE_SUITES = {
         _of("llama3-8b", "block=1 decode", DECODE, block_size=1),
         _of("llama3-8b", "block=1 prefill", PREFILL, block_size=1),
     ],
+    "wide-heads": [
+        Step(Model(16, 2, 512), lengths).row(f"heads of 512 {name} {label(lengths)}", attention_peers.VLLM_TRITON)
+        for name, lengths in (("decode", DECODE), ("decode", even(1, 32768)), ("prefill", PREFILL), ("mixed", MIXED))
+    ],
     "float8-query": [
         _of("llama3-8b", name, lengths, float8=True, float8_query=True)
         for name, lengths in (("decode", DECODE), ("verify", even(64, 4096, 8)), ("prefill", PREFILL), ("mixed", MIXED))

@@ -101,6 +101,22 @@ def _fa3_plan(library: Any, call: SimpleNamespace) -> Any:
     )
 
 
+def vllm_triton(op: str, a: SimpleNamespace, segments: int) -> Thunk:
+    """vLLM's Triton kernel, which takes any head size. A small batch of decodes splits its keys into `segments`."""
+    attend = import_module("vllm.v1.attention.ops.triton_unified_attention").unified_attention
+    batch, out, threshold = a.batch, torch.empty_like(a.query), 128 // a.key_cache.shape[2]
+    partials = threshold, a.query.shape[1], segments
+    sums = [a.query.new_empty(*partials, *size, dtype=torch.float32) for size in (a.query.shape[2:], (), ())]
+    lengths = _query_bounds(batch), batch.max_q_len, batch.kv_lens, batch.max_kv_len
+    scoring = _scale(a), True, (a.window - 1, 0) if a.window else (-1, -1), batch.block_table, a.soft_cap or 0
+
+    def call() -> Tensor:
+        attend(a.query, a.key_cache, a.value_cache, out, *lengths, *scoring, *[None] * 3, threshold, segments, *sums)
+        return out
+
+    return call
+
+
 def flashmla(op: str, a: SimpleNamespace) -> Thunk | None:
     """FlashMLA's dense decode as vLLM ships it. It needs as many queries in each sequence."""
     sequences, queries = len(a.batch.kv_lens), a.batch.max_q_len
@@ -222,6 +238,7 @@ def _workspace() -> Tensor:
 Peers = dict[str, list[Peer]]
 FA3: Peers = {"FA3": [fa3, partial(fa3, planned=True)]}
 FLASHMLA: Peers = {"FlashMLA": [flashmla]}
+VLLM_TRITON: Peers = {"vLLM": [partial(vllm_triton, segments=segments) for segments in (16, 64)]}
 FLASHINFER_PAGED: Peers = {"FlashInfer": [partial(flashinfer_paged, kernel) for kernel in ("fa2", "fa3")]}
 FLASHINFER_SINGLE: Peers = {"FlashInfer": [partial(flashinfer_single, kernel) for kernel in ("fa2", "fa3", "decode")]}
 SDPA: Peers = {"cuDNN": [partial(sdpa, SDPBackend.CUDNN_ATTENTION)], "FA2": [partial(sdpa, SDPBackend.FLASH_ATTENTION)]}

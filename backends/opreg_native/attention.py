@@ -48,6 +48,7 @@ class AttentionKernel(Protocol):
         prefix_plan: Tensor | None = None,
         prefix_slots: Tensor | None = None,
         plans_prefixes: bool = False,
+        leaves_out: bool = False,  # the sequences whose length is kLeftOut
         /,
     ) -> None: ...
 

@@ -1,11 +1,13 @@
 """The variant `hopper`: any batch, with wgmma."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from opreg import Call
 from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc
-from opreg_cuda.variants import jobs, limits, prefixes
+from opreg_cuda.variants import jobs, limits, prefixes, staging
 from opreg_native import masked_attention
 
 SOURCE = "attention/hopper/hopper.cu"
@@ -29,9 +31,7 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    extent, macros = Extent.of(call), jobs.defines(call)
-    macros |= loading(call, extent, ROWS)
-    return macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps=bool(call.batch_invariant))
+    return _defines(call, loading(call, Extent.of(call), ROWS), has_short_steps=bool(call.batch_invariant))
 
 
 def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
@@ -46,16 +46,27 @@ def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
-    usual = jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
+    load = partial(jobs.load, call, SOURCE, rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
+    usual = load(defines(call))
+    if staging.pays(call, Extent.of(call)):
+        macros = for_scratch(call)
+        usual = staging.around(usual, load(macros), call, macros)
     return prefixes.before(usual, call, for_runs) or usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:
-    extent, macros = Extent.of(call), jobs.defines(call)
-    macros |= loading(call, extent, rows=0)
-    return prefixes.RunKernel(
-        SOURCE, macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps=True), ROWS
-    )
+    macros = _defines(call, loading(call, Extent.of(call), rows=0), has_short_steps=True)
+    return prefixes.RunKernel(SOURCE, macros, ROWS)
+
+
+def for_scratch(call: Call) -> dict[str, Any]:
+    changes = {"cache_dtype": Extent.of(call).result, "reads_once": False, "uses_tma": True}
+    return _defines(call, changes, has_short_steps=False)
+
+
+def _defines(call: Call, changes: Mapping[str, Any], has_short_steps: bool) -> dict[str, Any]:
+    macros = {**jobs.defines(call), "scaled": Extent.of(call).stored.itemsize == 1, **changes}
+    return macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps)
 
 
 def panel_bytes(size: int) -> int:

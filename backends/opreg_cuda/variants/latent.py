@@ -1,4 +1,4 @@
-"""The variant `latent`: DeepSeek's MLA, whose keys are its values and a few rotary channels more. It needs Hopper."""
+"""The variant `latent`: DeepSeek's MLA, whose keys are its values and a few rotary channels more, and heads of 512."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ MOST_ROTARY_CHANNELS = 64
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
     rotary = extent.head_size - extent.value_size
-    if extent.value_size not in VALUE_SIZES or not 0 < rotary <= MOST_ROTARY_CHANNELS:
+    fewest = 1 if extent.value_size <= 256 else 0  # `hopper` takes heads of 256
+    if extent.value_size not in VALUE_SIZES or not fewest <= rotary <= MOST_ROTARY_CHANNELS:
         sizes = " or ".join(map(str, VALUE_SIZES))
         return f"takes values of {sizes} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
     return hopper.declines_persistent(call, extent) or jobs.declines(call, largest_head=extent.head_size)

@@ -35,6 +35,7 @@ struct AttentionTraits {
   // Scores may be large: take no approximate tanh, and round a score before the row max is taken from it.
   static constexpr bool kPrecise = kPrecise_;
   static constexpr bool kQuantised = sizeof(Stored) == 1;
+  static constexpr bool kScaled = kQuantised;  // the scales of a float8 cache apply
 };
 
 template <class T>
@@ -87,7 +88,7 @@ struct Attention {
 
   // What q.k is multiplied by. Only with a float8 cache are there scales.
   OPREG_INLINE float scale_of(int kv_head) const {
-    return T::kQuantised ? scale * (q_scale[kv_head] * k_scale[kv_head]) : scale;
+    return T::kScaled ? scale * (q_scale[kv_head] * k_scale[kv_head]) : scale;
   }
 
   bool is_empty() const { return query.outers == 0 || query.inners == 0; }

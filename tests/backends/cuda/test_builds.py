@@ -23,7 +23,7 @@ from opreg.kit import Extent, kernel
 from opreg.ops.attention.cases import backward, dense, paged
 from opreg.runtime.state import state
 from opreg_cuda import attention_backward, nvcc, preamble
-from opreg_cuda.variants import decode, general, hopper, latent, prefixes
+from opreg_cuda.variants import decode, general, hopper, latent, prefixes, staging
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
@@ -59,6 +59,7 @@ ATTENTION_BUILDS = {
     "hopper, a tree and a window": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE, "window": 4}),
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
+    "heads of 512": (latent, "h100", bfloat16, 200, {"sizes": (512, 512)}),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),
     "general from e4m3": (
         general,
@@ -96,7 +97,7 @@ OTHER_BUILDS = [
 RUN_BUILDS = ["hopper", "hopper, a tree and a window", "hopper from e4m3", "latent", "general from e4m3"]
 
 
-def attention_build(variant, gpu, dtype, queries, options, for_runs=False):
+def attention_build(variant, gpu, dtype, queries, options, role="usual"):
     """The arguments of `nvcc.load`."""
     inputs = Inputs("cpu", dtype)
     spec = state.catalog.spec("attention" if "keys" in options else "paged_attention")
@@ -106,7 +107,10 @@ def attention_build(variant, gpu, dtype, queries, options, for_runs=False):
     call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
     with machine.imagining(machine.KNOWN_GPUS[gpu]):
         assert variant.declines(call) is None
-        macros = prefixes.defines(variant.for_runs(call)) if for_runs else variant.defines(call)
+        if role == "runs":
+            macros = prefixes.defines(variant.for_runs(call))
+        else:
+            macros = variant.for_scratch(call) if role == "scratch" else variant.defines(call)
         return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), macros
 
 
@@ -152,6 +156,23 @@ def test_only_a_call_that_could_gain_looks_for_shared_prefixes(changes, looks):
         assert prefixes._may_pay(call, Extent.of(call)) == looks
 
 
+@pytest.mark.parametrize(
+    ("changes", "stages"),
+    [
+        ({"tokens": 4096, "cache_dtype": float8_e4m3fn}, True),
+        ({"tokens": 4096, "block_size": 1, "query_heads": 4, "kv_heads": 4, "shared_context": SHARED_CONTEXT}, True),
+        ({"tokens": 4096}, False),
+        ({"tokens": 300, "context": 2**16, "cache_dtype": float8_e4m3fn}, False),
+        ({"tokens": 8192, "window": 128, "block_size": 1}, False),
+    ],
+)
+def test_only_a_long_prefill_that_the_tma_cannot_load_is_staged(changes, stages):
+    spec = state.catalog.spec("paged_attention")
+    arguments = spec.workload(Inputs("meta", bfloat16), Workload(**changes))
+    call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
+    assert staging.pays(call, Extent.of(call)) == stages
+
+
 @pytest.fixture
 def instructions(monkeypatch):
     """Takes the arguments of `nvcc.load`. Returns the opcodes of each kernel in the module, by its mangled name."""
@@ -195,9 +216,12 @@ def hot_loops(opcodes):
     return [role[role.index("HMMA") : len(role) - role[::-1].index("HMMA")] for role in roles if "HMMA" in role]
 
 
-@pytest.mark.parametrize(("name", "role"), [*product(ATTENTION_BUILDS, ["usual"]), *product(RUN_BUILDS, ["runs"])])
+@pytest.mark.parametrize(
+    ("name", "role"),
+    [*product(ATTENTION_BUILDS, ["usual"]), *product(RUN_BUILDS, ["runs"]), ("hopper from e4m3", "scratch")],
+)
 def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, role, instructions):
-    build = attention_build(*ATTENTION_BUILDS[name], for_runs=role == "runs")
+    build = attention_build(*ATTENTION_BUILDS[name], role)
     kernels = instructions(*build).values()
     loops = [loop for opcodes in kernels for loop in hot_loops(opcodes)]
     is_tight = build[-1]["value_size"] >= 256 and any("HGMMA" in opcodes for opcodes in kernels)
@@ -234,6 +258,12 @@ def test_the_other_kernels_compile_and_spill_no_register(op, case, dtype, gpu, i
         patch.setattr(nvcc, "load", lambda *arguments: builds.append(arguments))
         implementations(op)["cuda"].prepare(dataclasses.replace(call, device=torch.device("cuda")))
     assert not {name for name, opcodes in instructions(*builds[0]).items() if spills(opcodes)}
+
+
+@pytest.mark.parametrize(("stored", "size", "keys"), [(float8_e4m3fn, 128, 160), (bfloat16, 256, 80)])
+def test_staging_compiles_and_spills_no_register(stored, size, keys, instructions):
+    macros = {"dtype": bfloat16, "cache_dtype": stored, "head_size": size, "value_size": size, "keys": keys}
+    assert list(map(spills, instructions(staging.StageKernel, staging.SOURCE, "90a", macros).values())) == [0]
 
 
 def test_inline_assembly_lives_in_arch_and_macros_are_read_in_entry_files():

@@ -5,6 +5,9 @@
 
 namespace opreg {
 
+// In place of a length, in a call that `leaves_out`: another launch writes this sequence's rows.
+constexpr int kLeftOut = -2;
+
 struct Sequence {
   int index;
   int q_start, queries, k_start, keys;

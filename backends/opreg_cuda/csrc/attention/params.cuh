@@ -15,6 +15,7 @@ template <class T>
 struct Params : Attention<T> {
   Divisor by_group;
   Divisor by_block_size;
+  bool leaves_out;
   char* workspace;  // not cleared
   prefix::Sharing<T> sharing;
 
@@ -22,6 +23,7 @@ struct Params : Attention<T> {
       : Attention<T>(arguments),
         by_group(this->group),
         by_block_size(this->key.inners),
+        leaves_out(arguments.leaves_out),
         workspace(arguments.workspace.data<char>()),
         sharing(arguments, this->sequences) {}
 };

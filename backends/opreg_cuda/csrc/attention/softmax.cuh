@@ -16,7 +16,7 @@ __device__ float score_of(const Params<T>& p, float scaled) {
 template <class T>
 __device__ float finish_row(const Params<T>& p, const Sequence& s, int token, int head, float row_max, float row_sum,
                             bool stores) {
-  float factor = T::kQuantised ? p.v_scale[p.by_group.quotient(head)] : 1;
+  float factor = T::kScaled ? p.v_scale[p.by_group.quotient(head)] : 1;
   float given_sink = -INFINITY;
   if (p.sinks.data && s.index < p.sequences) {
     given_sink = p.sinks[head];

@@ -181,6 +181,7 @@ ATTENTION = (
     Case("group of 7", partial(_causal, heads=(28, 4))),
     Case("head size 64", partial(_causal, heads=(2, 2), sizes=(64, 64))),
     Case("head size 256", partial(call, sizes=(256, 256), soft_cap=30.0)),
+    Case("head size 512", partial(call, sizes=(512, 512), causal=True), dtypes=[torch.bfloat16]),
     Case("head size 20", partial(_causal, sizes=(20, 20))),
     Case("narrower values", partial(_causal, sizes=(192, 128))),
     Case("views and out", _views),

@@ -132,7 +132,7 @@ class Consumer {
 
   // The polynomial is fitted to one scale, and a float8 cache has one for each head.
   __device__ decltype(auto) polynomial() const {
-    if constexpr (T::kQuantised) {
+    if constexpr (T::kScaled) {
       return nullptr;
     } else {
       return (polynomial_);

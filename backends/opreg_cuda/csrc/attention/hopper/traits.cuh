@@ -16,7 +16,8 @@ constexpr int kConsumerRows = 64;  // of one wgmma
 constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kConsumerWarps = kConsumerThreads / 32;
 
-template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_>
+template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_,
+          bool kScaled_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kProducerWarps = kLoaders + 1;  // and the scheduler
@@ -26,6 +27,7 @@ struct Traits : Base {
   static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;     // no two tiles share keys, so L2 need not keep them
+  static constexpr bool kScaled = kScaled_;           // also on a 16-bit copy of a float8 cache
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kQueuedJobs = 16;
 

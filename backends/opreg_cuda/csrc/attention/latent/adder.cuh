@@ -39,6 +39,10 @@ class Adder {
 
   __device__ void add_step(Accumulator& accumulator) {
     const uint32_t values_tile = tile_ + p_.has_own_values;
+    if (p_.has_own_values) {
+      await_scored(tile_);
+      shared_.front_pipeline.release(tile_);
+    }
     await_scored(values_tile);
     const float* rescales = shared_.rescales[tile_ % T::kStages] + own_row();
     const float rescale[2] = {rescales[0], rescales[8]};
@@ -64,16 +68,11 @@ class Adder {
       wgmma_commit();
     }
     wgmma_wait<kParts - 1>(part(0));
-    release(shared_.front_pipeline);
+    shared_.front_pipeline.release(values_tile);
     wgmma_wait<0>(part(kParts - 1));
-    release(shared_.back_pipeline);
+    shared_.back_pipeline.release(tile_);
+    if (p_.has_own_values) shared_.back_pipeline.release(values_tile);
     tile_ = values_tile + 1;
-  }
-
-  template <int kStages>
-  __device__ void release(Pipeline<kStages>& pipeline) const {
-    pipeline.release(tile_);
-    if (p_.has_own_values) pipeline.release(tile_ + 1);
   }
 
   const LatentBatch<T>& p_;

@@ -1,8 +1,9 @@
 // The latent kernel's tiles and shared memory.
 //
 // Tiles carry a job's queries, and then its keys step by step. Once a tile of keys is scored, the weights overwrite its
-// rotary channels. Values that are no view of the keys take a tile of their own. Three whole tiles do not fit, so each
-// has two parts: its front, the first 128 channels, has a ring of only two, and is loaded last and released first.
+// rotary channels, if it has any. Values that are no view of the keys take a tile of their own. Three whole tiles do
+// not fit, so each has two parts: its front, the first 128 channels, has a ring of only two, and is loaded last and
+// released first.
 #pragma once
 
 #include "arch/pipeline.cuh"
@@ -39,7 +40,7 @@ struct Traits : Base {
   static constexpr int kWeightsAt = Base::kValueSize - kFrontChannels;  // in the back
   static constexpr int kHeldChannels = Base::kValueSize - 128;          // of the queries, in the scorer's registers
   using Front = SwizzledTile<kKeys, kFrontChannels>;
-  using Back = SwizzledTile<kKeys, kBackChannels>;
+  using Back = SwizzledTile<kKeys, std::max(kBackChannels, kWeightsAt + kKeys)>;
   using QueryTile = SwizzledTile<kRows, kChannels - kHeldChannels>;
 
   // ptxas keeps 26 registers apart from a wgmma's operands.

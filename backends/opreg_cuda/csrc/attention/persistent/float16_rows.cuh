@@ -40,7 +40,7 @@ class RowExponent {
 // What q.k is multiplied by, in a row that was divided by `power`. It is not 0, so that a masked -inf stays -inf.
 template <class T>
 __device__ float row_scale(const Params<T>& p, int kv_head, float power = 1) {
-  if (!T::kQuantised) return p.scale;
+  if (!T::kScaled) return p.scale;
   const float scale = p.scale_of(kv_head) * power;
   return scale == 0 ? FLT_TRUE_MIN : scale;
 }

@@ -1,0 +1,87 @@
+"""Staging a prefill's keys where the TMA can load them. csrc/attention/staging/kernel.cuh explains it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from opreg import Call
+from opreg.kit import MOST_KEYS, Extent
+from opreg_cuda import nvcc
+from opreg_cuda.variants import limits
+
+SOURCE = "attention/staging/staging.cu"
+MOST_SCRATCH_BYTES = 2**28
+FEWEST_ROWS = 3072  # that see one key. A tile saves a fifth of its time, and a copy takes as long as two tiles
+FEWEST_FLOPS = 1e11  # without the causal mask. Less is over too soon to repay two more launches
+
+
+class StageKernel(Protocol):
+    def __call__(
+        self,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        heads_first: bool,
+        cu_seqlens_q: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        group: int,
+        window: int,
+        staged_keys: Tensor,  # contiguous, with heads first
+        staged_values: Tensor,
+        staged_table: Tensor,
+        staged_lens: Tensor,
+        other_lens: Tensor,
+        /,
+    ) -> None: ...
+
+
+def pays(call: Call, extent: Extent) -> bool:
+    """By the hints. With `key_range` or a tree, unseen keys may lie in no block, and staging changes the last bits."""
+    if extent.block_size is None or (extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)):
+        return False
+    if not call.batch.cu_seqlens_q or call.key_range or call.tree_mask or call.batch_invariant:
+        return False
+    window = MOST_KEYS if call.window is None else call.window
+    if min(extent.longest_query, window) * extent.group < FEWEST_ROWS or extent.keys > MOST_KEYS // 2:
+        return False
+    products = extent.tokens * min(extent.longest_seen, window) * extent.kv_heads * extent.group
+    return bool(products > 0 and 2 * products * (extent.head_size + extent.value_size) >= FEWEST_FLOPS)
+
+
+def around(
+    on_cache: Callable[..., Any], on_scratch: Callable[..., Any], call: Call, macros: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """`on_scratch`, built with `macros`, for the sequences that get staged, and `on_cache` for the others.
+
+    All three take a kernel's arguments from the masks on.
+    """
+    traits = {name: macros[name] for name in ("dtype", "head_size", "value_size", "keys")}
+    traits["cache_dtype"] = Extent.of(call).stored
+    stage: StageKernel = nvcc.load(StageKernel, SOURCE, nvcc.architecture(call.device), traits)
+    step, sizes = macros["keys"], (macros["head_size"], macros["value_size"])
+
+    def with_masks(*masks: Tensor | bool | None) -> Any:  # and the plan and slots of shared prefixes
+        plan, slots = masks[4:] or (None, None)
+
+        def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Tensor, *rest: Any) -> None:
+            _, kv_lens, table, heads_first, *scoring = rest
+            heads, block_size = key.shape[1:3] if heads_first else key.shape[2:0:-1]
+            sequences, width = table.shape[0], -(-table.shape[1] * block_size // step)
+            blocks = max(min(sequences * width, MOST_SCRATCH_BYTES // (2 * step * heads * sum(sizes))), 1)
+            scratch = [query.new_empty(blocks, heads, step, size) for size in sizes]
+            own_table = table.new_empty(sequences, width, dtype=torch.int32)
+            own_lens, other_lens = table.new_empty(2, sequences, dtype=torch.int32).unbind()
+            batch, group, window = (bounds, kv_lens, table), query.shape[1] // heads, scoring[3]
+            stage(key, value, heads_first, *batch, group, window, *scratch, own_table, own_lens, other_lens)
+            on_scratch(*masks[:4], None, None, False, True)(
+                query, *scratch, out, lse, bounds, None, own_lens, own_table, True, *scoring
+            )
+            on_cache(*masks[:4], plan, slots, False, True)(
+                query, key, value, out, lse, bounds, None, other_lens, table, heads_first, *scoring
+            )
+
+        return run
+
+    return with_masks
