@@ -44,13 +44,16 @@ class BackwardKernel(Protocol):
         causal: bool,
         window: int,
         sinks: Tensor | None,
-        # attention.h reads these too, for a paged call.
+        # params.cuh reads these too, for a paged call.
         kv_lens: Tensor | None = None,
         block_table: Tensor | None = None,
         heads_first: bool = False,
         q_scale: float | Tensor | None = None,
         k_scale: float | Tensor | None = None,
         v_scale: float | Tensor | None = None,
+        prefix_plan: Tensor | None = None,
+        prefix_slots: Tensor | None = None,
+        leaves_out: bool = False,
         /,
     ) -> None: ...
 
