@@ -9,6 +9,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Before a fork, the latest hook runs first. filelock's stops all use of file locks, so ours must be the later one, or
+# the thread that we wait for could never release its lock.
+import filelock  # noqa: F401
+
 _changed = threading.Condition()
 _depths = Counter[int]()  # by thread
 

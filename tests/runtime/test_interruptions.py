@@ -90,6 +90,31 @@ def test_a_fork_waits_for_a_thread_that_prepares_a_kernel(scratch_registry):
     assert os.waitpid(child, 0)[1] == 0
 
 
+FORK_UNDER_A_FILE_LOCK = """
+import os, sys, threading, time, torch, opreg
+has_begun = threading.Event()
+
+def prepare(call):
+    from filelock import FileLock
+    with FileLock(sys.argv[1]):
+        has_begun.set()
+        time.sleep(0.3)
+
+opreg.registry.implement("act_and_mul", backend="slow", prepare=prepare)(lambda _, x: x[:, :4].clone())
+operator = opreg.registry.get("act_and_mul", backend="slow")
+threading.Thread(target=operator, args=[torch.ones(2, 8)]).start()
+has_begun.wait()
+if not os.fork():
+    os._exit(operator(torch.ones(2, 8)).numel())
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_fork_lets_the_thread_that_it_waits_for_release_a_file_lock(tmp_path):
+    done = python("-c", FORK_UNDER_A_FILE_LOCK, tmp_path / "build.lock", timeout=90)
+    assert done.stdout == "8\n", done.stderr
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_prepare_itself_may_fork(scratch_registry):
     def prepare(call):
