@@ -66,6 +66,22 @@ def test_a_norm_with_other_code_is_left_alone():
     assert_same([eager, opreg.transformers.apply(copy.deepcopy(eager))], lambda model: model(TOKENS).logits)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name", "method"),
+    [
+        ("llama", "model.norm", "forward"),
+        ("gemma3_text", "model.norm", "_norm"),
+        ("phi3", "model.layers.0.mlp", "forward"),
+    ],
+)
+def test_a_class_that_is_patched_after_apply_runs_its_patch(model_type, name, method, monkeypatch):
+    eager = eager_model(model_type)
+    model = opreg.transformers.apply(copy.deepcopy(eager))
+    model(TOKENS)
+    monkeypatch.setattr(type(eager.get_submodule(name)), method, lambda self, x: x.tanh())
+    assert_same([eager, model], lambda model: model(TOKENS).logits)
+
+
 def test_layers_run_their_own_code_where_no_backend_may_serve_them(scratch_registry):
     add_plain_backend()
     eager = eager_model("phi3")

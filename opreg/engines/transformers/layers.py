@@ -6,6 +6,7 @@ a model whose attention does, and not in a compiled graph, where the compiler fu
 
 import inspect
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -34,6 +35,8 @@ ACTIVATIONS: dict[type, Any] = {
 
 
 class _Swapped(Mixin):
+    opreg_known: tuple[type, ...]  # the classes whose code it stands for
+    opreg_methods: tuple[str, ...] = ("forward",)  # which hold their arithmetic
     opreg_was_on = False  # a checkpoint must recompute what the forward pass computed
 
     def _is_on(self, x: Tensor) -> bool:
@@ -43,7 +46,12 @@ class _Swapped(Mixin):
             vars(self)["opreg_was_on"] = call.is_opreg
         elif scope.backward_id() is None:
             vars(self)["opreg_was_on"] = False
-        return self.opreg_was_on and isinstance(x, Tensor) and x.dtype in FLOATS and is_plain(x)  # fx has proxies
+        is_served = self.opreg_was_on and isinstance(x, Tensor) and x.dtype in FLOATS and is_plain(x)  # fx has proxies
+        return is_served and self._is_unpatched()
+
+    def _is_unpatched(self) -> bool:
+        """The class may have been patched since `apply`, as libraries of kernels do."""
+        return _is_method_of(getattr(super().forward, "__func__", None), self.opreg_known, "forward")
 
     def __prepare_scriptable__(self) -> nn.Module:
         """torch.jit.script gets the module under its own class."""
@@ -53,6 +61,7 @@ class _Swapped(Mixin):
 
 
 class _Norm(_Swapped):
+    opreg_known: tuple[type, ...] = LlamaRMSNorm, GptOssRMSNorm
     weight: Tensor
     eps_name, weight_offset = "variance_epsilon", 0.0
 
@@ -65,13 +74,19 @@ class _Norm(_Swapped):
 
 
 class _GemmaNorm(_Norm):
+    opreg_known, opreg_methods = (GemmaRMSNorm,), ("forward", "_norm")
     eps_name, weight_offset = "eps", 1.0
+
+    def _is_unpatched(self) -> bool:
+        norm = getattr(self._norm, "__func__", None)
+        return super()._is_unpatched() and _is_method_of(norm, self.opreg_known, "_norm")
 
     def forward(self, x: Tensor) -> Any:  # Gemma's name for the argument
         return super().forward(x)
 
 
 class _GatedMLP(_Swapped):
+    opreg_known = (Phi3MLP,)
     gate_up_proj: nn.Module
     down_proj: nn.Module
     activation_fn: nn.Module
@@ -90,32 +105,32 @@ class _GatedMLP(_Swapped):
         return self.down_proj(gated)
 
 
-# Ours, the class that it stands for, and the methods that hold its arithmetic.
-KNOWN = [
-    (_Norm, LlamaRMSNorm, ["forward"]),
-    (_Norm, GptOssRMSNorm, ["forward"]),
-    (_GemmaNorm, GemmaRMSNorm, ["forward", "_norm"]),
-    (_GatedMLP, Phi3MLP, ["forward"]),
-]
-
-
 def swap_layers(model: PreTrainedModel) -> None:
     for module in model.modules():
         if is_parametrized(module):  # removing a parametrization restores the first base class
             continue
         own_class: type = type(module)
-        for ours, theirs, methods in KNOWN:
-            if all(_has_method_of(module, theirs, name) for name in methods):
+        for ours in (_Norm, _GemmaNorm, _GatedMLP):
+            if all(_has_method_of(module, ours.opreg_known, name) for name in ours.opreg_methods):
                 module.__class__ = subclass(ours, own_class)
 
 
-def _has_method_of(module: nn.Module, known: type, name: str) -> bool:
-    """Whether both run the same instructions on the same names and constants, and nobody has patched either."""
-    own, theirs = inspect.getattr_static(module, name, None), getattr(known, name)
-    if not inspect.isfunction(own) or name in vars(module) or not theirs.__module__.startswith("transformers.models."):
+def _has_method_of(module: nn.Module, known: tuple[type, ...], name: str) -> bool:
+    own = inspect.getattr_static(module, name, None)
+    return inspect.isfunction(own) and name not in vars(module) and _is_method_of(own, known, name)
+
+
+@lru_cache(1024)
+def _is_method_of(own: object, known: tuple[type, ...], name: str) -> bool:
+    """Whether it runs the same instructions on the same names and constants as that of an unpatched known class."""
+    if not inspect.isfunction(own) or own.__closure__:
         return False
     parts = ("co_code", "co_names", "co_consts", "co_varnames", "co_argcount")
-    return not own.__closure__ and all(getattr(own.__code__, x) == getattr(theirs.__code__, x) for x in parts)
+    return any(
+        theirs.__module__.startswith("transformers.models.")
+        and all(getattr(own.__code__, part) == getattr(theirs.__code__, part) for part in parts)
+        for theirs in (getattr(each, name) for each in known)
+    )
 
 
 _blank = blank  # its name in the pickles of 0.2.0
