@@ -125,6 +125,65 @@ def test_every_way_to_call_a_model_separates_the_sequences_or_refuses_them(way):
         CALLS[way](pair("lfm2")[0])(TOKENS, **BOUNDS)
 
 
+def renamed(eager, _):
+    model = copy.deepcopy(eager)
+    model.set_attn_implementation("opreg")
+    return model
+
+
+def loaded(eager, folder):
+    eager.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="opreg")
+
+
+def built_from_a_switched_config(eager, _):
+    model = transformers.AutoModelForCausalLM.from_config(opreg.transformers.apply(copy.deepcopy(eager)).config)
+    model.load_state_dict(eager.state_dict())
+    return model.eval()
+
+
+@pytest.mark.parametrize("way", [renamed, loaded, built_from_a_switched_config])
+def test_a_model_that_gets_opregs_attention_without_apply_separates_or_refuses_too(way, tmp_path):
+    for model_type in ("stablelm", "gpt2"):
+        eager = pair(model_type)[0]
+        assert_close(way(eager, tmp_path / model_type)(TOKENS, **BOUNDS).logits, alone(eager), **CLOSE)
+    with pytest.raises(InvalidInputError, match="its conv layers"):
+        way(pair("lfm2")[0], tmp_path / "lfm2")(TOKENS, **BOUNDS)
+
+
+@pytest.mark.parametrize("packing", ["bounds", "positions"])
+def test_a_cache_that_a_packed_call_filled_goes_on_only_under_a_4d_mask(packing):
+    eager, model = pair("llama")
+    cache, token = model(TOKENS, **PACKINGS[packing]).past_key_values, torch.tensor([[4]])
+    with pytest.raises(InvalidInputError, match="this cache holds sequences that were packed"):
+        model(token, None, torch.tensor([[6]]), cache)
+    sees_the_second = (torch.arange(10) >= 3).view(1, 1, 1, 10)
+    expected = eager(torch.cat([TOKENS[:, 3:], token], dim=1)).logits[:, -1:]
+    assert_close(model(token, sees_the_second, torch.tensor([[6]]), cache).logits, expected, **CLOSE)
+
+
+def test_a_packed_cache_serves_again_once_it_is_emptied():
+    eager, model = pair("llama")
+    cache = transformers.StaticCache(model.config, 32)
+    with torch.no_grad():
+        model(TOKENS, None, None, cache, **BOUNDS)
+        cache.reset()
+        model(TOKENS[:, :8], None, None, cache)
+        assert_close(model(TOKENS[:, 8:], None, None, cache).logits, eager(TOKENS).logits[:, 8:], **CLOSE)
+
+
+def test_a_layer_takes_a_deep_copy_of_the_arguments_that_it_was_called_with():
+    """As quantisers keep them for calibration."""
+    eager, model = pair("stablelm")
+    layer, calls = model.model.layers[0], []
+    layer.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    with torch.no_grad():
+        model(TOKENS, **BOUNDS, use_cache=False)
+        args, keywords = copy.deepcopy(calls[0])
+    expected = eager(TOKENS[:, 3:], output_hidden_states=True).hidden_states[1]
+    assert_close(layer(*args, **keywords)[:, 3:], expected, **CLOSE)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("model_type", ["stablelm", "llama4_text"])
 def test_a_checkpoint_recomputes_the_sequences_apart(model_type, reentrant):
@@ -267,6 +326,8 @@ def test_an_empty_static_cache_may_be_packed_but_no_filled_cache():
     cache, positions = transformers.StaticCache(model.config, 32), PACKINGS["positions"]["position_ids"]
     with torch.no_grad():
         assert_close(model(TOKENS, None, None, cache, **BOUNDS).logits, alone(eager), **CLOSE)
+        cache.reset()
+        model(TOKENS, None, None, cache)
         with pytest.raises(InvalidInputError, match="as with a filled cache"):
             model(TOKENS, None, positions, cache)
 

@@ -1,5 +1,6 @@
 """Switching a model to opreg's attention."""
 
+from functools import wraps
 from typing import Any, TypeVar
 
 from torch import nn
@@ -22,6 +23,25 @@ for name, function in ((NAME, attend), (WITH_FALLBACK, attend_or_eager), (batchi
     AttentionInterface.register(name, function)
     if not name.startswith("paged|"):  # under the prefix, a model would make masks that the manager has not asked for
         AttentionMaskInterface.register(name, make_mask)
+
+_choose_attention = PreTrainedModel.get_correct_attn_implementation
+
+
+@wraps(_choose_attention)
+def _choose_attention_and_switch(model: PreTrainedModel, *args: Any, **keywords: Any) -> str:
+    """A model can get opreg's attention without `apply`: by name, or from the config of a switched model.
+
+    Its calls must be prepared all the same. This method is where transformers settles a model's attention.
+    """
+    name: str = _choose_attention(model, *args, **keywords)
+    if name in (NAME, WITH_FALLBACK) and model._can_set_attn_implementation():
+        for part in parts(model):
+            switch_forward(part)
+            vars(part)["opreg_last_attention"] = None  # its layers may not be built yet
+    return name
+
+
+PreTrainedModel.get_correct_attn_implementation = _choose_attention_and_switch  # type: ignore[method-assign,assignment]
 
 
 def apply(model: Model, *, fallback: bool = False) -> Model:

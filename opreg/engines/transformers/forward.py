@@ -12,7 +12,7 @@ from opreg.engines.transformers import scope
 from opreg.engines.transformers.call import ModelCall
 from opreg.engines.transformers.configs import NAME, WITH_FALLBACK, copied_configs
 from opreg.engines.transformers.memo import with_version
-from opreg.engines.transformers.packing import check_separated, prepare_packing
+from opreg.engines.transformers.packing import check_cache, check_separated, mark_caches, prepare_packing
 from opreg.engines.transformers.padding import padding_keywords
 from opreg.engines.transformers.refusal import Refusal
 from opreg.engines.transformers.subclass import Mixin, subclass
@@ -76,6 +76,7 @@ def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **keywords: Any
             call.set("attention_mask", with_version(call.get("attention_mask")))
         if model.opreg_skips_padding:
             keywords.update(padding_keywords(call))
+        check_cache(call)
         packing = prepare_packing(call, inherited)
     if is_compiling and packing is None:  # a graph break inside `try` would leave this frame uncompiled
         return forward(*call.args, **keywords)
@@ -85,4 +86,7 @@ def _run(model: Any, forward: Callable[..., Any], /, *args: Any, **keywords: Any
         output = forward(*call.args, **keywords)
     finally:
         scope.thread.scope = outer
-    return output if packing is None or packing is inherited else check_separated(model, packing, output)
+    if packing is None or packing is inherited:
+        return output
+    mark_caches(call, packing, output)
+    return check_separated(model, packing, output)

@@ -58,6 +58,9 @@ class LazyMask(Tensor):
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs))
         return operator(*args, **kwargs)
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.materialize().clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask({list(self.shape)})"  # the compiler prints its inputs, where it cannot compute with them
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.utils._pytree import tree_leaves
+from transformers import Cache, PreTrainedModel
 
 from opreg.engines.transformers.call import ModelCall
 from opreg.engines.transformers.language_model import language_model
-from opreg.engines.transformers.refusal import guarded
+from opreg.engines.transformers.refusal import guarded, is_readable
 from opreg.engines.transformers.sequences import (
     BOUNDS,
     Sequences,
@@ -25,6 +26,10 @@ from opreg.engines.transformers.sequences import (
 )
 
 KEYWORD = "opreg_packing"  # goes wherever the bounds go, and says that a model has read them
+PACKED_CACHE = (
+    f"this cache holds sequences that were packed by {BOUNDS} or position_ids, and new tokens would see them all; "
+    "give each sequence a row of its own, or say in a 4-D mask what each token sees"
+)
 
 
 @dataclass
@@ -138,6 +143,29 @@ def check_separated(model: nn.Module, packing: Packing, output: Any) -> Any:
         return output
     reason = f"it does not hand {BOUNDS} to its attention, and its mask is not made by transformers"
     return guarded(output, {_cannot_separate(model, reason): packing.sequences.restarts})
+
+
+def mark_caches(call: ModelCall, packing: Packing, output: Any) -> None:
+    """For `check_cache`. A graph cannot tell whether position_ids restart, so there only bounds mark a cache."""
+    restarts = packing.sequences.restarts
+    if packing.bounds is None and not is_readable(restarts):
+        return
+    for cache in (call.cache(), *tree_leaves(output)):
+        if isinstance(cache, Cache):
+            cache.opreg_is_packed = restarts.any()  # type: ignore[attr-defined]
+
+
+def check_cache(call: ModelCall) -> None:
+    """Refuse to go on from a cache that a packed call has filled, unless it has been emptied since."""
+    cache: Any = call.cache()
+    is_packed = getattr(cache, "opreg_is_packed", None)
+    if is_packed is None or (name := call.tokens_name()) is None:
+        return
+    cache.opreg_is_packed = is_packed = is_packed & (call.cached_tokens() > 0)
+    if is_readable(is_packed) and not is_packed:
+        del cache.opreg_is_packed
+    elif not has_own_mask(call.get("attention_mask")):
+        call.set(name, guarded(call.get(name), {PACKED_CACHE: is_packed}))
 
 
 def check_receipt(*_: Any) -> None:
