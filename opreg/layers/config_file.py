@@ -130,6 +130,8 @@ def _tidied(config: Mapping[Any, Any], depth: int) -> Keys:
     if model_type := _named_by_architectures(keys):
         keys |= {} if model_type in DIALECTS else with_current_names(stated(keys))
         keys |= {"model_type": model_type, "may_have_own_code": True}
+    elif _brings_own_class(keys):
+        keys["may_have_own_code"] = True
     if depth and (part := _part_of(keys)):
         inner = _lowered(keys[part])
         keys[part] = _tidied(inner | _stated_above(keys, inner), depth - 1)
@@ -152,6 +154,15 @@ def _named_by_architectures(keys: Keys) -> str | None:
         return None
     found = {model_type_of(str(name), DIALECTS) for name in (names if isinstance(names, list) else [names])} - {None}
     return found.pop() if len(found) == 1 else None
+
+
+def _brings_own_class(keys: Keys) -> bool:
+    """Whether `auto_map` names a model of no known family. Such files often keep the model_type of their origin."""
+    classes = keys.get("auto_map")
+    if not isinstance(classes, Mapping):
+        return False
+    names = [str(path).rpartition(".")[2] for auto, path in classes.items() if str(auto).startswith("AutoModel")]
+    return bool(names) and not any(model_type_of(name, DIALECTS) for name in names)
 
 
 def _part_of(keys: Keys) -> str | None:

@@ -10,7 +10,7 @@ ELSEWHERE = re.compile(r"vision|visual|image|video|audio|speech|index|(^|_)(vit|
 ATTENTION_TABLES = re.compile(r"(attn|attention)_config")
 SWITCHES = re.compile(r"(use_|apply_)?(rope|rotary)(_pos|_position)?(_emb|_embeddings?)?")
 POSITION_KINDS = re.compile(r"pos(ition|itional)?_(emb|embed|embeddings?|encoding)(_type)?")
-HEAD_SIZES = re.compile(r"(^|_)(kv_channels|head_(dim|size)s?|d_head|dim_head|size_per_head)(_|$)")
+HEAD_SIZES = re.compile(r"(^|_)(kv_channels|head_(dim|size)s?|d_head|d_kv|dim_head|size_per_head)(_|$)")
 OTHER_HEADS = re.compile(r"(^|_)(v|value|nope|linear|mamba|ssm|kda|gdn|lightning|lm|mtp)(_|$)")
 HEAD_COUNTS = re.compile(r"(^|_)(attention|query|q|n|num)_heads(_|$)")
 NO_SCALING: tuple[object, ...] = (0, 1, "", "default", "none", "no_scaling", "origin", "original", "rope", {}, [])
@@ -65,7 +65,8 @@ def _contradicted(key: str, value: object, guess: Keys, heads: int | None) -> st
 
     is_neox = guess["is_neox_style"]
     if HEAD_SIZES.search(key) and not OTHER_HEADS.search(key) and not ABOUT_ROPE.search(key):
-        return None if "qk_head_dim" in key else unless(guess["head_size"], argument="head_size")
+        is_beside_a_rotated_part = "qk_head_dim" in key and not heads  # as in latent attention
+        return None if is_beside_a_rotated_part else unless(guess["head_size"], argument="head_size")
     if heads and HEAD_COUNTS.search(key) and not OTHER_HEADS.search(key) and "kv" not in key:
         return unless(heads, argument="head_size")
     if re.search("yarn|ntk|mrope", key):

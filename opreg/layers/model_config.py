@@ -71,7 +71,7 @@ class ModelConfig(BaseModel):
 
     # These are in no file. `text_keys` and `of` set them.
     has_rope: bool = True  # False if transformers' class of the config knows of none
-    may_have_own_code: bool = False  # only `architectures` names the family
+    may_have_own_code: bool = False  # only `architectures` names the family, or `auto_map` names another class
     own_pairing: Literal["neox", "gptj"] | None = None  # of a model whose code is not transformers'
     unscaled_length: Count | None = None  # beyond it, that code raises the base by a rule of its own
     stated_layer_types: list[str] = []  # as in the file: transformers fills in and renames layer_types

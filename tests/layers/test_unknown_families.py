@@ -13,6 +13,7 @@ PARAMS = {"dim": 128, "n_heads": 2, "rope_theta": 5e5, "max_seq_len": 64}
 QWEN = SHAPE | {"model_type": "qwen", "rotary_emb_base": 1e6, "seq_length": 16, "use_dynamic_ntk": True}
 MPT = {"model_type": "mpt", "d_model": 128, "n_heads": 2, "max_seq_len": 64}
 NOMIC = {"model_type": "nomic_bert", "n_embd": 128, "n_head": 2, "n_positions": 64, "rotary_emb_base": 10000}
+OWN_CLASS = SHAPE | {"model_type": "llama", "auto_map": {"AutoModelForCausalLM": "modeling_alpaca.AlpacaForCausalLM"}}
 LATENT = {"qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
 
 # name: (the config, the arguments of the layer that the model's code amounts to)
@@ -34,6 +35,7 @@ UNDERSTOOD = {
         QWEN | {"model_type": None, "architectures": ["QWenLMHeadModel"]},
         (64, 64, 16, 1e6, True),
     ),
+    "its own class, with the family's keys": (OWN_CLASS | {"rope_theta": 5e5}, (64, 64, 64, 5e5, True)),
     "Kimi K2": (SHAPE | LATENT | {"model_type": "kimi_k2", "rope_theta": 5e4}, (16, 16, 64, 5e4, False)),
     "DeepSeek-OCR": (
         {"model_type": "deepseek_vl_v2", "language_config": SHAPE | {"use_mla": False, "qk_rope_head_dim": 0}},
@@ -70,6 +72,10 @@ IN_DOUBT = {
     "a local base": (ALPACA | {"rope_local_base_freq": 1e3}, "base", 1e3),
     "shares by layer": (ALPACA | {"partial_rotary_factors": [0.5, 1]}, "rotary_dim", 32),
     "a known class with keys of its own": (ALPACA | {"architectures": ["LlamaModel"], "rope_base": 1e6}, "base", 1e6),
+    "a key size": (ALPACA | {"qk_head_dim": 32}, "head_size", 32),
+    "T5's name for the head size": (ALPACA | {"d_kv": 32}, "head_size", 32),
+    "its own class, with a pairing": (OWN_CLASS | {"rope_interleaved": True}, "is_neox_style", False),
+    "its own class, with a share": (OWN_CLASS | {"partial_rotary_factor": 0.5}, "rotary_dim", 32),
     "a rule": (ALPACA | {"rope_scaling": {"type": "ntk", "factor": 2}}, "rope_scaling", {}),
     "a rule's key": (ALPACA | {"rope_scaling": {"type": "yarn", "factor": 2, "attn_factor": 2}}, "rope_scaling", {}),
 }
