@@ -150,7 +150,7 @@ def mark_caches(call: ModelCall, packing: Packing, output: Any) -> None:
     restarts = packing.sequences.restarts
     if packing.bounds is None and not is_readable(restarts):
         return
-    for cache in (call.cache(), *tree_leaves(output)):
+    for cache in (call.cache(), *tree_leaves(output, is_leaf=lambda each: isinstance(each, Cache))):
         if isinstance(cache, Cache):
             cache.opreg_is_packed = restarts.any()  # type: ignore[attr-defined]
 
