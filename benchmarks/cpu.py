@@ -99,7 +99,7 @@ def decode() -> Iterator[Row]:
 
 def prefixes() -> Iterator[Row]:
     for dtype in DTYPES:
-        call = partial(forests.call, Inputs("cpu", dtype), return_lse=False, **LLAMA)
+        call: Callable[..., Arguments] = partial(forests.call, Inputs("cpu", dtype), return_lse=False, **LLAMA)
         shared, apart = call(forests.fan((1, 4096), (16, 64))), call(forests.fan((16, 4096 + 64)))
         title = f"16 samples on a prefix of 4096, {dtype_name(dtype)}"
         yield title, in_turn({"shared": paged_on_cpp(shared), "unshared": paged_on_cpp(apart)})

@@ -58,7 +58,7 @@ def prepare(call: Call) -> native.AttentionKernel:
 
 
 def _for_runs(call: Call) -> prefixes.RunKernel:
-    return (general if hopper.declines(call) else hopper).for_runs(call)
+    return general.for_runs(call) if hopper.declines(call) else hopper.for_runs(call)
 
 
 def _rows(call: Call, extent: Extent) -> int:

@@ -73,8 +73,8 @@ def around(
             scratch = [query.new_empty(blocks, heads, step, size) for size in sizes]
             own_table = table.new_empty(sequences, width, dtype=torch.int32)
             own_lens, other_lens = table.new_empty(2, sequences, dtype=torch.int32).unbind()
-            batch, group, window = (bounds, kv_lens, table), query.shape[1] // heads, scoring[3]
-            stage(key, value, heads_first, *batch, group, window, *scratch, own_table, own_lens, other_lens)
+            batch = bounds, kv_lens, table, query.shape[1] // heads, scoring[3]  # with the group and the window
+            stage(key, value, heads_first, *batch, scratch[0], scratch[1], own_table, own_lens, other_lens)
             on_scratch(*masks[:4], None, None, False, True)(
                 query, *scratch, out, lse, bounds, None, own_lens, own_table, True, *scoring
             )
