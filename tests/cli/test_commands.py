@@ -123,7 +123,7 @@ def test_warmup_covers_decodes_draft_tokens_and_a_prompt(opreg_command):
         assert not opreg_command(
             "warmup", "--op", "paged_attention", "--tokens", "2,300", "--context", 20, *SMALL
         ).status
-    assert longest == {1, 4, 16, 300}
+    assert longest == {1, 4, 16, 300, 4096}
 
 
 def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(opreg_command, planted):
