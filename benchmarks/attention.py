@@ -110,10 +110,14 @@ WIDE_SUITES = {
         *(_merge(tokens) for tokens in (64, 8192)),
         *(_of("llama3-8b", "short decode", lengths) for lengths in (even(512, 256), even(2048, 100))),
         _of("llama3-8b", "float8 decode", DECODE, float8=True),
+        _of("llama3-8b", "block=1 decode", DECODE, block_size=1),
+    ],
+    "staging": [
         _of("llama3-8b", "float8 prefill", PREFILL, float8=True),
         _of("llama3-8b", "float8 mixed", MIXED, float8=True),
-        _of("llama3-8b", "block=1 decode", DECODE, block_size=1),
+        _of("qwen3-235b", "float8 chunk", even(1, 12800, 1660), float8=True),
         _of("llama3-8b", "block=1 prefill", PREFILL, block_size=1),
+        _of("gpt-oss full", "block=1 chunk", even(1, 3584, 2253), block_size=1),
     ],
     "wide-heads": [
         Step(Model(16, 2, 512), lengths).row(f"heads of 512 {name} {label(lengths)}", attention_peers.VLLM_TRITON)

@@ -164,7 +164,9 @@ def test_a_config_with_an_impossible_mlp_is_refused(opreg_command, tmp_path, siz
 @pytest.mark.gpu
 def test_a_profile_tuned_on_a_gpu_is_obeyed(opreg_command):
     options = ["rope", "--tokens", 64, "--config", "default"]
-    run = json.loads(opreg_command("tune", "--op", *options, "--json").out)
+    tuned = opreg_command("tune", "--op", *options, "--json")
+    assert not tuned.status, tuned.err
+    run = json.loads(tuned.out)
     assert {"cuda", "triton", "torch"} <= {each["backend"] for each in run["measurements"] if each["microseconds"]}
     first = run["rules"][0]["prefer"][0]
     assert f"{first} comes first, by a rule in" in python("-m", "opreg", "explain", *options).stdout

@@ -11,6 +11,7 @@ from torch import Tensor
 from opreg.core.batch import PagedBatch
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments
+from opreg_reference.attention import result_dtype
 
 NO_BLOCK = 2**30
 
@@ -76,7 +77,8 @@ def call(
     is_hidden = inputs.tensor(~is_seen.view(-1, block_size, 1, 1), torch.bool)
 
     def cache(size: int) -> Tensor:
-        values = inputs.normal(used + 1, block_size, heads[1], size).masked_fill_(is_hidden, torch.nan)
+        values = inputs.normal(used + 1, block_size, heads[1], size, dtype=result_dtype(inputs.dtype, None))
+        values.masked_fill_(is_hidden, torch.nan)
         return inputs.tensor(values.transpose(1, 2) if options.get("layout") == "HND" else values, cache_dtype)
 
     kv_lens, q_lens = ([branches[number][field] for number in order] for field in (0, 1))
