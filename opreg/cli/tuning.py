@@ -28,7 +28,9 @@ from opreg.tuning.measure import Contest, Entry, Step
 
 # Sequences, and the queries of each. Draft tokens and short prompts have attention kernels of their own.
 DRAFTS = ((64, 4), (64, 16))
-SHARED_CONTEXT = 2**15  # keys. A large step has further kernels, for shared prefixes and for staging a prompt's keys
+# A large step has further builds, for shared prefixes and for staging a prompt's keys. Two sequences never take those.
+SHARED_CONTEXT = 2**15  # keys
+LARGE_STEPS = ((64, 1), *DRAFTS, (4096, 1), (2, 1), (2, 4), (2, 16))
 
 Tokens = Annotated[
     str, typer.Option(help=f"Token counts, with commas between. Up to {LARGEST_DECODE} are decodes; more, one prompt.")
@@ -146,8 +148,8 @@ def _further(op: str, model: Model) -> Iterator[list[Workload]]:
         for size in DRAFTS:  # a long context would only take memory
             yield [replace(layer, context=Workload.context) for layer in model.at(op, *size)]
     if op == "paged_attention":
-        for tokens in (64, 4096):
-            yield [replace(layer, context=256, shared_context=SHARED_CONTEXT) for layer in model.at(op, tokens)]
+        for size in LARGE_STEPS:
+            yield [replace(layer, context=256, shared_context=SHARED_CONTEXT) for layer in model.at(op, *size)]
     if op == "rms_norm":
         layers = (*model.layers, *model.sparse_layers)
         inner = (each for it in layers for each in (it.query_latent_size, it.latent_size, it.qk_norm * it.head_size))

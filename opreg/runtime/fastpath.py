@@ -14,11 +14,13 @@ import inspect
 import typing
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, Protocol
 
 import torch
 from torch.autograd import forward_ad
 
+from opreg.core.forks import delaying_forks
 from opreg.core.marks import marks
 from opreg.core.spec import OUT, Arguments, OpSpec
 from opreg.core.tracing import Guard
@@ -149,6 +151,12 @@ def __call__(_self, {parameters}):
 """
 
 
+def _first_run(run: Run, /, *arguments: Any, **keywords: Any) -> Any:
+    """A kernel's first run may compile or initialise things too, under locks that a forked child would inherit."""
+    with delaying_forks():
+        return run(*arguments, **keywords)
+
+
 def generate(spec: OpSpec, router: Router, scope: Callable[[], Hashable]) -> Run:
     """The method `__call__`. It does not use its `self`."""
     parameters, layout = list(spec.signature.parameters.values()), Layout.of(spec)
@@ -158,7 +166,10 @@ def generate(spec: OpSpec, router: Router, scope: Callable[[], Hashable]) -> Run
     options += [name for name in names if name not in layout.names and name not in spec.bundles]
 
     def find(arguments: Arguments, routes: Routes, sizes: bytes) -> Route:
-        return routes.find(sizes, arguments) or router.route(arguments, routes, sizes)
+        if route := routes.find(sizes, arguments):
+            return route
+        route = router.route(arguments, routes, sizes)
+        return Route(partial(_first_run, route.run), route.written)
 
     bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters]
     source = _SOURCE.format(

@@ -116,6 +116,26 @@ def test_a_fork_lets_the_thread_that_it_waits_for_release_a_file_lock(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_a_kernels_first_run(scratch_registry):
+    lock, has_begun = threading.Lock(), threading.Event()
+
+    @registry.implement("act_and_mul", backend="compiling")
+    def kernel(x):
+        with lock:
+            has_begun.set()
+            time.sleep(0.3)
+        return x[:, :4].clone()
+
+    thread = threading.Thread(target=registry.get("act_and_mul", backend="compiling"), args=[torch.ones(1, 8)])
+    thread.start()
+    assert has_begun.wait(30)
+    if not (child := os.fork()):
+        os._exit(lock.locked())
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
 def test_prepare_itself_may_fork(scratch_registry):
     def prepare(call):
         if not (child := os.fork()):

@@ -37,6 +37,7 @@ def defines(call: Call) -> dict[str, object]:
     extent = Extent.of(call)
     return native.defines(call) | {
         "rows": _rows(call, extent),
+        "role": prefixes.role_of(call),
         "small_blocks": not limits.has_whole_chunks(extent),
         "precise": limits.may_have_large_scores(call, fuses_scale=False),
     }
@@ -53,8 +54,10 @@ def prepare(call: Call) -> native.AttentionKernel:
 
         return run
 
-    sharing = prefixes.before(with_masks, call, _for_runs)
-    return sharing(None, None, None, False) if sharing else with_masks()
+    if prefixes.may_pay(call):
+        return prefixes.before(with_masks, call, _for_runs)(None, None, None, False)
+    alone: native.AttentionKernel = with_masks()
+    return alone
 
 
 def _for_runs(call: Call) -> prefixes.RunKernel:

@@ -35,15 +35,14 @@ def declines(call: Call) -> str | None:
 def defines(call: Call) -> dict[str, Any]:
     """A batch-invariant call's tiling must not depend on its lengths."""
     extent = Extent.of(call)
-    return _defines(
-        call, extent.value_size <= 128 and (call.batch_invariant or extent.longest_query * extent.group > 64)
-    )
+    is_long = extent.value_size <= 128 and (call.batch_invariant or extent.longest_query * extent.group > 64)
+    return _defines(call, is_long) | {"role": prefixes.role_of(call)}
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     macros = defines(call)
     usual = jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=2 * macros["blocks_per_sm"])
-    return prefixes.before(usual, call, for_runs) or usual
+    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:

@@ -31,7 +31,9 @@ def declines_persistent(call: Call, extent: Extent) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    return _defines(call, loading(call, Extent.of(call), ROWS), has_short_steps=bool(call.batch_invariant))
+    role = jobs.PARTNER if staging.pays(call) else prefixes.role_of(call)
+    changes = {"role": role, **loading(call, Extent.of(call), ROWS)}
+    return _defines(call, changes, has_short_steps=bool(call.batch_invariant))
 
 
 def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
@@ -48,10 +50,10 @@ def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
 def prepare(call: Call) -> masked_attention.WithMasks:
     load = partial(jobs.load, call, SOURCE, rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
     usual = load(defines(call))
-    if staging.pays(call, Extent.of(call)):
+    if staging.pays(call):
         macros = for_scratch(call)
         usual = staging.around(usual, load(macros), call, macros)
-    return prefixes.before(usual, call, for_runs) or usual
+    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:
@@ -60,7 +62,7 @@ def for_runs(call: Call) -> prefixes.RunKernel:
 
 
 def for_scratch(call: Call) -> dict[str, Any]:
-    changes = {"cache_dtype": Extent.of(call).result, "reads_once": False, "uses_tma": True}
+    changes = {"role": jobs.PARTNER, "cache_dtype": Extent.of(call).result, "reads_once": False, "uses_tma": True}
     return _defines(call, changes, has_short_steps=False)
 
 

@@ -14,6 +14,7 @@ from opreg_native import attention as native
 from opreg_native import masked_attention
 
 HEADER_BYTES = 256
+ALONE, PARTNER, OF_RUNS = range(3)  # a build's role, as in csrc/attention/params.cuh
 RECORD_BYTES = 80  # for each sequence and each partial result; the kernel checks the sum
 
 
@@ -37,7 +38,7 @@ def defines(call: Call) -> dict[str, Any]:
         "tree_mask": has_tree,
         "tree_window": has_tree and call.window is not None,
         "precise": limits.may_have_large_scores(call),
-        "runs": False,
+        "role": ALONE,
     }
 
 

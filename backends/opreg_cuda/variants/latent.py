@@ -24,12 +24,12 @@ def declines(call: Call) -> str | None:
 
 
 def defines(call: Call) -> dict[str, Any]:
-    return jobs.defines(call) | hopper.loading(call, Extent.of(call), ROWS)
+    return jobs.defines(call) | hopper.loading(call, Extent.of(call), ROWS) | {"role": prefixes.role_of(call)}
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     usual = jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=hopper.PARTIALS_PER_SM)
-    return prefixes.before(usual, call, for_runs) or usual
+    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:

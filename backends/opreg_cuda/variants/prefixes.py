@@ -10,6 +10,7 @@ from torch import Tensor
 from opreg import Call, PagedBatch
 from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc, streams
+from opreg_cuda.variants import jobs
 from opreg_native import attention as native
 from opreg_native.masked_attention import WithMasks
 
@@ -39,11 +40,9 @@ class KeptPlan(NamedTuple):
     first_cache: int  # its address. When that layer comes again, so has a new step
 
 
-def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], RunKernel]) -> WithMasks | None:
-    """The kernel for runs and then `usual`, which takes the arguments from the masks on. None if that cannot pay."""
+def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], RunKernel]) -> WithMasks:
+    """The kernel for runs and then `usual`, a partner's build that takes the arguments from the masks on."""
     extent = Extent.of(call)
-    if not _may_pay(call, extent):
-        return None
     source, _, rows, blocks_per_sm = described = describe(call)
     macros = defines(described)
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
@@ -71,13 +70,19 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
     return lambda *masks: native.NeedsBatch(run, masks)
 
 
+def role_of(call: Call) -> int:
+    """Of the variant's own kernel."""
+    return jobs.PARTNER if may_pay(call) else jobs.ALONE
+
+
 def defines(kernel: RunKernel) -> dict[str, Any]:
     """Without a cap it takes scores of any size, as `decode` does."""
-    return kernel.macros | {"runs": True, "precise": kernel.macros["precise"] or not kernel.macros["capped"]}
+    return kernel.macros | {"role": jobs.OF_RUNS, "precise": kernel.macros["precise"] or not kernel.macros["capped"]}
 
 
-def _may_pay(call: Call, extent: Extent) -> bool:
+def may_pay(call: Call) -> bool:
     """With `key_range`, a run would need a mask. With `batch_invariant`, the neighbours must not change the bits."""
+    extent = Extent.of(call)
     if extent.block_size is None or call.key_range or call.batch_invariant:
         return False
     if extent.sequences < FEWEST_SEQUENCES or extent.longest_seen < FEWEST_KEYS:

@@ -37,8 +37,9 @@ class StageKernel(Protocol):
     ) -> None: ...
 
 
-def pays(call: Call, extent: Extent) -> bool:
+def pays(call: Call) -> bool:
     """By the hints. With `key_range` or a tree, unseen keys may lie in no block, and staging changes the last bits."""
+    extent = Extent.of(call)
     if extent.block_size is None or (extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)):
         return False
     if not call.batch.cu_seqlens_q or call.key_range or call.tree_mask or call.batch_invariant:

@@ -1,10 +1,10 @@
 """Without a GPU: a set of builds that covers every trait compiles, and keeps its hot loops in registers."""
 
-import dataclasses
 import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import product
@@ -15,15 +15,15 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
-from opreg.cli.tuning import DRAFTS, SHARED_CONTEXT
+from opreg.cli.tuning import DRAFTS, LARGE_STEPS, SHARED_CONTEXT
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.core.workload import Workload
-from opreg.kit import Extent, kernel
+from opreg.kit import kernel
 from opreg.ops.attention.cases import backward, dense, paged
 from opreg.runtime.state import state
 from opreg_cuda import attention_backward, nvcc, preamble
-from opreg_cuda.variants import decode, general, hopper, latent, prefixes, staging
+from opreg_cuda.variants import decode, general, hopper, jobs, latent, prefixes, staging
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
@@ -104,13 +104,14 @@ def attention_build(variant, gpu, dtype, queries, options, role="usual"):
     arguments = (
         dense.call(inputs, queries, **options) if "keys" in options else paged.call(inputs, [300], [queries], **options)
     )
-    call = dataclasses.replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
+    call = replace(spec.describe(spec.bind(**arguments)), device=torch.device("cuda"))
     with machine.imagining(machine.KNOWN_GPUS[gpu]):
         assert variant.declines(call) is None
         if role == "runs":
             macros = prefixes.defines(variant.for_runs(call))
         else:
             macros = variant.for_scratch(call) if role == "scratch" else variant.defines(call)
+            macros |= {"role": jobs.PARTNER} if role == "partner" else {}
         return AttentionKernel, variant.SOURCE, nvcc.architecture(call.device), macros
 
 
@@ -118,7 +119,6 @@ def attention_build(variant, gpu, dtype, queries, options, role="usual"):
 def test_the_builds_cover_both_sides_of_each_switch(variant):
     builds = [attention_build(*build)[-1] for build in ATTENTION_BUILDS.values() if build[0] is variant]
     switches = {name: {build[name] for build in builds} for name, value in builds[0].items() if type(value) is bool}
-    switches.pop("runs", None)  # see RUN_BUILDS
     assert {"paged", "capped", "precise"} <= set(switches)
     assert all(values == {True, False} for values in switches.values()), switches
     assert {build["dtype"] for build in builds} == {float16, bfloat16}
@@ -137,6 +137,28 @@ def test_warmups_draft_tokens_reach_the_build_for_one_tile(op, heads):
     assert any(build["reads_once"] for build in builds)
 
 
+@pytest.mark.parametrize("heads", [(32, 8, 128), (4, 1, 64), (16, 2, 256)])
+def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, monkeypatch):
+    spec, builds = state.catalog.spec("paged_attention"), set()
+    monkeypatch.setattr(nvcc, "load", lambda _, *build: builds.add(repr(build)))
+
+    def builds_of(calls):
+        builds.clear()
+        for arguments in calls:
+            call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
+            with machine.imagining(machine.KNOWN_GPUS["h100"]):
+                next(each for each in (decode, hopper) if not each.declines(call)).prepare(call)
+        return set(builds)
+
+    inputs, layer = Inputs("meta", bfloat16), Workload(*heads, cache_dtype=float8_e4m3fn)
+    warmed = [replace(layer, tokens=tokens) for tokens in (1, 2048)]
+    warmed += [replace(layer, tokens=t, queries=q, shared_context=SHARED_CONTEXT) for t, q in LARGE_STEPS]
+    steps = [[1], [5], [700], [1] * 200, [4] * 100, [900] + [1] * 50, [5000, 1, 1, 1, 1]]
+    options = {"heads": heads[:2], "sizes": (heads[2],) * 2, "cache_dtype": float8_e4m3fn, "hints": True}
+    served = (paged.call(inputs, [max(keys, *q)] * len(q), q, **options) for q in steps for keys in (300, 60_000))
+    assert builds_of(served) <= builds_of(spec.workload(inputs, each) for each in warmed)
+
+
 @pytest.mark.parametrize(
     ("changes", "looks"),
     [
@@ -153,7 +175,7 @@ def test_only_a_call_that_could_gain_looks_for_shared_prefixes(changes, looks):
     arguments = spec.workload(Inputs("meta", bfloat16), Workload(**changes))
     call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
     with machine.imagining(machine.KNOWN_GPUS["h100"]):
-        assert prefixes._may_pay(call, Extent.of(call)) == looks
+        assert prefixes.may_pay(call) == looks
 
 
 @pytest.mark.parametrize(
@@ -170,7 +192,7 @@ def test_only_a_long_prefill_that_the_tma_cannot_load_is_staged(changes, stages)
     spec = state.catalog.spec("paged_attention")
     arguments = spec.workload(Inputs("meta", bfloat16), Workload(**changes))
     call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
-    assert staging.pays(call, Extent.of(call)) == stages
+    assert staging.pays(call) == stages
 
 
 @pytest.fixture
@@ -218,7 +240,12 @@ def hot_loops(opcodes):
 
 @pytest.mark.parametrize(
     ("name", "role"),
-    [*product(ATTENTION_BUILDS, ["usual"]), *product(RUN_BUILDS, ["runs"]), ("hopper from e4m3", "scratch")],
+    [
+        *product(ATTENTION_BUILDS, ["usual"]),
+        *product(RUN_BUILDS, ["runs"]),
+        *product(["decode", "hopper, one tile", "latent", "general from e4m3"], ["partner"]),
+        ("hopper from e4m3", "scratch"),
+    ],
 )
 def test_attention_compiles_and_spills_no_register_in_a_hot_loop(name, role, instructions):
     build = attention_build(*ATTENTION_BUILDS[name], role)
@@ -256,7 +283,7 @@ def test_the_other_kernels_compile_and_spill_no_register(op, case, dtype, gpu, i
     with monkeypatch.context() as patch, machine.imagining(machine.KNOWN_GPUS[gpu]):
         builds = []
         patch.setattr(nvcc, "load", lambda *arguments: builds.append(arguments))
-        implementations(op)["cuda"].prepare(dataclasses.replace(call, device=torch.device("cuda")))
+        implementations(op)["cuda"].prepare(replace(call, device=torch.device("cuda")))
     assert not {name for name, opcodes in instructions(*builds[0]).items() if spills(opcodes)}
 
 

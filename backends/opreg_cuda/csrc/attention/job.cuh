@@ -16,12 +16,6 @@ struct MaskTraits : Base {
   static constexpr bool kHasTokenMasks = kHasRanges || kHasTree;
 };
 
-// A build that attends to runs is the first kernel of a call that may share prefixes; prefix/plan.cuh explains.
-template <class Base, bool kAttendsToRuns_>
-struct RunTraits : Base {
-  static constexpr bool kAttendsToRuns = kAttendsToRuns_;
-};
-
 struct Job {
   Sequence sequence;
   int kv_head;
@@ -74,7 +68,7 @@ struct JobParams : Params<T> {
   // If any sequence's bounds are invalid, all rows are padding, and NaN. Rows that were merged from runs are left out.
   __device__ Sequence checked(Sequence s, bool all_have_valid_bounds) const {
     if (!all_have_valid_bounds) return {s.index, 0, s.index == this->sequences ? this->queries : 0, 0, 0, false, true};
-    if (T::kPaged && !T::kAttendsToRuns && this->sharing.is_in_use()) {
+    if (T::kRole == kPartner && this->sharing.is_in_use()) {
       if (s.queries <= prefix::kMostQueries || s.index == this->sequences) s.queries = 0;
     }
     if (T::kHasTree && s.index < this->sequences && s.queries > masks.tree_width) {

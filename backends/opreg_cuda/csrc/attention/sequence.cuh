@@ -63,7 +63,7 @@ __device__ Sequence read_sequence(const Params<T>& p, int i) {
   if (p.q_bounds.data) take(q_ends, p.queries, s.q_start, s.queries);
   if (has_k_bounds) take(k_ends, p.keys, s.k_start, s.keys);
   if (!is_real || is_leading) s.keys = 0;
-  if (T::kPaged && p.leaves_out && length.value() == kLeftOut) s.queries = 0;
+  if (T::kRole != kAlone && p.leaves_out && length.value() == kLeftOut) s.queries = 0;
   return s;
 }
 

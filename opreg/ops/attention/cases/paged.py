@@ -276,6 +276,8 @@ PAGED_ATTENTION = (
 def workload(inputs: Inputs, model: Workload) -> Arguments:
     is_decode, latent = model.tokens <= LARGEST_DECODE, model.latent_size
     q_lens = [model.queries] * model.tokens if is_decode else [model.tokens]
+    if not is_decode and model.shared_context:  # a prompt among decodes
+        q_lens += [1] * 15
     arguments = call(
         inputs,
         [max(queries, model.context) for queries in q_lens],
@@ -285,7 +287,7 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         block_size=model.block_size,
         cache_dtype=model.cache_dtype,
         layout=model.layout,
-        hints=model.queries > 1,  # without them, any sequence might have most of the queries
+        hints=len(q_lens) > 1 and max(q_lens) > 1,  # without them, any sequence might have most of the queries
     )
     if model.shared_context:
         batch, width = arguments["batch"], model.shared_context // model.block_size

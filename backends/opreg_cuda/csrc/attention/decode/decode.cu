@@ -5,5 +5,5 @@
 void opreg::run(const Arguments& arguments) {
   using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                OPREG_CAPPED, OPREG_PRECISE>;
-  decode::launch<decode::Traits<Base, OPREG_SMALL_BLOCKS>, OPREG_ROWS>(arguments);
+  decode::launch<decode::Traits<RoleTraits<Base, OPREG_ROLE>, OPREG_SMALL_BLOCKS>, OPREG_ROWS>(arguments);
 }

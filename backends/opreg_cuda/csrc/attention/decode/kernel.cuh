@@ -32,9 +32,11 @@ void launch(const Arguments& arguments) {
   const int sms = device.count_sms();
   check_workspace<T, kRows>(arguments.workspace, sms * kBlocksPerSm);
   const Grid grid(p, kRows, sms, sms * kBlocksPerSm);
-  // The first kernel of a call that may share frees the SMs one by one, and a small grid would crowd into the first.
-  device.overlaps = !arguments.prefix_plan || grid.workers() > sms;
-  device.keep_l1<kernel<T, kRows, kWarps>>(kBlocksPerSm);
+  if constexpr (T::kRole == kPartner) {
+    device.keep_l1<kernel<T, kRows, kWarps>>(kBlocksPerSm);
+    // The kernel for runs frees the SMs one by one, and a small grid would crowd into the first.
+    device.overlaps = grid.workers() > sms;
+  }
   device.launch<kernel<T, kRows, kWarps>>(grid.workers(), 32 * kWarps, p, grid);
 }
 

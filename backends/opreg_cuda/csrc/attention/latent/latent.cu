@@ -4,6 +4,6 @@
 void opreg::run(const Arguments& arguments) {
   using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                OPREG_CAPPED, OPREG_PRECISE>;
-  using Masked = MaskTraits<RunTraits<Base, OPREG_RUNS>, OPREG_KEY_RANGE, OPREG_TREE_MASK, OPREG_TREE_WINDOW>;
+  using Masked = MaskTraits<RoleTraits<Base, OPREG_ROLE>, OPREG_KEY_RANGE, OPREG_TREE_MASK, OPREG_TREE_WINDOW>;
   latent::launch<latent::Traits<Masked, OPREG_USES_TMA, OPREG_READS_ONCE>>(arguments);
 }

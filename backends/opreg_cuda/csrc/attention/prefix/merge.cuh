@@ -106,7 +106,7 @@ __device__ void finish_padding(const Params<T>& p) {
 // leave out the sequences that the plan has served does not merge unless those are all.
 template <bool kLeavesOut, class T>
 __device__ bool merge(const Params<T>& p) {
-  if constexpr (T::kPaged) {
+  if constexpr (T::kRole == kPartner) {
     if (!p.sharing.is_in_use()) return false;
     await_inputs();
     const Header& header = *p.sharing.header;
