@@ -46,6 +46,7 @@ struct CopyParams {
 // share the others out, so each has at most one unless there are more pairs than a block has units.
 __device__ bool conflicts(const CopyParams& p, int64_t read, int64_t written, uint32_t unit) {
   bool found = false;
+#pragma unroll 1
   for (int64_t other = unit; other < p.pair_count; other += p.block_units.value) {
     const int64_t its_target = p.block_of(other, 1);
     if (its_target == written || (p.is_one_cache && its_target == read)) found |= p.block_of(other, 0) != read;
