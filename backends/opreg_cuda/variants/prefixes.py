@@ -50,7 +50,7 @@ def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], Run
     block_bytes = gpu_of(call.device).processors * blocks_per_sm * rows * slot_bytes
     # Beside prompts, the hints do not tell how many tokens the short sequences have.
     tokens_each = MOST_QUERIES if extent.longest_query <= MOST_QUERIES else 4
-    build = "cuda", source, rows, macros.get("keys"), macros.get("uses_tma"), blocks_per_sm
+    build = "cuda", source, rows, macros.get("keys"), macros.get("uses_tma"), blocks_per_sm, slot_bytes
 
     def run(masks: tuple[Any, ...], batch: PagedBatch, query: Tensor, key: Tensor, *rest: Any) -> None:
         tokens, heads, _ = query.shape
