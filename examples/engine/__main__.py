@@ -80,20 +80,15 @@ def main(
 
     if temperature is None:
         temperature = 0.8 if samples > 1 else 0
-    texts, prompts = (
-        [text for text in texts for _ in range(samples)],
-        [each for each in prompts for _ in range(samples)],
-    )
-    requests = [Request(tokens, max_new_tokens, stop, images, temperature) for tokens, images in prompts]
-    warm_up = [Request(tokens, min(2, max_new_tokens), stop, images, temperature) for tokens, images in prompts]
-    enough = sum(math.ceil(min(request.max_length, ours.max_length) / BLOCK_SIZE) for request in requests)
-    enough -= (
-        sum((min(len(tokens), ours.max_length) - 1) // BLOCK_SIZE for tokens, _ in prompts) // samples * (samples - 1)
-    )
+    sampled = [each for each in prompts for _ in range(samples)]
+    requests = [Request(tokens, max_new_tokens, stop, images, temperature) for tokens, images in sampled]
+    warm_up = [Request(tokens, min(2, max_new_tokens), stop, images, temperature) for tokens, images in sampled]
+    shared = sum((min(len(tokens), ours.max_length) - 1) // BLOCK_SIZE for tokens, _ in prompts)
+    unshared = sum(math.ceil(min(request.max_length, ours.max_length) / BLOCK_SIZE) for request in requests)
     try:
         engine = Engine(
             ours,
-            blocks or enough,
+            blocks or unshared - shared * (samples - 1),
             max_batch=min(len(requests), 64),
             speculate=speculate,
             cache_dtype=torch.float8_e4m3fn if float8 else None,
@@ -107,8 +102,8 @@ def main(
     except (OpregError, ValueError, RuntimeError) as error:  # the last if the cache does not fit
         sys.exit(f"error: {error}")
 
-    for text, request in zip(texts, requests, strict=True):
-        print(f"> {text}\n{tokenizer.decode(request.answer, skip_special_tokens=True)}\n")
+    for number, request in enumerate(requests):
+        print(f"> {texts[number // samples]}\n{tokenizer.decode(request.answer, skip_special_tokens=True)}\n")
     for served in registry.report():
         print(f"{served.op}: {served.backend} ({served.device}, {served.dtype})")
     for event, times in (+engine.scheduler.counts).items():

@@ -144,7 +144,7 @@ def _is_read(path: Path, named: str | None) -> bool:
 
 def _further(op: str, model: Model) -> Iterator[list[Workload]]:
     """The calls that have builds of their own, though no count of tokens leads to them."""
-    if op in ("attention", "paged_attention"):
+    if op == "attention":
         for size in DRAFTS:  # a long context would only take memory
             yield [replace(layer, context=Workload.context) for layer in model.at(op, *size)]
     if op == "paged_attention":

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import MOST_KEYS, Extent
+from opreg.kit import MOST_KEYS, CacheShape, Extent
 from opreg_cuda import nvcc
 from opreg_cuda.variants import limits
 
@@ -38,7 +38,7 @@ class StageKernel(Protocol):
 
 
 def pays(call: Call) -> bool:
-    """By the hints. With `key_range` or a tree, unseen keys may lie in no block, and staging changes the last bits."""
+    """By the hints. With `key_range` or a tree, unseen keys may lie in no block. `batch_invariant` needs one path."""
     extent = Extent.of(call)
     if extent.block_size is None or (extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)):
         return False
@@ -68,7 +68,7 @@ def around(
 
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Tensor, *rest: Any) -> None:
             _, kv_lens, table, heads_first, *scoring = rest
-            heads, block_size = key.shape[1:3] if heads_first else key.shape[2:0:-1]
+            _, block_size, heads, _ = CacheShape.of(key, "HND" if heads_first else "NHD")
             sequences, width = table.shape[0], -(-table.shape[1] * block_size // step)
             blocks = max(min(sequences * width, MOST_SCRATCH_BYTES // (2 * step * heads * sum(sizes))), 1)
             scratch = [query.new_empty(blocks, heads, step, size) for size in sizes]

@@ -11,9 +11,7 @@ from torch import Tensor
 from opreg.core.batch import PagedBatch
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments
-from opreg_reference.attention import result_dtype
-
-NO_BLOCK = 2**30
+from opreg.ops.attention.cases.caches import NO_BLOCK, random_caches
 
 
 class Branch(NamedTuple):
@@ -74,20 +72,14 @@ def call(
         row[: len(rows[number])] = places[rows[number]]
         seen = _numbers(max(0, keys - queries - (options.get("window") or keys) + 1) if queries else keys, keys)
         is_seen[row[seen // block_size] * block_size + seen % block_size] = True
-    is_hidden = inputs.tensor(~is_seen.view(-1, block_size, 1, 1), torch.bool)
-
-    def cache(size: int) -> Tensor:
-        values = inputs.normal(used + 1, block_size, heads[1], size, dtype=result_dtype(inputs.dtype, None))
-        values.masked_fill_(is_hidden, torch.nan)
-        return inputs.tensor(values.transpose(1, 2) if options.get("layout") == "HND" else values, cache_dtype)
+    is_seen = inputs.tensor(is_seen.view(-1, block_size), torch.bool)
 
     kv_lens, q_lens = ([branches[number][field] for number in order] for field in (0, 1))
     bounds = inputs.indices([0, *accumulate(q_lens)], index) if padding or set(q_lens) != {1} else None
     hints = {"max_q_len": max(q_lens), "max_kv_len": max(kv_lens)}
     return {
         "query": inputs.normal(sum(q_lens) + padding, heads[0], sizes[0], std=2),
-        "key_cache": cache(sizes[0]),
-        "value_cache": cache(sizes[1]),
+        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options.get("layout")),
         "batch": PagedBatch(inputs.indices(table, index), inputs.indices(kv_lens, index), bounds, **hints),
         "sinks": inputs.normal(heads[0], std=2, dtype=torch.float32) if sinks else None,
         "return_lse": True,

@@ -15,7 +15,7 @@ from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
 from opreg.ops.attention.cases import dense, forests
-from opreg.ops.attention.cases.forests import NO_BLOCK
+from opreg.ops.attention.cases.caches import NO_BLOCK, random_caches
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales
 from opreg.ops.makers import Maker, fused, misaligned, spread
 from opreg_reference.attention import result_dtype
@@ -42,18 +42,11 @@ def call(
     window = options.get("window") or max(kv_lens, default=0)
     first_seen = [max(0, k - q - window + 1) if q else k for q, k in zip(queries, kv_lens, strict=True)]
     table, is_seen = _place(inputs, first_seen, kv_lens, block_size)
-
-    def cache(size: int) -> Tensor:
-        rows = inputs.normal(*is_seen.shape, heads[1], size, dtype=result_dtype(inputs.dtype, None))  # not float8
-        rows.masked_fill_(~is_seen[..., None, None], torch.nan)
-        return inputs.tensor(rows.transpose(1, 2) if options.get("layout") == "HND" else rows, cache_dtype)
-
     bounds = None if q_lens is None else inputs.indices([0, *accumulate(q_lens)], index)
     longest = {"max_q_len": max(queries), "max_kv_len": max(kv_lens)} if hints else {}
     return {
         "query": inputs.normal(sum(queries) + padding, heads[0], sizes[0]),
-        "key_cache": cache(sizes[0]),
-        "value_cache": cache(sizes[1]),
+        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options.get("layout")),
         "batch": PagedBatch(inputs.indices(table, index), inputs.indices(kv_lens, index), bounds, **longest),
         "sinks": inputs.normal(heads[0], std=2, dtype=torch.float32) if sinks else None,
         **options,
