@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import get_num_threads
+from torch import Tensor, get_num_threads
 
 from opreg import Call, registry
 from opreg.kit import Extent
@@ -19,8 +19,15 @@ def declines(call: Call) -> str | None:
 
 
 def prepare(call: Call) -> WithMasks:
-    kernel: Any = compiler.load(native.AttentionKernel, "attention/attention.cpp", native.defines(call), fuses=True)
-    return lambda *masks: lambda *arguments: kernel(*arguments, get_num_threads(), None, *masks)
+    defines = native.defines(call)
+    is_float8 = defines.pop("query_dtype") == native.FLOAT8_QUERY
+    kernel: Any = compiler.load(native.AttentionKernel, "attention/attention.cpp", defines, fuses=True)
+
+    def widening(query: Tensor, key: Tensor, value: Tensor, out: Tensor, *rest: Any) -> None:  # which is exact
+        kernel(query.to(out.dtype, memory_format=torch.contiguous_format), key, value, out, *rest)
+
+    run: Any = widening if is_float8 else kernel
+    return lambda *masks: lambda *arguments: run(*arguments, get_num_threads(), None, *masks)
 
 
 for function, dtypes in ((attention, FLOATS), (paged_attention, [*FLOATS, native.FLOAT8_QUERY])):

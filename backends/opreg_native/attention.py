@@ -74,6 +74,7 @@ def defines(call: Call) -> dict[str, object]:
     extent = Extent.of(call)
     return {
         "dtype": extent.result,
+        "query_dtype": call.dtype,
         "cache_dtype": extent.stored,
         "head_size": int(extent.head_size),
         "value_size": int(extent.value_size),
@@ -143,8 +144,6 @@ def paged_attention(
     out: Tensor | None = None,
     q_scale: Scale = None,
 ) -> Result:
-    if query.dtype is FLOAT8_QUERY:  # widening is exact
-        query = query.to(torch.bfloat16 if out is None else out.dtype, memory_format=torch.contiguous_format)
     result, lse = _allocate(query, value_cache, return_lse, out)
     if type(kernel) is NeedsBatch:
         kernel = partial(kernel, batch)
@@ -173,7 +172,11 @@ def paged_attention(
 
 def _allocate(query: Tensor, value: Tensor, return_lse: bool, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if out is None or not is_aligned(out):
-        out = query.new_empty(*query.shape[:-1], value.shape[-1])
+        shape = *query.shape[:-1], value.shape[-1]
+        if query.dtype is FLOAT8_QUERY:
+            out = query.new_empty(shape, dtype=torch.bfloat16 if out is None else out.dtype)
+        else:
+            out = query.new_empty(*shape)
     return out, query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
 
 

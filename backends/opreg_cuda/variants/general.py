@@ -41,7 +41,8 @@ def defines(call: Call) -> dict[str, Any]:
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     macros = defines(call)
-    usual = jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=2 * macros["blocks_per_sm"])
+    partials_per_sm = 0 if call.batch_invariant else 2 * macros["blocks_per_sm"]
+    usual = jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=partials_per_sm)
     return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
 
 

@@ -6,49 +6,27 @@ from typing import Any
 
 from opreg import Call
 from opreg.kit import Extent, gpu_of
-from opreg_cuda import nvcc
-from opreg_cuda.variants import jobs, limits, prefixes, staging
+from opreg_cuda.variants import jobs, persistent, prefixes, staging
 from opreg_native import masked_attention
 
 SOURCE = "attention/hopper/hopper.cu"
 ROWS = 128  # of a tile
-PARTIALS_PER_SM = 4
 MOST_STAGED_UNITS = 8
 OTHER_SHARED_BYTES = 2048  # barriers, and the queue of jobs
 
 
 def declines(call: Call) -> str | None:
-    return declines_persistent(call, Extent.of(call)) or jobs.declines(call)
-
-
-def declines_persistent(call: Call, extent: Extent) -> str | None:
-    """What any kernel on csrc/attention/persistent must."""
-    if nvcc.architecture(call.device) != "90a":
-        return "needs Hopper"
-    if extent.sequences * extent.kv_heads * (extent.keys // 64 + 1) > 2**30:
-        return "counts a batch's work in 32 bits, and the batch has room for too many keys"
-    return None
+    return persistent.declines(call, Extent.of(call)) or jobs.declines(call)
 
 
 def defines(call: Call) -> dict[str, Any]:
     role = jobs.PARTNER if staging.pays(call) else prefixes.role_of(call)
-    changes = {"role": role, **loading(call, Extent.of(call), ROWS)}
+    changes = {"role": role, **persistent.loading(call, Extent.of(call), ROWS)}
     return _defines(call, changes, has_short_steps=bool(call.batch_invariant))
 
 
-def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
-    """How tiles of `rows` get their keys. A batch-invariant call's build must not depend on its lengths.
-
-    Where one tile takes all of a sequence, memory is the limit, and cp.async is faster than the TMA.
-    """
-    reads_once = bool(not call.batch_invariant and extent.longest_query * extent.group <= rows)
-    has_keys = call.tensors[limits.stored(extent)[0]].numel() > 0
-    is_plain = extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)
-    return {"reads_once": reads_once, "uses_tma": bool(has_keys and is_plain and not reads_once)}
-
-
 def prepare(call: Call) -> masked_attention.WithMasks:
-    load = partial(jobs.load, call, SOURCE, rows=ROWS, partials_per_sm=PARTIALS_PER_SM)
+    load = partial(persistent.load, call, SOURCE, rows=ROWS)
     usual = load(defines(call))
     if staging.pays(call):
         macros = for_scratch(call)
@@ -57,7 +35,7 @@ def prepare(call: Call) -> masked_attention.WithMasks:
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:
-    macros = _defines(call, loading(call, Extent.of(call), rows=0), has_short_steps=True)
+    macros = _defines(call, persistent.loading(call, Extent.of(call), rows=0), has_short_steps=True)
     return prefixes.RunKernel(SOURCE, macros, ROWS)
 
 
@@ -68,7 +46,8 @@ def for_scratch(call: Call) -> dict[str, Any]:
 
 def _defines(call: Call, changes: Mapping[str, Any], has_short_steps: bool) -> dict[str, Any]:
     macros = {**jobs.defines(call), "scaled": Extent.of(call).stored.itemsize == 1, **changes}
-    return macros | _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps)
+    macros |= _fit(macros, gpu_of(call.device).shared_bytes, has_short_steps)
+    return macros | persistent.strips(call, macros["keys"])
 
 
 def panel_bytes(size: int) -> int:

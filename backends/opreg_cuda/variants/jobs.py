@@ -43,12 +43,12 @@ def defines(call: Call) -> dict[str, Any]:
 
 
 def load(
-    call: Call, source: str, macros: Mapping[str, Any], *, rows: int, partials_per_sm: int
+    call: Call, source: str, macros: Mapping[str, Any], *, rows: int, partials_per_sm: int, more_bytes: int = 0
 ) -> masked_attention.WithMasks:
     """Builds a kernel whose tiles have `rows`, and gives each of its calls a workspace."""
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
-    partials = 0 if call.batch_invariant else partials_per_sm * gpu_of(call.device).processors
-    fixed_bytes = HEADER_BYTES + partials * (RECORD_BYTES + rows * (macros["value_size"] + 2) * 4)
+    partials = partials_per_sm * gpu_of(call.device).processors
+    fixed_bytes = HEADER_BYTES + more_bytes + partials * (RECORD_BYTES + rows * (macros["value_size"] + 2) * 4)
 
     def with_masks(*masks: Tensor | bool | None) -> Any:  # and any later arguments
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Any, *rest: Any) -> None:

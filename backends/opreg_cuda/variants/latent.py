@@ -4,11 +4,12 @@ from typing import Any
 
 from opreg import Call
 from opreg.kit import Extent
-from opreg_cuda.variants import hopper, jobs, prefixes
+from opreg_cuda.variants import jobs, persistent, prefixes
 from opreg_native import masked_attention
 
 SOURCE = "attention/latent/latent.cu"
 ROWS = 64  # of a tile
+KEYS = 64  # of a step
 VALUE_SIZES = (256, 512)
 MOST_ROTARY_CHANNELS = 64
 
@@ -20,17 +21,22 @@ def declines(call: Call) -> str | None:
     if extent.value_size not in VALUE_SIZES or not fewest <= rotary <= MOST_ROTARY_CHANNELS:
         sizes = " or ".join(map(str, VALUE_SIZES))
         return f"takes values of {sizes} channels, and keys of up to {MOST_ROTARY_CHANNELS} more"
-    return hopper.declines_persistent(call, extent) or jobs.declines(call, largest_head=extent.head_size)
+    return persistent.declines(call, extent) or jobs.declines(call, largest_head=extent.head_size)
 
 
 def defines(call: Call) -> dict[str, Any]:
-    return jobs.defines(call) | hopper.loading(call, Extent.of(call), ROWS) | {"role": prefixes.role_of(call)}
+    return _defines(call, ROWS) | {"role": prefixes.role_of(call)}
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
-    usual = jobs.load(call, SOURCE, defines(call), rows=ROWS, partials_per_sm=hopper.PARTIALS_PER_SM)
+    usual = persistent.load(call, SOURCE, defines(call), rows=ROWS)
     return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:
-    return prefixes.RunKernel(SOURCE, jobs.defines(call) | hopper.loading(call, Extent.of(call), rows=0), ROWS)
+    return prefixes.RunKernel(SOURCE, _defines(call, rows=0), ROWS)
+
+
+def _defines(call: Call, rows: int) -> dict[str, Any]:
+    tiling = {"keys": KEYS, **persistent.loading(call, Extent.of(call), rows), **persistent.strips(call, KEYS)}
+    return jobs.defines(call) | tiling

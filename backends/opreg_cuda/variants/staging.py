@@ -71,7 +71,7 @@ def around(
             _, block_size, heads, _ = CacheShape.of(key, "HND" if heads_first else "NHD")
             sequences, width = table.shape[0], -(-table.shape[1] * block_size // step)
             blocks = max(min(sequences * width, MOST_SCRATCH_BYTES // (2 * step * heads * sum(sizes))), 1)
-            scratch = [query.new_empty(blocks, heads, step, size) for size in sizes]
+            scratch = [out.new_empty(blocks, heads, step, size) for size in sizes]
             own_table = table.new_empty(sequences, width, dtype=torch.int32)
             own_lens, other_lens = table.new_empty(2, sequences, dtype=torch.int32).unbind()
             batch = bounds, kv_lens, table, query.shape[1] // heads, scoring[3]  # with the group and the window

@@ -23,9 +23,11 @@ OPREG_INLINE float sink_in_base_2(float sink) { return sink * kLog2E > FLT_MAX ?
 OPREG_INLINE float at_least_the_sink(float lse, float sink) { return sink > lse ? sink : lse; }
 
 // What a build is specialised on.
-template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_, bool kPrecise_>
+template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_, bool kPrecise_,
+          class Query_ = Element_>
 struct AttentionTraits {
-  using Element = Element_;                     // of the query and the result
+  using Element = Element_;                     // of the result
+  using Query = Query_;                         // that, or float8
   using Stored = Stored_;                       // of the keys and values
   static constexpr int kHeadSize = kHeadSize_;  // of the query and the keys
   static constexpr int kValueSize = kValueSize_;
@@ -46,8 +48,9 @@ struct Attention {
   // Without pages, bounds may start above 0. The rows before them are then sequence 0, which has no keys.
   static constexpr int kLeading = !T::kPaged;
 
-  Heads<Element> query, out;  // by (sequence, token) or, with q_bounds, by (0, token)
-  Heads<Stored> key, value;   // by (block, row); if not paged, like the query
+  Heads<typename T::Query> query;  // by (sequence, token) or, with q_bounds, by (0, token)
+  Heads<Element> out;              // likewise
+  Heads<Stored> key, value;        // by (block, row); if not paged, like the query
   float* lse;
   Indices q_bounds, k_bounds, kv_lens, table;
   int sequences;
@@ -61,8 +64,8 @@ struct Attention {
 
   explicit Attention(const Arguments& arguments) {
     const bool is_packed = static_cast<bool>(arguments.cu_seqlens_q);
-    query = by_token(arguments.query, is_packed);
-    out = by_token(arguments.out, is_packed);
+    query = by_token<typename T::Query>(arguments.query, is_packed);
+    out = by_token<Element>(arguments.out, is_packed);
     key = by_row(arguments.key, arguments.heads_first);
     value = by_row(arguments.value, arguments.heads_first);
     lse = arguments.lse.data<float>();
@@ -105,8 +108,9 @@ struct Attention {
   }
 
   // A paged batch without bounds has one token for each sequence.
-  static Heads<Element> by_token(Tensor tensor, bool is_packed) {
-    auto rows = Heads<Element>::of_tokens(tensor, tensor.rank() - 2, 0);
+  template <class Held>
+  static Heads<Held> by_token(Tensor tensor, bool is_packed) {
+    auto rows = Heads<Held>::of_tokens(tensor, tensor.rank() - 2, 0);
     if (T::kPaged && !is_packed) {
       std::swap(rows.outers, rows.inners);
       std::swap(rows.outer_stride, rows.inner_stride);

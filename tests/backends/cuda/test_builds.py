@@ -58,6 +58,8 @@ ATTENTION_BUILDS = {
     "hopper, a tree": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE}),
     "hopper, a tree and a window": (hopper, "h100", bfloat16, 9, {"tree_mask": TREE, "window": 4}),
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
+    "hopper, invariant": (hopper, "h100", bfloat16, 200, {"batch_invariant": True}),
+    "latent, invariant": (latent, "h100", bfloat16, 2, MLA | {"batch_invariant": True}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "heads of 512": (latent, "h100", bfloat16, 200, {"sizes": (512, 512)}),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),

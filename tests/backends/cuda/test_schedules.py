@@ -4,6 +4,7 @@ Without a GPU they run in the emulator.
 """
 
 import random
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -15,6 +16,7 @@ from opreg import Inputs, PagedBatch, registry
 from opreg.core import machine
 from opreg.ops.attention.cases import dense, paged
 from opreg.runtime.state import state
+from opreg_cuda.variants import persistent
 from support import DEVICES
 
 SMALL = {"general": (32, 16), "hopper": (32, 16), "latent": (288, 256)}  # head sizes
@@ -197,12 +199,32 @@ def test_an_invariant_sequence_has_the_same_bits_alone(kernel):
 @pytest.mark.parametrize(
     ("options", "block_size"), [("plain", 5), ("cap and sinks", 16), ("window", 16), ("window", 5)]
 )
-def test_an_invariant_token_has_the_same_bits_decoded_chunked_and_prefilled(options, block_size, kernel):
+def test_an_invariant_token_has_the_same_bits_decoded_chunked_and_prefilled(options, block_size, kernel, monkeypatch):
+    if kernel.device == "cpu":
+        monkeypatch.setattr(persistent, "STRIP_KEYS", 128)
     shape = {"heads": (2, 1), "sizes": SMALL[kernel.variant], "block_size": block_size}
-    length = 400 if kernel.device == "cpu" else 3000
+    length = 400 if kernel.device == "cpu" else 7000
     invariance.assert_same_bits(
         kernel.run, kernel.device, torch.float16, length, **shape, **invariance.OPTIONS[options]
     )
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("variant", ["hopper", "latent"])
+@pytest.mark.parametrize(("strips", "window"), [(5, None), (35, None), (21, 9), (35, 20)])
+def test_an_invariant_token_has_the_same_bits_however_its_strips_are_split(strips, window, kernel, monkeypatch):
+    """Alone, the token's keys are split among many blocks. With more and more neighbours, among ever fewer."""
+    if kernel.device == "cpu":
+        monkeypatch.setattr(persistent, "STRIP_KEYS", 128)
+        monkeypatch.setitem(emulated.GPUS, kernel.variant, replace(emulated.GPUS[kernel.variant], processors=36))
+    keys, window = strips * persistent.STRIP_KEYS - 9, window and window * persistent.STRIP_KEYS + 30
+    arguments = kernel.batch([keys], heads=(2, 1), window=window, sinks=True, batch_invariant=True)
+    assert kernel.error(arguments) < 0.01
+    batch, alone = arguments["batch"], kernel.run(arguments)
+    for copies in (3, 19) if kernel.device == "cpu" else (3, 10, 40, 132, 140):
+        crowd = PagedBatch(batch.block_table.expand(copies, -1), batch.kv_lens.expand(copies))
+        together = kernel.run(arguments | {"query": arguments["query"].expand(copies, -1, -1), "batch": crowd})
+        torch.testing.assert_close(together, tuple(x.expand(copies, *x.shape[1:]) for x in alone), rtol=0, atol=0)
 
 
 @each_variant

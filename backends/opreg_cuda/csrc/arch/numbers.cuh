@@ -100,6 +100,14 @@ __device__ uint32_t pair_of(const Vector<Stored, N>& vector, int i) {
   }
 }
 
+template <class Element, class Stored, int N>
+__device__ Vector<Element, N> widened(const Vector<Stored, N>& vector) {
+  Vector<Element, N> wide;
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) wide.words[i] = pair_of<Element>(vector, i);
+  return wide;
+}
+
 // Divides numbers below 2^31 with a multiplication and a shift.
 struct Divisor {
   uint32_t value = 1, multiplier = 1, shift = 0;

@@ -18,6 +18,16 @@ struct SplitResult {
   float2 max_and_sum[kRows];
 };
 
+// Adds two results of a row, given their maxima. The bits do not depend on which comes first, or on the compiler.
+struct Pairing {
+  float max, weights[2];
+
+  __device__ Pairing(float a, float b) : max(fmaxf(a, b)), weights{exp2_fast(a - max), exp2_fast(b - max)} {}
+  __device__ float operator()(float a, float b) const {
+    return __fadd_rn(__fmul_rn(a, weights[0]), __fmul_rn(b, weights[1]));
+  }
+};
+
 // Four elements of a row, summed over some of its keys.
 struct Partial {
   float2 max_and_sum = {kLowest, 0};
@@ -45,6 +55,13 @@ struct Partial {
 #pragma unroll
     for (const Partial& part : parts) sum.add_lower(part);
     *this = sum;
+  }
+
+  __device__ Partial paired_with(const Partial& other) const {
+    const Pairing add(max_and_sum.x, other.max_and_sum.x);
+    const float4 &a = accumulator, &b = other.accumulator;
+    return {{add.max, add(max_and_sum.y, other.max_and_sum.y)},
+            {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)}};
   }
 
   // `part` has no higher row max.

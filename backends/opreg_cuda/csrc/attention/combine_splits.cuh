@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/job.cuh"
+#include "attention/strips.cuh"
 
 namespace opreg {
 
@@ -20,14 +21,20 @@ class SplitCombiner {
     const unsigned share = ceil_div(quads, kLineQuads * job.splits) * kLineQuads;
     first_ = job.split * share;
     stop_ = min(first_ + share, quads);
+    places_ = job.splits;
+    if constexpr (T::kStripSteps > 0) {
+      // Splits must meet their partners of strips.cuh. Any multiple of twice their number parts them as key 0 does.
+      origin_ = StripSplits<T>(p, job.sequence, job.splits).first;
+      places_ = 1 << 32 - __clz(min(origin_, job.splits) + job.splits - 1);
+    }
   }
 
   __device__ static void sync() { barrier_sync<kCombiningThreads>(kCombiningBarrier); }
 
   // By all threads. `scratch` is in shared memory.
   __device__ void run(Scratch& scratch) const {
-    if (job_.splits <= kLoads / 4) return alone<4>();
-    if (job_.splits <= kLoads / 2) return alone<2>();
+    if (places_ <= kLoads / 4) return alone<4>();
+    if (places_ <= kLoads / 2) return alone<2>();
     in_teams(scratch);
   }
 
@@ -36,7 +43,26 @@ class SplitCombiner {
   static constexpr unsigned kLineQuads = 8;  // of a cache line
   static constexpr int kLoads = 16;          // that a thread has in flight
 
-  __device__ Partial read(unsigned quad, int split) const {
+  template <int N>
+  __device__ static Partial in_pairs(const Partial* parts) {
+    if constexpr (N == 1) {
+      return *parts;
+    } else {
+      return in_pairs<N / 2>(parts).paired_with(in_pairs<N / 2>(parts + N / 2));
+    }
+  }
+
+  template <int N>
+  __device__ static void add(Partial& sum, const Partial (&parts)[N]) {
+    if constexpr (T::kStripSteps > 0) {
+      sum = in_pairs<N>(parts);  // there is only one round
+    } else {
+      sum.add(parts);
+    }
+  }
+
+  __device__ Partial read(unsigned quad, int place) const {
+    const int split = T::kStripSteps > 0 && place < places_ ? place - origin_ & places_ - 1 : place;
     if (quad >= stop_ || split >= job_.splits) return {};
     return Partial::read(p_.partials[job_.partial_of(split)].result, quad / kQuads, quad % kQuads);
   }
@@ -58,7 +84,7 @@ class SplitCombiner {
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         Partial sum;
-        sum.add(parts[i]);
+        add(sum, parts[i]);
         finish(sum, quad + i * kCombiningThreads);
       }
     }
@@ -66,7 +92,7 @@ class SplitCombiner {
 
   __device__ void in_teams(Scratch& scratch) const {
     int shift = 0;  // there are 2^shift teams
-    while ((kLoads << shift) < job_.splits && (kCombiningThreads >> shift) > kLineQuads) ++shift;
+    while ((kLoads << shift) < places_ && (kCombiningThreads >> shift) > kLineQuads) ++shift;
     const int width = kCombiningThreads >> shift;
     const int team = thread_ << shift >> 8;
     static_assert(kCombiningThreads == 1 << 8);
@@ -75,40 +101,29 @@ class SplitCombiner {
       const unsigned quad = first + (thread_ & (width - 1));
       Partial sum;
 #pragma unroll 1
-      for (int split = team; split < job_.splits; split += kLoads << shift) {
+      for (int place = team * kLoads; place < places_; place += kLoads << shift) {
         Partial parts[kLoads];
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) parts[i] = read(quad, split + (i << shift));
-        sum.add(parts);
+        for (int i = 0; i < kLoads; ++i) parts[i] = read(quad, place + i);
+        add(sum, parts);
       }
-      if (shift > 0) {
-        scratch[thread_] = sum;
+#pragma unroll 1
+      for (int distance = 1; distance < 1 << shift; distance *= 2) {
+        if ((team & 2 * distance - 1) == distance) scratch[thread_] = sum;
         sync();
-        if (team == 0) sum = sum_of_teams(scratch, width);
-        sync();
+        if ((team & 2 * distance - 1) == 0) sum = sum.paired_with(scratch[thread_ + distance * width]);
       }
       if (team == 0) finish(sum, quad);
+      if (shift > 0) sync();
     }
-  }
-
-  __device__ Partial sum_of_teams(const Scratch& scratch, int width) const {
-    Partial sum;
-#pragma unroll 1
-    for (int first = thread_; first < kCombiningThreads; first += 4 * width) {
-      Partial parts[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i * width < kCombiningThreads) parts[i] = scratch[first + i * width];
-      }
-      sum.add(parts);
-    }
-    return sum;
   }
 
   const JobParams<T>& p_;
   const Job job_;
   const int thread_;
   unsigned first_, stop_;  // quads, counted row by row
+  int places_;             // for splits, some of them empty
+  int origin_ = 0;         // the first split's place, but for wrapping round
 };
 
 }  // namespace opreg

@@ -56,7 +56,7 @@ struct JobParams : Params<T> {
   JobParams(const Arguments& arguments, int most_partials)
       : Params<T>(arguments),
         masks(arguments),
-        capacity(arguments.batch_invariant || T::kAttendsToRuns ? 0 : most_partials),
+        capacity((arguments.batch_invariant && !T::kStripSteps) || T::kAttendsToRuns ? 0 : most_partials),
         partials(reinterpret_cast<PartialResult<T>*>(this->workspace)),
         records(partials + capacity) {}
 

@@ -20,12 +20,14 @@ class JobMask {
   JobMask() = default;
 
   // By a whole warp. Of the keys that any row sees, the split takes the share from `start / whole` to `stop / whole`.
-  // Without a tree, all tiles of a `run` read all of it, so that each finds a missing block.
+  // Without a tree, all tiles of a `run` read all of it, so that each finds a missing block. With strips, `run` is the
+  // split's.
   __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole, KeyRange run = {}) {
     KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
     if (T::kAttendsToRuns) any = T::kHasTokenMasks ? any.within(run) : run;
+    if (T::kStripSteps) any = any.within(run);
     // A batch-invariant row meets the same steps in any tile. Only a build with token masks can skip their first keys.
-    const bool is_invariant = T::kHasTokenMasks && !T::kAttendsToRuns && p.capacity == 0;
+    const bool is_invariant = T::kHasTokenMasks && !T::kAttendsToRuns && (T::kStripSteps || p.capacity == 0);
     const int first = is_invariant ? any.first / T::kKeys * T::kKeys : any.first / T::kKeyAlignment * T::kKeyAlignment;
     const int steps = any.is_empty() ? 0 : steps_of<T>({first, any.last});
     const float steps_per_unit = __fdividef(steps, whole);

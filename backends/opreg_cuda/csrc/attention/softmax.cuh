@@ -24,7 +24,7 @@ __device__ float finish_row(const Params<T>& p, const Sequence& s, int token, in
     const float new_max = fmaxf(row_max, sink);
     const float rescale = exp2_fast(row_max - new_max);
     factor *= rescale;
-    row_sum = row_sum * rescale + exp2_fast(sink - new_max);
+    row_sum = fmaf(row_sum, rescale, exp2_fast(sink - new_max));
     row_max = new_max;
   }
   if (s.is_invalid) row_sum = NAN;

@@ -4,6 +4,6 @@
 
 void opreg::run(const Arguments& arguments) {
   using Base = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
-                               OPREG_CAPPED, OPREG_PRECISE>;
+                               OPREG_CAPPED, OPREG_PRECISE, OPREG_QUERY_DTYPE>;
   decode::launch<decode::Traits<RoleTraits<Base, OPREG_ROLE>, OPREG_SMALL_BLOCKS>, OPREG_ROWS>(arguments);
 }

@@ -48,7 +48,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     chunk_of(tile, chunk, block_of<true>(p, tile.sequence, key_to_look_up(p, tile.sequence, chunk))).prefetch_to_l2(p);
   }
 
-  __device__ const typename T::Element* query(const Tile& tile, int row) const {
+  __device__ const typename T::Query* query(const Tile& tile, int row) const {
     return head_of(p, p.query, tile.sequence, tile.token(grid, row), tile.head(grid, row));
   }
 
@@ -90,7 +90,8 @@ struct Decoder : Combiner<T, kRows, kWarps> {
       const int j = i / 32 % (T::kHeadSize / 32);
       const int e = i / T::kHeadSize;
       const auto* from = query(tile, min(8 * e + lane / 4, tile.rows - 1));
-      scratch.queries.vectors[e][j][lane] = Vector<typename T::Element, 8>::load(from + 32 * j + 8 * (lane % 4));
+      const auto piece = Vector<typename T::Query, 8>::load(from + 32 * j + 8 * (lane % 4));
+      scratch.queries.vectors[e][j][lane] = widened<typename T::Element>(piece);
     }
     sync();
   }

@@ -120,10 +120,7 @@ class Loader {
       const int row = threadIdx.x / 32 * kWarpKeys + row_in_warp(pass);
       for_own_pieces<Stored, kChannels<kIsValue>>([&](int channel) {
         const auto piece = Vector<Stored, 16>::load(&tiles_.ring[slot][row][channel]);
-        Vector<Element, 16> wide;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) wide.words[i] = pair_of<Element>(piece, i);
-        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = wide;
+        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = widened<Element>(piece);
       });
     }
   }

@@ -15,6 +15,7 @@ struct Traits : Base {
   static constexpr int kSlots = kSlots_;  // of the ring through which tiles of keys and of values pass in turn
   static constexpr int kBlocksPerSm = kBlocksPerSm_;
   static constexpr int kKeyAlignment = 1;
+  static constexpr int kStripSteps = 0;  // a batch-invariant call is not split
 
   static constexpr int kWarpRows = kRows / kWarps;
   static constexpr int kFragments = kWarpRows / 16;  // of rows, in each warp

@@ -10,14 +10,22 @@ template <class T>
 class WarpRows {
  public:
   using Element = typename T::Element;
+  using Query = typename T::Query;
   using Row = typename T::Row;
   using Scores = float[T::kFragments][T::kKeys / 2];
 
   // Starts to copy the queries. The loader's first wait covers them.
   __device__ WarpRows(const Plan<T>& p, const Job& job, Row* queries) : p_(p), job_(job), rows_(queries + first_row()) {
     for_own_rows([&](int row) {
-      const Element* query = first_row() + row < job.rows ? head_at(p.query, row) : nullptr;
-      copy_head<T::kHeadSize, T::kKeyChannels>(rows_[row], query);
+      const Query* query = first_row() + row < job.rows ? head_at(p.query, row) : nullptr;
+      if constexpr (std::is_same_v<Query, Element>) {
+        copy_head<T::kHeadSize, T::kKeyChannels>(rows_[row], query);
+      } else {
+        for_own_pieces<Element, T::kHeadSize>([&](int channel) {
+          const auto piece = query ? Vector<Query, 8>::load(query + channel) : Vector<Query, 8>{};
+          *reinterpret_cast<Vector<Element, 8>*>(&rows_[row][channel]) = widened<Element>(piece);
+        });
+      }
     });
     const float scale = p.scale_of(job.kv_head);
     scale_ = scale == 0 ? FLT_TRUE_MIN : scale;  // so that a masked -inf stays -inf
@@ -118,7 +126,8 @@ class WarpRows {
     }
   }
 
-  __device__ Element* head_at(const Heads<Element>& heads, int row) const {
+  template <class Held>
+  __device__ Held* head_at(const Heads<Held>& heads, int row) const {
     return p_.row_of(heads, job_, first_row() + row);
   }
 

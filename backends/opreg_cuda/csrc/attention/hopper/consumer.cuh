@@ -18,7 +18,7 @@ class Consumer {
   using Operand = typename T::Operand;
   using Softmax = TileSoftmax<T, T::kKeys>;
   using Scores = typename Softmax::Scores;
-  using Accumulator = float[T::kValueChannels / 2];
+  using Accumulator = float[T::kAccumulated];
 
  public:
   // `index` is 0 or 1.
@@ -58,6 +58,8 @@ class Consumer {
     int steps = uniform(jobs[n].steps);
     int i = 0;  // the step of job n whose scores are the latest
     bool continues = false;
+    unsigned position = jobs[n].first_step();  // of step i, from key 0
+    const auto starts_strip = [&] { return i == 0 || (T::kStripSteps && position % T::kStripSteps == 0); };
 
     const auto take_softmax = [&] {
       shared_.key_pipeline.release(step_);
@@ -88,17 +90,21 @@ class Consumer {
     round_weights();
 
     while (i < steps - 1 || continues) {
-      const bool adds = i > 0;
+      const bool adds = !starts_strip();
       const bool ends_job = i == steps - 1;
       const Softmax ended = softmax;
+      const unsigned ended_position = position++;
       ++step_;
       ++i;
       if (ends_job) {
         i = 0;
         steps = uniform(jobs[++n].steps);
+        position = jobs[n].first_step();
         softmax = Softmax();
         queries_.await(jobs[n], scale);
       }
+      const bool ends_strip = T::kStripSteps ? starts_strip() : ends_job;
+      if (T::kStripSteps && ends_strip) softmax = Softmax();
       await_turn();
       issue_scores(scores);
       issue_values(accumulator, weights, step_ - 1, adds);
@@ -108,19 +114,20 @@ class Consumer {
       const bool rescales = take_softmax();
       wgmma_wait<0>(accumulator);
       shared_.value_pipeline.release(step_ - 1);
-      if (ends_job) {
-        store(jobs[n - 1], ended, accumulator);
+      if (ends_strip) {
+        const bool is_last = !T::kStripSteps || ends_job;
+        store(jobs[n - is_last], ended, accumulator, ended_position, is_last);
       } else if (rescales) {
 #pragma unroll
-        for (int j = 0; j < T::kValueChannels / 2; ++j) accumulator[j] *= rescale[j / 2 % 2];
+        for (int j = 0; j < T::kAccumulated; ++j) accumulator[j] *= rescale[j / 2 % 2];
       }
       round_weights();
     }
 
-    issue_values(accumulator, weights, step_, i > 0);
+    issue_values(accumulator, weights, step_, !starts_strip());
     wgmma_wait<0>(accumulator);
     shared_.value_pipeline.release(step_++);
-    store(jobs[n], softmax, accumulator);
+    store(jobs[n], softmax, accumulator, position, true);
     return n + 1;
   }
 
@@ -172,13 +179,14 @@ class Consumer {
     wgmma_commit();
   }
 
-  __device__ void store(const Job& job, const Softmax& softmax, const Accumulator& accumulator) const {
+  // After the last step of a strip, or of a job that has none.
+  __device__ void store(const QueuedJob<T>& job, const Softmax& softmax, Accumulator& accumulator, unsigned position,
+                        bool ends_job) const {
+    float2 rows[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const RowSums<T, T::kValueChannels / 2> row{accumulator, r, 0, softmax.row_max[r],
-                                                  sum_over<4>(softmax.row_sum[r])};
-      row.store(p_, job, first_row_of_warp() + fresh_thread_index() % 32 / 4 + 8 * r);
-    }
+    for (int r = 0; r < 2; ++r) rows[r] = {softmax.row_max[r], sum_over<4>(softmax.row_sum[r])};
+    const int row = first_row_of_warp() + fresh_thread_index() % 32 / 4;
+    finish_strip(p_, job, row, 0, accumulator, rows, position, ends_job);
   }
 
   const Batch<T>& p_;

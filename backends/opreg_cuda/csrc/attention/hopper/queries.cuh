@@ -16,10 +16,10 @@ class Queries {
   // Starts to load the job's rows from `first_row`.
   __device__ void request(const Job& job, int first_row) const {
     const int row = first_row + fresh_thread_index() % kWarpgroupThreads / 2;
-    const Element* from = p_.row_of(p_.query, job, min(row, job.rows - 1));
+    const Query* from = p_.row_of(p_.query, job, min(row, job.rows - 1));
     for_own_vectors([&](int channel, uint4* to) {
-      cp_async_or_zero<l2_fetch_bytes<typename T::Element>(T::kHeadSize)>(
-          to, from + channel, T::kHeadSize == T::kKeyChannels || channel < T::kHeadSize);
+      cp_async_or_zero<l2_fetch_bytes<Query>(T::kHeadSize)>(to, from + (kIsFloat8 ? channel & -16 : channel),
+                                                            T::kHeadSize == T::kKeyChannels || channel < T::kHeadSize);
     });
     cp_async_commit();
   }
@@ -27,7 +27,8 @@ class Queries {
   // Waits for them, and sets what q.k is multiplied by in this thread's two rows of the scores.
   __device__ void await(const Job& job, float (&scale)[2]) const {
     cp_async_wait<0>();
-    if constexpr (std::is_same_v<Element, typename T::Operand>) {
+    if constexpr (kIsFloat8) widen();
+    if constexpr (kIsFloat8 || std::is_same_v<Query, typename T::Operand>) {
       scale[0] = row_scale(p_, job.kv_head);
       scale[1] = scale[0];
     } else {
@@ -39,7 +40,8 @@ class Queries {
   }
 
  private:
-  using Element = typename T::Element;
+  using Query = typename T::Query;
+  static constexpr bool kIsFloat8 = sizeof(Query) == 1;
 
   template <class Visit>
   __device__ void for_own_vectors(Visit visit) const {
@@ -49,6 +51,14 @@ class Queries {
       const unsigned vector = channel % 64 / 8 + thread % 2;
       visit(channel + thread % 2 * 8, tile_.at(channel / 64, thread % kWarpgroupThreads / 2, vector));
     }
+  }
+
+  // In place. Both lanes of a row have copied the same 16 elements.
+  __device__ void widen() const {
+    for_own_vectors([&](int channel, uint4* at) {
+      const auto piece = Vector<Query, 8>::load(reinterpret_cast<const Query*>(at) + channel % 16);
+      *reinterpret_cast<Vector<typename T::Operand, 8>*>(at) = widened<typename T::Operand>(piece);
+    });
   }
 
   // In place. Returns the power of two by which this lane's row was divided.

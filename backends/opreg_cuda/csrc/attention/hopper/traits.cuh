@@ -17,7 +17,7 @@ constexpr int kConsumerThreads = kConsumers * kWarpgroupThreads;
 constexpr int kConsumerWarps = kConsumerThreads / 32;
 
 template <class Base, int kKeys_, int kStages_, int kLoaders, int kStagedUnits_, bool kUsesTma_, bool kReadsOnce_,
-          bool kScaled_>
+          bool kScaled_, int kStripSteps_>
 struct Traits : Base {
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kProducerWarps = kLoaders + 1;  // and the scheduler
@@ -28,12 +28,14 @@ struct Traits : Base {
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;     // no two tiles share keys, so L2 need not keep them
   static constexpr bool kScaled = kScaled_;           // also on a 16-bit copy of a float8 cache
+  static constexpr int kStripSteps = kStripSteps_;    // see strips.cuh; 0 unless the call is batch-invariant
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kQueuedJobs = 16;
 
   using Operand = OperandOf<Base>;
   static constexpr int kKeyChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
   static constexpr int kValueChannels = wgmma_columns(Base::kValueSize);
+  static constexpr int kAccumulated = kValueChannels / 2;  // by a consumer's thread
 
   using QueryTile = SwizzledTile<kConsumerRows, kKeyChannels>;
   using KeyTile = SwizzledTile<kKeys, kKeyChannels>;

@@ -10,7 +10,7 @@ template <class T>
 class Adder {
   static constexpr int kChannels = T::kValueSize / kAdders;
   static constexpr int kParts = kChannels / kFrontChannels;  // each has a wgmma of its own
-  using Accumulator = float[kChannels / 2];
+  using Accumulator = float[T::kAccumulated];
 
  public:
   __device__ Adder(const LatentBatch<T>& p, Shared<T>& shared, int index)
@@ -21,20 +21,28 @@ class Adder {
       await_scored(tile_);  // the queries
       shared_.front_pipeline.release(tile_);
       shared_.back_pipeline.release(tile_++);
-      Accumulator accumulator = {};
-#pragma unroll 1
-      for (int left = uniform(shared_.jobs[n].steps); left > 0; --left) add_step(accumulator);
-      shared_.jobs.await_rows(n + 1);  // by then, the scheduler has reported any missing block
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const float2 row = shared_.max_and_sum[n % 2][own_row() + 8 * r];
-        RowSums<T, kChannels / 2>{accumulator, r, first_channel_, row.x, row.y}.store(p_, shared_.jobs[n],
-                                                                                      own_row() + 8 * r);
-      }
+      int step = 0;
+      while (!add_strip(n, step)) continue;
     }
   }
 
  private:
+  // From `step` of job `n`, which it moves on. Returns whether that was the job's last strip.
+  __device__ bool add_strip(uint32_t n, int& step) {
+    const QueuedJob<T>& job = shared_.jobs[n];
+    const int stop = stop_of_strip(job, step);
+    Accumulator accumulator = {};
+#pragma unroll 1
+    for (int left = stop - step; left > 0; --left) add_step(accumulator);
+    step = stop;
+    const bool ends_job = !T::kStripSteps || stop == uniform(job.steps);
+    if (ends_job) shared_.jobs.await_rows(n + 1);  // by then, the scheduler has reported any missing block
+    const float2* rows = shared_.max_and_sum[(T::kStripSteps ? strip_++ : n) % 2] + own_row();
+    float2 max_and_sum[2] = {rows[0], rows[8]};
+    finish_strip(p_, job, own_row(), first_channel_, accumulator, max_and_sum, job.first_step() + stop - 1, ends_job);
+    return ends_job;
+  }
+
   __device__ void await_scored(uint32_t tile) const { shared_.scored[tile % T::kStages].await(tile / T::kStages); }
 
   __device__ void add_step(Accumulator& accumulator) {
@@ -78,7 +86,8 @@ class Adder {
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
   const int first_channel_;
-  uint32_t tile_ = 0;  // through all of the block's jobs
+  uint32_t tile_ = 0;   // through all of the block's jobs
+  uint32_t strip_ = 0;  // likewise
 };
 
 }  // namespace opreg::latent

@@ -74,7 +74,12 @@ class Loader {
   __device__ void load_queries(const Job& job) {
 #pragma unroll 1
     for (int row = threadIdx.x % 32; row < T::kRows; row += kGatheredRows) {
-      copy(row < job.rows ? p_.row_of(p_.query, job, row) : nullptr, T::kHeadSize);
+      const auto* query = row < job.rows ? p_.row_of(p_.query, job, row) : nullptr;
+      if constexpr (sizeof(*query) == 1) {
+        request(query, T::kHeadSize);
+      } else {
+        copy(query, T::kHeadSize);
+      }
     }
   }
 

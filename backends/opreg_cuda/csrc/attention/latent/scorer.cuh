@@ -21,15 +21,23 @@ class Scorer {
   __device__ Scorer(const LatentBatch<T>& p, Shared<T>& shared) : p_(p), shared_(shared) {}
 
   __device__ void run() {
-    for (uint32_t n = 0; shared_.jobs.await_rows(n) > 0; ++n) attend(shared_.jobs[n], shared_.max_and_sum[n % 2]);
+    for (uint32_t n = 0, strip = 0; shared_.jobs.await_rows(n) > 0; ++n) {
+      const QueuedJob<T>& job = shared_.jobs[n];
+      take_queries(job);
+      hand_over(tile_++);
+      int step = 0;
+      do {
+        step = score_strip(job, step, shared_.max_and_sum[(T::kStripSteps ? strip++ : n) % 2]);
+      } while (T::kStripSteps && step < uniform(job.steps));
+    }
   }
 
  private:
-  __device__ void attend(const QueuedJob<T>& job, float2 (&max_and_sum)[T::kRows]) {
-    take_queries(job);
-    hand_over(tile_++);
+  // Returns the step after it.
+  __device__ int score_strip(const QueuedJob<T>& job, int start, float2 (&max_and_sum)[T::kRows]) {
+    const int stop = stop_of_strip(job, start);
     Softmax softmax;
-    for (int i = 0, steps = uniform(job.steps); i < steps; ++i) {
+    for (int i = start; i < stop; ++i) {
       Scores scores;
       issue_scores(scores);
       const bool is_masked = __any_sync(kAllLanes, job.mask.hides_any(job.first_key(i)));
@@ -43,7 +51,7 @@ class Scorer {
       for (int r = 0; r < 2; ++r) {
         const bool stores = threadIdx.x % 4 == 0;
         if (stores) shared_.rescales[tile_ % T::kStages][own_row() + 8 * r] = rescale[r];
-        if (i < steps - 1) continue;
+        if (i < stop - 1) continue;
         const float row_sum = sum_over<4>(softmax.row_sum[r]);
         if (stores) max_and_sum[own_row() + 8 * r] = {softmax.row_max[r], row_sum};
       }
@@ -53,6 +61,7 @@ class Scorer {
       await_tile();
       hand_over(tile_++);
     }
+    return stop;
   }
 
   __device__ void await_tile() const {
@@ -64,7 +73,7 @@ class Scorer {
 
   // A fragment's words are of the thread's first and second row in turn.
   __device__ void take_queries(const Job& job) {
-    constexpr bool kNarrows = !std::is_same_v<typename T::Element, Operand>;
+    constexpr bool kNarrows = std::is_same_v<typename T::Query, bfloat16> && T::kQuantised;
     const auto read = [&](int f, uint32_t (&words)[4]) {
       ldmatrix(words,
                f < kInFront ? fragment_row(shared_.front(tile_), f) : fragment_row(shared_.back(tile_), f - kInFront));

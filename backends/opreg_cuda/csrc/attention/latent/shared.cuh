@@ -21,12 +21,13 @@ constexpr int kAdders = 2;
 constexpr int kFrontChannels = 128;
 constexpr int kFrontStages = 2;
 
-template <class Base, bool kUsesTma_, bool kReadsOnce_>
+template <class Base, bool kUsesTma_, bool kReadsOnce_, int kStripSteps_>
 struct Traits : Base {
   static constexpr int kRows = 64;
   static constexpr int kKeys = 64;
-  static constexpr bool kUsesTma = kUsesTma_;      // or else cp.async
-  static constexpr bool kReadsOnce = kReadsOnce_;  // no two tiles share keys, so L2 need not keep them
+  static constexpr bool kUsesTma = kUsesTma_;       // or else cp.async
+  static constexpr bool kReadsOnce = kReadsOnce_;   // no two tiles share keys, so L2 need not keep them
+  static constexpr int kStripSteps = kStripSteps_;  // see strips.cuh; 0 unless the call is batch-invariant
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kProducerWarps = 4;
   static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
@@ -39,6 +40,7 @@ struct Traits : Base {
   static constexpr int kBackChannels = kChannels - kFrontChannels;
   static constexpr int kWeightsAt = Base::kValueSize - kFrontChannels;  // in the back
   static constexpr int kHeldChannels = Base::kValueSize - 128;          // of the queries, in the scorer's registers
+  static constexpr int kAccumulated = Base::kValueSize / kAdders / 2;   // by an adder's thread
   using Front = SwizzledTile<kKeys, kFrontChannels>;
   using Back = SwizzledTile<kKeys, std::max(kBackChannels, kWeightsAt + kKeys)>;
   using QueryTile = SwizzledTile<kRows, kChannels - kHeldChannels>;
@@ -88,7 +90,7 @@ struct Shared {
   JobQueue<T> jobs;
   Orders orders;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
-  float2 max_and_sum[2][T::kRows];       // of even and odd jobs; three stages never span three jobs' ends
+  float2 max_and_sum[2][T::kRows];       // of even and odd strips; three stages never span three strips' ends
 
   // By one thread. With the TMA each loader warp arrives once, and else each of its threads for each half of a tile.
   __device__ void init() {
@@ -102,6 +104,16 @@ struct Shared {
   __device__ typename T::Front& front(uint32_t tile) { return fronts[tile % kFrontStages]; }
   __device__ typename T::Back& back(uint32_t tile) { return backs[tile % T::kStages]; }
 };
+
+// Where the strip ends that begins with step `start` of the job. Without strips, a job is one.
+template <class T>
+__device__ int stop_of_strip(const QueuedJob<T>& job, int start) {
+  if constexpr (T::kStripSteps > 0) {
+    const int passed = (job.first_step() + start) % T::kStripSteps;
+    return min(uniform(job.steps), start - passed + T::kStripSteps);
+  }
+  return uniform(job.steps);
+}
 
 // The first of a consumer thread's two rows.
 __device__ inline int own_row() {

@@ -8,6 +8,7 @@
 
 #include "arch/signal.cuh"
 #include "arch/sm90.cuh"
+#include "attention/combine_splits.cuh"
 #include "attention/job_mask.cuh"
 
 namespace opreg::persistent {
@@ -41,16 +42,24 @@ struct Counters {
 
 template <class T>
 struct Batch : JobParams<T> {
-  int decode_tiles;  // a sequence with more tiles for each KV head is a prefill
+  static constexpr int kStackQuads = T::kAccumulated / 4 + 1;  // that a thread has in each level of strip_stack.cuh
+  int decode_tiles;                                            // a sequence with more for each KV head is a prefill
   Counters* counters;
+  float4* stacks;
 
   Batch(const Arguments& arguments, int blocks)
       : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
-    this->check_room(arguments, sizeof(Counters) + this->capacity * sizeof(int));
+    const size_t counter_quads = ceil_div(sizeof(Counters) + this->capacity * sizeof(int), sizeof(float4));
+    size_t stack_quads = 0;
+    for (int strip = (this->keys - 1) / kStripKeys<T>; T::kStripSteps && strip > 0; strip /= 2) {
+      stack_quads += blocks * kStackQuads * kCombiningThreads;
+    }
+    stacks = static_cast<float4*>(this->records) + counter_quads;
+    this->check_room(arguments, (counter_quads + stack_quads) * sizeof(float4));
     const int sequences = this->q_bounds.data ? std::max(this->sequences - this->kLeading, 1) : 1;
     const int each = this->queries % sequences == 0 ? this->queries / sequences : 1;
     const int tiles = ceil_div((each <= kMostDraftTokens ? std::max(each, 1) : 1) * this->group, T::kRows);
-    decode_tiles = this->capacity && tiles <= blocks / 4 ? tiles : 0;
+    decode_tiles = this->capacity && !T::kStripSteps && tiles <= blocks / 4 ? tiles : 0;
   }
 
   // By a whole warp.
@@ -181,16 +190,24 @@ struct PrefillPlan {
   int shift;  // a ticket is for 2^shift jobs
 
   // By a whole warp. `capacity` is for partial results.
+  template <class T>
   __device__ static PrefillPlan of(const Survey& all, int blocks, int capacity) {
     if (all.longest <= kShortJob && all.tiles >= 8 * blocks)
       return {all.tiles, all.tiles, 1, all.tiles, 1 + (all.tiles >= 24 * blocks)};
     if (all.tiles == 0 || capacity == 0) return {all.tiles, all.tiles, 1, all.tiles};
     const bool are_alike = all.steps >= .75f * all.tiles * all.longest;
-    return are_alike ? of_equal_tiles(all, blocks, capacity) : of_unequal_tiles(all, blocks, capacity);
+    return are_alike ? of_equal_tiles(all, blocks, capacity) : of_unequal_tiles<T>(all, blocks, capacity);
   }
 
   __device__ int most_tickets() const { return (most_jobs + (1 << shift) - 1) >> shift; }
   __device__ int count_splits(int steps) const { return max(__float2int_rn(__fdividef(steps, limit)), 1); }
+
+  // Of a sequence whose longest tile has `steps`.
+  template <class T>
+  __device__ int count_splits(const Batch<T>& p, const Sequence& s, int steps) const {
+    const int wanted = count_splits(steps);
+    return T::kStripSteps && wanted > 1 ? StripSplits<T>(p, s, wanted).count : wanted;
+  }
 
  private:
   // They run in waves, and only the last is split. Each lane estimates its time with another count of splits.
@@ -209,9 +226,11 @@ struct PrefillPlan {
 
   // The short tiles fill the gaps, so only those are split that would outlast a block's share. Rounding makes at most
   // 4 / 3 as many splits as `limit` goes into their steps.
+  template <class T>
   __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
     const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
-    PrefillPlan plan{all.tiles, 0, fmaxf(share + kShortestSplit, __fdividef(1.34f * all.bounding_steps, capacity))};
+    const float wanted = T::kStripSteps ? share / 2 : share + kShortestSplit;  // strips may double a split's length
+    PrefillPlan plan{all.tiles, 0, fmaxf(wanted, __fdividef(1.34f * all.bounding_steps, capacity))};
     plan.most_jobs = all.tiles + (plan.count_splits(all.longest) > 1 ? capacity : 0);
     return plan;
   }
@@ -238,7 +257,7 @@ struct Plan {
     const int jobs_each = __fdividef(all.tiles, blocks) + .5f;
     const int turn = __fdividef(blockIdx.x, blocks) * (jobs_each + (jobs_each < 3));
     const DecodePlan decodes = DecodePlan::of(p, all, takes_turns ? blocks : blocks - prefill_blocks);
-    return {prefill_blocks, turn, decodes, PrefillPlan::of(all, prefill_blocks, p.capacity - 2 * decodes.workers)};
+    return {prefill_blocks, turn, decodes, PrefillPlan::of<T>(all, prefill_blocks, p.capacity - 2 * decodes.workers)};
   }
 };
 

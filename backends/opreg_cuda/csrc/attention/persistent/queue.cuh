@@ -14,6 +14,9 @@ struct QueuedJob : Job {
 
   __device__ int first_key(int step) const { return mask.keys.first + step * T::kKeys; }
 
+  // Counted from key 0. Only strips need it.
+  __device__ unsigned first_step() const { return T::kStripSteps ? uniform(mask.keys.first) / T::kKeys : 0; }
+
   // By a loader before it delivers the job's last step, or by the scheduler before it publishes the next job.
   __device__ void report_missing_block() { sequence.is_invalid = true; }
 };

@@ -1,7 +1,7 @@
 // From a warpgroup's accumulator to the result, or to a partial result if the job's keys are split.
 #pragma once
 
-#include "attention/job.cuh"
+#include "attention/persistent/strip_stack.cuh"
 #include "attention/store_row.cuh"
 
 namespace opreg::persistent {
@@ -42,5 +42,21 @@ struct RowSums {
     for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});
   }
 };
+
+// By a whole warp, whose threads each hold `row` and `row + 8`. Without strips, a job is one. `position` is its last
+// step, counted from key 0.
+template <class T, int N>
+__device__ void finish_strip(const Batch<T>& p, const QueuedJob<T>& job, int row, int first_channel, float (&sums)[N],
+                             float2 (&max_and_sum)[2], unsigned position, bool ends_job) {
+  if constexpr (T::kStripSteps > 0) {
+    if (row < job.rows) StripStack<T, N>(p, sums, max_and_sum).push(job, position / T::kStripSteps, ends_job);
+    __syncwarp();
+    if (!ends_job) return;
+  }
+#pragma unroll
+  for (int r = 0; r < 2; ++r) {
+    RowSums<T, N>{sums, r, first_channel, max_and_sum[r].x, max_and_sum[r].y}.store(p, job, row + 8 * r);
+  }
+}
 
 }  // namespace opreg::persistent

@@ -17,7 +17,9 @@ struct Share {
 
   template <class T>
   __device__ QueuedJob<T> queued(const Batch<T>& p) const {
-    const JobMask<T> mask(p, job, start, stop, whole);
+    const JobMask<T> mask = T::kStripSteps
+                                ? JobMask<T>(p, job, 0, 1, 1, StripSplits<T>(p, job.sequence, whole).keys_of(start))
+                                : JobMask<T>(p, job, start, stop, whole);
     return {job, mask, steps_of<T>(mask.keys)};
   }
 };
@@ -114,7 +116,7 @@ class PrefillJobs {
     const Sequence s = sequences.read(p, next_group_ - 32 + lane);
     const int index = number - fetch(first_job_);
     const int whole = fetch(whole_);
-    const int splits = index < whole ? 1 : plan.prefills.count_splits(p.longest_steps(s));
+    const int splits = index < whole ? 1 : plan.prefills.count_splits(p, s, p.longest_steps(s));
     const int tile = index < whole ? index : whole + quotient(index - whole, splits);
     const int split = index - whole - (tile - whole) * splits;
     share = {tile_of(p, s, tile), split, split + 1, splits};
@@ -128,7 +130,7 @@ class PrefillJobs {
     next_group_ += 32;
     const int tiles = p.prefill_tiles(s);
     const int steps = tiles ? p.longest_steps(s) : 0;
-    const int splits = plan.count_splits(steps);
+    const int splits = plan.count_splits(p, s, steps);
     const unsigned before = lanes_before(steps);
     const int first_tile = take_in_order(before, tiles, passed_.tiles);
     whole_ = splits == 1 ? tiles : min(max(plan.whole - first_tile, 0), tiles);

@@ -1,0 +1,52 @@
+"""What the variants on csrc/attention/persistent share: `hopper` and `latent`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from opreg import Call
+from opreg.kit import Extent, gpu_of
+from opreg_cuda import nvcc
+from opreg_cuda.variants import jobs, limits
+from opreg_native.masked_attention import WithMasks
+
+PARTIALS_PER_SM = 4
+STRIP_KEYS = 1024  # at most. Changing it changes the bits of batch-invariant calls
+ACCUMULATING_THREADS = 256
+
+
+def declines(call: Call, extent: Extent) -> str | None:
+    if nvcc.architecture(call.device) != "90a":
+        return "needs Hopper"
+    if extent.sequences * extent.kv_heads * (extent.keys // 64 + 1) > 2**30:
+        return "counts a batch's work in 32 bits, and the batch has room for too many keys"
+    return None
+
+
+def loading(call: Call, extent: Extent, rows: int) -> dict[str, bool]:
+    """How tiles of `rows` get their keys. A batch-invariant call's build must not depend on its lengths.
+
+    Where one tile takes all of a sequence, memory is the limit, and cp.async is faster than the TMA.
+    """
+    reads_once = bool(not call.batch_invariant and extent.longest_query * extent.group <= rows)
+    has_keys = call.tensors[limits.stored(extent)[0]].numel() > 0
+    is_plain = extent.stored.itemsize == 2 and limits.has_whole_chunks(extent)
+    return {"reads_once": reads_once, "uses_tma": bool(has_keys and is_plain and not reads_once)}
+
+
+def strips(call: Call, step_keys: int) -> dict[str, int]:
+    """See csrc/attention/strips.cuh."""
+    return {"strip_steps": STRIP_KEYS // step_keys if call.batch_invariant else 0}
+
+
+def load(call: Call, source: str, macros: Mapping[str, Any], *, rows: int) -> WithMasks:
+    stack_bytes = _stack_bytes(call, macros, rows) if macros["strip_steps"] else 0
+    return jobs.load(call, source, macros, rows=rows, partials_per_sm=PARTIALS_PER_SM, more_bytes=stack_bytes)
+
+
+def _stack_bytes(call: Call, macros: Mapping[str, Any], rows: int) -> int:
+    """Of strip_stack.cuh: a tile for each block, and for each doubling of the strips that a sequence has room for."""
+    levels, keys = 0, Extent.of(call).keys
+    while macros["strip_steps"] * macros["keys"] << levels < keys:
+        levels += 1
+    channels = -(-int(macros["value_size"]) // 64) * 64
+    return levels * gpu_of(call.device).processors * 4 * (rows * channels + 4 * ACCUMULATING_THREADS)
