@@ -45,10 +45,11 @@ class AttentionKernel(Protocol):
         tree_mask: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         batch_invariant: bool = False,
-        prefix_plan: Tensor | None = None,
-        prefix_slots: Tensor | None = None,
-        plans_prefixes: bool = False,
         leaves_out: bool = False,  # the sequences whose length is kLeftOut
+        prefix_plan: Tensor | None = None,
+        job_record: Tensor | None = None,
+        makes_plans: bool = False,  # writes those two, and otherwise reads them
+        prefix_slots: Tensor | None = None,
         /,
     ) -> None: ...
 

@@ -55,7 +55,7 @@ def prepare(call: Call) -> native.AttentionKernel:
         return run
 
     if prefixes.may_pay(call):
-        return prefixes.before(with_masks, call, _for_runs)(None, None, None, False)
+        return prefixes.before(with_masks, call, _for_runs(call), SOURCE)(None, None, None, False)
     alone: native.AttentionKernel = with_masks()
     return alone
 

@@ -43,7 +43,7 @@ def prepare(call: Call) -> masked_attention.WithMasks:
     macros = defines(call)
     partials_per_sm = 0 if call.batch_invariant else 2 * macros["blocks_per_sm"]
     usual = jobs.load(call, SOURCE, macros, rows=macros["rows"], partials_per_sm=partials_per_sm)
-    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
+    return prefixes.before(usual, call, for_runs(call), SOURCE) if prefixes.may_pay(call) else usual
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:

@@ -27,11 +27,11 @@ def defines(call: Call) -> dict[str, Any]:
 
 def prepare(call: Call) -> masked_attention.WithMasks:
     load = partial(persistent.load, call, SOURCE, rows=ROWS)
-    usual = load(defines(call))
+    usual = load(build := defines(call))
     if staging.pays(call):
         macros = for_scratch(call)
         usual = staging.around(usual, load(macros), call, macros)
-    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
+    return persistent.with_plans(usual, call, build, for_runs)
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:

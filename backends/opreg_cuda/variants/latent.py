@@ -29,8 +29,8 @@ def defines(call: Call) -> dict[str, Any]:
 
 
 def prepare(call: Call) -> masked_attention.WithMasks:
-    usual = persistent.load(call, SOURCE, defines(call), rows=ROWS)
-    return prefixes.before(usual, call, for_runs) if prefixes.may_pay(call) else usual
+    build = defines(call)
+    return persistent.with_plans(persistent.load(call, SOURCE, build, rows=ROWS), call, build, for_runs)
 
 
 def for_runs(call: Call) -> prefixes.RunKernel:

@@ -1,16 +1,16 @@
 """Reading shared prefixes once: a kernel before a variant's own. csrc/attention/prefix/plan.cuh explains it."""
 
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opreg import Call, PagedBatch
+from opreg import Call
 from opreg.kit import Extent, gpu_of
-from opreg_cuda import nvcc, streams
+from opreg_cuda import nvcc
 from opreg_cuda.variants import jobs
+from opreg_cuda.variants.plans import Room, once_a_step
 from opreg_native import attention as native
 from opreg_native.masked_attention import WithMasks
 
@@ -22,7 +22,7 @@ LEAST_BYTES_PER_SM = 2**20  # of keys and values that the hints allow for
 NARROW_ROWS = 8  # with more for each KV head, the usual kernels take longer, and sharing pays at a third of those bytes
 SLOTS_PER_ROW = 4  # so, with three shared levels, every row may share
 MOST_SLOT_BYTES = 2**28
-PLAN_BYTES, PLAN_BYTES_PER_SEQUENCE = 8192, 1024  # the kernel checks the sum
+PLAN_ROOM = Room(8192, 1024)
 
 
 class RunKernel(NamedTuple):
@@ -34,40 +34,30 @@ class RunKernel(NamedTuple):
     blocks_per_sm: int = 1
 
 
-class KeptPlan(NamedTuple):
-    memory: Tensor
-    made_for: tuple[Any, ...]  # the call's sizes, and the CUDA graph that owns the memory and remakes the plan
-    first_cache: int  # its address. When that layer comes again, so has a new step
-
-
-def before(usual: Callable[..., Any], call: Call, describe: Callable[[Call], RunKernel]) -> WithMasks:
-    """The kernel for runs and then `usual`, a partner's build that takes the arguments from the masks on."""
-    extent = Extent.of(call)
-    source, _, rows, blocks_per_sm = described = describe(call)
-    macros = defines(described)
+def before(
+    usual: Callable[..., Any], call: Call, for_runs: RunKernel, build: object, record: Room | None = None
+) -> WithMasks:
+    """The kernel for runs and then `usual`, a partner's `build` that takes the arguments from the masks on."""
+    source, _, rows, blocks_per_sm = for_runs
+    macros = defines(for_runs)
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
     slot_bytes = 4 * (macros["value_size"] + 2)
     block_bytes = gpu_of(call.device).processors * blocks_per_sm * rows * slot_bytes
     # Beside prompts, the hints do not tell how many tokens the short sequences have.
-    tokens_each = MOST_QUERIES if extent.longest_query <= MOST_QUERIES else 4
-    build = "cuda", source, rows, macros.get("keys"), macros.get("uses_tma"), blocks_per_sm, slot_bytes
+    tokens_each = MOST_QUERIES if Extent.of(call).longest_query <= MOST_QUERIES else 4
 
-    def run(masks: tuple[Any, ...], batch: PagedBatch, query: Tensor, key: Tensor, *rest: Any) -> None:
-        tokens, heads, _ = query.shape
-        sequences, width = batch.block_table.shape
-        row_bytes = SLOTS_PER_ROW * min(tokens, tokens_each * sequences) * heads * slot_bytes
-        slots = query.new_empty(block_bytes + min(row_bytes, MOST_SLOT_BYTES), dtype=torch.uint8)
-        stream, capture = streams.current(key)
-        layer_type = heads, key.shape[1:], rest[7], *rest[10:12]  # with the layout, causal and window
-        name = *build, *layer_type, stream, threading.get_ident()
-        made_for = tokens, sequences, width, None if masks[1] is None else masks[1].shape[1], capture
-        plan, is_due = _plan_for(batch.unchecked_plans.get(name), made_for, key, sequences)
-        kernel(query, key, *rest, 1, slots, *masks, plan.memory, slots, is_due)
-        if is_due and not streams.is_inductors(stream):
-            batch.unchecked_plans[name] = plan
-        usual(*masks, plan.memory, slots)(query, key, *rest)
+    def with_plans(*masks_and_plans: Any) -> Any:
+        def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Any, *rest: Any) -> None:
+            tokens, heads, _ = query.shape
+            sequences = tokens if bounds is None else bounds.shape[0] - 1
+            row_bytes = SLOTS_PER_ROW * min(tokens, tokens_each * sequences) * heads * slot_bytes
+            slots = query.new_empty(block_bytes + min(row_bytes, MOST_SLOT_BYTES), dtype=torch.uint8)
+            kernel(query, key, value, out, lse, bounds, *rest, 1, slots, *masks_and_plans, slots)
+            usual(*masks_and_plans, slots)(query, key, value, out, lse, bounds, *rest)
 
-    return lambda *masks: native.NeedsBatch(run, masks)
+        return run
+
+    return once_a_step(with_plans, (build, for_runs), prefixes=PLAN_ROOM, jobs=record)
 
 
 def role_of(call: Call) -> int:
@@ -94,14 +84,3 @@ def may_pay(call: Call) -> bool:
     weight = 3 if queries * extent.group > NARROW_ROWS else 1
     least_bytes = LEAST_BYTES_PER_SM * gpu_of(call.device).processors
     return bool(weight * extent.sequences * extent.longest_seen * key_bytes >= least_bytes)
-
-
-def _plan_for(
-    kept: KeptPlan | None, made_for: tuple[Any, ...], key_cache: Tensor, sequences: int
-) -> tuple[KeptPlan, bool]:
-    """The step's plan, and whether it is yet to be written. Only speed depends on guessing the step right."""
-    address = key_cache.data_ptr()
-    if kept and kept.made_for == made_for:
-        return kept, kept.first_cache == address
-    memory = key_cache.new_empty(PLAN_BYTES + PLAN_BYTES_PER_SEQUENCE * sequences, dtype=torch.uint8)
-    return KeptPlan(memory, made_for, address), True

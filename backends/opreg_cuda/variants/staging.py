@@ -63,9 +63,7 @@ def around(
     stage: StageKernel = nvcc.load(StageKernel, SOURCE, nvcc.architecture(call.device), traits)
     step, sizes = macros["keys"], (macros["head_size"], macros["value_size"])
 
-    def with_masks(*masks: Tensor | bool | None) -> Any:  # and the plan and slots of shared prefixes
-        plan, slots = masks[4:] or (None, None)
-
+    def with_masks(*masks: Tensor | bool | None) -> Any:  # and any plans, which only `on_cache` uses
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Tensor, *rest: Any) -> None:
             _, kv_lens, table, heads_first, *scoring = rest
             _, block_size, heads, _ = CacheShape.of(key, "HND" if heads_first else "NHD")
@@ -76,10 +74,8 @@ def around(
             own_lens, other_lens = table.new_empty(2, sequences, dtype=torch.int32).unbind()
             batch = bounds, kv_lens, table, query.shape[1] // heads, scoring[3]  # with the group and the window
             stage(key, value, heads_first, *batch, scratch[0], scratch[1], own_table, own_lens, other_lens)
-            on_scratch(*masks[:4], None, None, False, True)(
-                query, *scratch, out, lse, bounds, None, own_lens, own_table, True, *scoring
-            )
-            on_cache(*masks[:4], plan, slots, False, True)(
+            on_scratch(*masks[:4], True)(query, *scratch, out, lse, bounds, None, own_lens, own_table, True, *scoring)
+            on_cache(*masks[:4], True, *masks[5:])(
                 query, key, value, out, lse, bounds, None, other_lens, table, heads_first, *scoring
             )
 

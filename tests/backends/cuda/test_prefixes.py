@@ -44,7 +44,8 @@ class Sharer(Kernel):
         result = self.run(arguments)
         expected = opreg_reference.paged_attention(**arguments)
         torch.testing.assert_close(result, expected, rtol=2e-3, atol=4e-3, equal_nan=True)
-        return any(plan.memory[0] for plan in arguments["batch"].unchecked_plans.values())
+        plans = arguments["batch"].unchecked_plans.values()
+        return any(plan.prefixes is not None and plan.prefixes[0] for plan in plans)
 
 
 @pytest.fixture(params=DEVICES)
@@ -225,7 +226,7 @@ def test_one_graph_serves_any_table(heads, sizes):
     step()
     with torch.cuda.graph(graph):
         results = step()
-    kept = [plan.memory for plan in batch.unchecked_plans.values() if plan.made_for[-1]]
+    kept = [plan.prefixes for plan in batch.unchecked_plans.values() if plan.made_for[-1]]
     for new, shares in zip([*calls, calls[0]], [True, False, True, False, True], strict=True):
         batch.block_table[:, : new.block_table.shape[1]] = new.block_table
         batch.kv_lens.copy_(new.kv_lens)
@@ -245,7 +246,7 @@ def test_a_compiled_step_shares_too(mode):
     compiled = torch.compile(lambda given: attend(**given)[0] * 2, fullgraph=True, mode=mode)
     for _ in range(4):
         assert torch.equal(compiled(arguments), attend(**arguments)[0] * 2)
-    assert any(plan.memory[0] for plan in arguments["batch"].unchecked_plans.values())
+    assert any(plan.prefixes[0] for plan in arguments["batch"].unchecked_plans.values())
 
 
 @pytest.mark.gpu
@@ -254,4 +255,4 @@ def test_many_sequences_and_a_long_context(samples, keys):
     arguments = forests.call(Inputs("cuda", torch.bfloat16), fan((1, keys), (samples, 20)), (8, 2))
     attend = registry.get("paged_attention", backend="cuda")
     torch.testing.assert_close(attend(**arguments), attend(**arguments, batch_invariant=True), rtol=2e-2, atol=2e-3)
-    assert any(plan.memory[0] for plan in arguments["batch"].unchecked_plans.values())
+    assert any(plan.prefixes[0] for plan in arguments["batch"].unchecked_plans.values())

@@ -98,7 +98,7 @@ def test_a_staged_prompt_runs_beside_decodes_that_share_a_prefix(kernel, monkeyp
     branches = [*fan((1, 1600 if kernel.device == "cpu" else 20_000), (10, 1)), Branch(90, 90)]
     arguments = forests.call(Inputs(kernel.device, torch.float16), branches, sizes=(32, 16), block_size=5)
     assert len(kernel.staged(arguments)) == 1
-    assert any(plan.memory[0] for plan in arguments["batch"].unchecked_plans.values())
+    assert any(plan.prefixes[0] for plan in arguments["batch"].unchecked_plans.values())
 
 
 @pytest.mark.sweep

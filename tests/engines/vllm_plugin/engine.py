@@ -23,11 +23,11 @@ def rollouts():
 
 def watch_plans():
     """Each plan for shared prefixes, if the engine runs in this process."""
-    from opreg_cuda.variants import prefixes
+    from opreg_cuda.variants import plans
 
-    plans, plan_for = [], prefixes._plan_for
-    prefixes._plan_for = lambda *arguments: plans.append(plan_for(*arguments)) or plans[-1]
-    return plans
+    made, make = [], plans.Plans
+    plans.Plans = lambda *fields: made.append(fields[0]) or make(*fields)
+    return made
 
 
 def served(worker):
@@ -54,5 +54,5 @@ if __name__ == "__main__":
     else:
         greedy = vllm.SamplingParams(temperature=0, max_tokens=24, logprobs=5, ignore_eos=True, detokenize=False)
         answers = [answer(each) for _ in range(2) for each in engine.generate(requests, greedy, use_tqdm=False)]
-    facts = {"served": engine.collective_rpc(served)[0], "shared": any(bool(plan.memory[0]) for plan, _ in plans)}
+    facts = {"served": engine.collective_rpc(served)[0], "shared": any(x is not None and bool(x[0]) for x in plans)}
     Path(sys.argv[2]).write_text(json.dumps({"answers": answers} | facts))

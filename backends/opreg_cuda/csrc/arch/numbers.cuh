@@ -101,7 +101,7 @@ __device__ uint32_t pair_of(const Vector<Stored, N>& vector, int i) {
 }
 
 template <class Element, class Stored, int N>
-__device__ Vector<Element, N> widened(const Vector<Stored, N>& vector) {
+__device__ Vector<Element, N> to_16_bits(const Vector<Stored, N>& vector) {
   Vector<Element, N> wide;
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) wide.words[i] = pair_of<Element>(vector, i);

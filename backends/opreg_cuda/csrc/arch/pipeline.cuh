@@ -19,6 +19,7 @@ struct Pipeline {
   }
   __device__ void await_empty(uint32_t step) { empty[step % kStages].await(step / kStages - 1); }
   __device__ void await_full(uint32_t step) { full[step % kStages].await(step / kStages); }
+  __device__ bool is_full(uint32_t step) { return full[step % kStages].has_completed(step / kStages); }
 
   // Each consumer warp calls this once it has read the buffer.
   __device__ void release(uint32_t step) {

@@ -1,6 +1,7 @@
 // Combining a tile's partial results. Each split's block takes an equal share of the tile's elements, in quads of four.
-// Neighbouring threads read neighbouring quads. Where a share has fewer quads than there are threads, teams of threads
-// divide the splits between them. The order of the sums depends only on the job, so the bits are the same on every run.
+// The block has two crews, which take half of a share each, or the shares of two tiles. Neighbouring threads read
+// neighbouring quads. Where there are fewer quads than threads, teams of threads divide the splits between them. The
+// order of the sums depends only on the job, so the bits are the same on every run.
 #pragma once
 
 #include "attention/job.cuh"
@@ -8,19 +9,22 @@
 
 namespace opreg {
 
-constexpr int kCombiningThreads = 256;
-constexpr int kCombiningBarrier = 15;  // a named one
+constexpr int kCrewThreads = 128;
+constexpr int kCombiningThreads = 2 * kCrewThreads;
+constexpr int kFirstCrewsBarrier = 13;  // a named one
 
 template <class T>
 class SplitCombiner {
  public:
   using Scratch = Partial[kCombiningThreads];
 
-  __device__ SplitCombiner(const JobParams<T>& p, const Job& job, int thread) : p_(p), job_(job), thread_(thread) {
+  // `thread` counts through both crews.
+  __device__ SplitCombiner(const JobParams<T>& p, const Job& job, unsigned thread, bool takes_half)
+      : p_(p), job_(job), thread_(thread % kCrewThreads), crew_(thread / kCrewThreads) {
     const unsigned quads = job.rows * kQuads;
     const unsigned share = ceil_div(quads, kLineQuads * job.splits) * kLineQuads;
-    first_ = job.split * share;
-    stop_ = min(first_ + share, quads);
+    first_ = job.split * share + (takes_half ? crew_ * share / 2 : 0);
+    stop_ = min(first_ + (share >> takes_half), quads);
     places_ = job.splits;
     if constexpr (T::kStripSteps > 0) {
       // Splits must meet their partners of strips.cuh. Any multiple of twice their number parts them as key 0 does.
@@ -29,19 +33,19 @@ class SplitCombiner {
     }
   }
 
-  __device__ static void sync() { barrier_sync<kCombiningThreads>(kCombiningBarrier); }
-
-  // By all threads. `scratch` is in shared memory.
+  // By a whole crew. `scratch` is in shared memory.
   __device__ void run(Scratch& scratch) const {
     if (places_ <= kLoads / 4) return alone<4>();
     if (places_ <= kLoads / 2) return alone<2>();
-    in_teams(scratch);
+    in_teams(scratch + crew_ * kCrewThreads);
   }
 
  private:
   static constexpr unsigned kQuads = T::kValueSize / 4;
   static constexpr unsigned kLineQuads = 8;  // of a cache line
   static constexpr int kLoads = 16;          // that a thread has in flight
+
+  __device__ void sync() const { barrier_sync<kCrewThreads>(kFirstCrewsBarrier + crew_); }
 
   template <int N>
   __device__ static Partial in_pairs(const Partial* parts) {
@@ -76,26 +80,26 @@ class SplitCombiner {
   template <int kAtOnce>
   __device__ void alone() const {
 #pragma unroll 1
-    for (unsigned quad = first_ + thread_; quad < stop_; quad += kAtOnce * kCombiningThreads) {
+    for (unsigned quad = first_ + thread_; quad < stop_; quad += kAtOnce * kCrewThreads) {
       Partial parts[kAtOnce][kLoads / kAtOnce];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i)
-        parts[i % kAtOnce][i / kAtOnce] = read(quad + i % kAtOnce * kCombiningThreads, i / kAtOnce);
+        parts[i % kAtOnce][i / kAtOnce] = read(quad + i % kAtOnce * kCrewThreads, i / kAtOnce);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         Partial sum;
         add(sum, parts[i]);
-        finish(sum, quad + i * kCombiningThreads);
+        finish(sum, quad + i * kCrewThreads);
       }
     }
   }
 
-  __device__ void in_teams(Scratch& scratch) const {
+  __device__ void in_teams(Partial* scratch) const {
     int shift = 0;  // there are 2^shift teams
-    while ((kLoads << shift) < places_ && (kCombiningThreads >> shift) > kLineQuads) ++shift;
-    const int width = kCombiningThreads >> shift;
-    const int team = thread_ << shift >> 8;
-    static_assert(kCombiningThreads == 1 << 8);
+    while ((kLoads << shift) < places_ && (kCrewThreads >> shift) > kLineQuads) ++shift;
+    const int width = kCrewThreads >> shift;
+    const int team = thread_ << shift >> 7;
+    static_assert(kCrewThreads == 1 << 7);
 #pragma unroll 1
     for (unsigned first = first_; first < stop_; first += width) {
       const unsigned quad = first + (thread_ & (width - 1));
@@ -120,7 +124,7 @@ class SplitCombiner {
 
   const JobParams<T>& p_;
   const Job job_;
-  const int thread_;
+  const int thread_, crew_;
   unsigned first_, stop_;  // quads, counted row by row
   int places_;             // for splits, some of them empty
   int origin_ = 0;         // the first split's place, but for wrapping round

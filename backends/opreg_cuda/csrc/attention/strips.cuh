@@ -8,7 +8,7 @@
 
 namespace opreg {
 
-constexpr int kMostStripSplits = 256;  // that the combiner sums in pairs
+constexpr int kMostStripSplits = 128;  // that the combiner sums in pairs
 
 template <class T>
 constexpr int kStripKeys = std::max(T::kStripSteps, 1) * T::kKeys;

@@ -91,7 +91,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
       const int e = i / T::kHeadSize;
       const auto* from = query(tile, min(8 * e + lane / 4, tile.rows - 1));
       const auto piece = Vector<typename T::Query, 8>::load(from + 32 * j + 8 * (lane % 4));
-      scratch.queries.vectors[e][j][lane] = widened<typename T::Element>(piece);
+      scratch.queries.vectors[e][j][lane] = to_16_bits<typename T::Element>(piece);
     }
     sync();
   }

@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kCombiningThreads) finish(const __grid_constan
   if (blockIdx.x < totals.partials) {
     const Job job = p.partials[blockIdx.x].job;
     if (!totals.has_missing_block || !p.entries[job.sequence.index].has_missing_block) {
-      SplitCombiner<T>(p, job, threadIdx.x).run(dynamic_shared<typename SplitCombiner<T>::Scratch>());
+      SplitCombiner<T>(p, job, threadIdx.x, true).run(dynamic_shared<typename SplitCombiner<T>::Scratch>());
     }
   }
   for (int i = blockIdx.x; totals.has_missing_block && i < p.sequences; i += gridDim.x) {

@@ -120,7 +120,7 @@ class Loader {
       const int row = threadIdx.x / 32 * kWarpKeys + row_in_warp(pass);
       for_own_pieces<Stored, kChannels<kIsValue>>([&](int channel) {
         const auto piece = Vector<Stored, 16>::load(&tiles_.ring[slot][row][channel]);
-        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = widened<Element>(piece);
+        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = to_16_bits<Element>(piece);
       });
     }
   }

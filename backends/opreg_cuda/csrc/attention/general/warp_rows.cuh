@@ -23,7 +23,7 @@ class WarpRows {
       } else {
         for_own_pieces<Element, T::kHeadSize>([&](int channel) {
           const auto piece = query ? Vector<Query, 8>::load(query + channel) : Vector<Query, 8>{};
-          *reinterpret_cast<Vector<Element, 8>*>(&rows_[row][channel]) = widened<Element>(piece);
+          *reinterpret_cast<Vector<Element, 8>*>(&rows_[row][channel]) = to_16_bits<Element>(piece);
         });
       }
     });

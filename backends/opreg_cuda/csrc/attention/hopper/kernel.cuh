@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
   if (threadIdx.x == 32) maps.prefetch();
 
-  const BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
-  if (!block.has_work()) return;
+  BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  if (!block.begin()) return;
   const int consumer = uniform(threadIdx.x / kWarpgroupThreads) - T::kProducerWarps / 4;
   if (consumer < 0) {
     block.produce([&](int warp) { load(p, maps, shared, warp); });

@@ -57,7 +57,7 @@ class Queries {
   __device__ void widen() const {
     for_own_vectors([&](int channel, uint4* at) {
       const auto piece = Vector<Query, 8>::load(reinterpret_cast<const Query*>(at) + channel % 16);
-      *reinterpret_cast<Vector<typename T::Operand, 8>*>(at) = widened<typename T::Operand>(piece);
+      *reinterpret_cast<Vector<typename T::Operand, 8>*>(at) = to_16_bits<typename T::Operand>(piece);
     });
   }
 

@@ -62,6 +62,8 @@ class Adder {
     const auto part = [&](int i) -> auto& {
       return *reinterpret_cast<float (*)[kFrontChannels / 2]>(accumulator + i * kFrontChannels / 2);
     };
+    shared_.adders_turn[turn_ % T::kStages].await(turn_ / T::kStages);
+    ++turn_;
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kParts; ++i) {
@@ -86,8 +88,8 @@ class Adder {
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
   const int first_channel_;
-  uint32_t tile_ = 0;   // through all of the block's jobs
-  uint32_t strip_ = 0;  // likewise
+  uint32_t tile_ = 0;              // through all of the block's jobs
+  uint32_t turn_ = 0, strip_ = 0;  // likewise
 };
 
 }  // namespace opreg::latent

@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) maps.prefetch();
 
-  const BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
-  if (!block.has_work()) return;
+  BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  if (!block.begin()) return;
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) return block.produce([&](int warp) { load(p, maps, shared, warp); });
   block.survey();

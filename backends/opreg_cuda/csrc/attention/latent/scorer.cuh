@@ -37,14 +37,17 @@ class Scorer {
   __device__ int score_strip(const QueuedJob<T>& job, int start, float2 (&max_and_sum)[T::kRows]) {
     const int stop = stop_of_strip(job, start);
     Softmax softmax;
+    bool goes_first = false;
     for (int i = start; i < stop; ++i) {
       Scores scores;
-      issue_scores(scores);
+      issue_scores(scores, goes_first);
       const bool is_masked = __any_sync(kAllLanes, job.mask.hides_any(job.first_key(i)));
       wgmma_wait<0>(scores);
       if (is_masked) job.mask.apply(p_, job, own_row() / 16 * 16, job.first_key(i), scores);
       float rescale[2];
       softmax.update(p_, scale_, nullptr, scores, rescale);
+      goes_first =
+          i + 1 < stop && !p_.has_own_values && __all_sync(kAllLanes, shared_.back_pipeline.is_full(tile_ + 1));
       barrier_sync<kWarpgroupThreads>(kKeysAreRead);
       store_weights(scores);
 #pragma unroll
@@ -57,6 +60,7 @@ class Scorer {
       }
       fence_async_proxy();
       hand_over(tile_++);
+      pass_turn(!goes_first);
       if (!p_.has_own_values) continue;
       await_tile();
       hand_over(tile_++);
@@ -70,6 +74,13 @@ class Scorer {
   }
 
   __device__ void hand_over(uint32_t tile) const { shared_.scored[tile % T::kStages].arrive(); }
+
+  // Were the adders to start with the next scores, the tensor cores would finish those last, and then idle during their
+  // softmax. So the scores go first, unless their keys are late.
+  __device__ void pass_turn(bool passes) {
+    shared_.adders_turn[turn_ % T::kStages].arrive_if(passes && threadIdx.x % 32 == 0);
+    turn_ += passes;
+  }
 
   // A fragment's words are of the thread's first and second row in turn.
   __device__ void take_queries(const Job& job) {
@@ -111,11 +122,11 @@ class Scorer {
     return tile.at(f / 4, thread / 32 * 16 + thread % 16, f % 4 * 2 + thread % 32 / 16);
   }
 
-  __device__ void issue_scores(Scores& scores) const {
+  __device__ void issue_scores(Scores& scores, bool goes_first) {
     const uint64_t queries = shared_.queries.descriptor();
     const uint64_t back = shared_.back(tile_).descriptor();
     const uint64_t front = shared_.front(tile_).descriptor();
-    shared_.back_pipeline.await_full(tile_);
+    if (!goes_first) shared_.back_pipeline.await_full(tile_);
     wgmma_fence();
 #pragma unroll
     for (int f = kFragments - 1; f >= kInFront; --f) {
@@ -128,6 +139,7 @@ class Scorer {
       }
     }
     wgmma_commit();
+    pass_turn(goes_first);
     shared_.front_pipeline.await_full(tile_);
     wgmma_fence();
 #pragma unroll
@@ -150,6 +162,7 @@ class Scorer {
   const LatentBatch<T>& p_;
   Shared<T>& shared_;
   uint32_t tile_ = 0;  // through all of the block's jobs
+  uint32_t turn_ = 0;  // likewise
   uint32_t queries_[kHeld][4];
   float scale_[2];
 };

@@ -86,7 +86,8 @@ struct Shared {
   Staging<T> staging;
   Pipeline<kFrontStages> front_pipeline;
   Pipeline<T::kStages> back_pipeline;
-  Mbarrier scored[T::kStages];  // the scorer is done with the tile, and the adders release it
+  Mbarrier scored[T::kStages];       // the scorer is done with the tile, and the adders release it
+  Mbarrier adders_turn[T::kStages];  // by step: they may issue their wgmmas
   JobQueue<T> jobs;
   Orders orders;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
@@ -98,6 +99,7 @@ struct Shared {
     front_pipeline.init(kArrivals, 4 * kAdders);
     back_pipeline.init(2 * kArrivals, 4 * kAdders);
     for (Mbarrier& barrier : scored) barrier.init(kWarpgroupThreads);
+    for (Mbarrier& barrier : adders_turn) barrier.init(4);
     jobs.init();
   }
 

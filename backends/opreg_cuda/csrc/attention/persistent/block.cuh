@@ -2,7 +2,7 @@
 // and the others load. The remaining warpgroups are the consumers, which first survey and plan the batch.
 //
 // A small batch is surveyed and planned while the kernel before may still run, from lengths that are only a guess. The
-// plan stands if they have not changed when that kernel has ended.
+// plan stands if they have not changed when that kernel has ended. A step's later layers need neither; see record.cuh.
 #pragma once
 
 #include "arch/pdl.cuh"
@@ -18,25 +18,39 @@ class Block {
   __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Orders& orders, Census<T>& census)
       : p_(p), jobs_(jobs), orders_(orders), census_(census) {}
 
-  // By all threads, before all else.
-  __device__ bool has_work() const { return !prefix::merge<true>(p_); }
+  // By all threads, before all else but initialising the barriers. Returns whether there is any work.
+  __device__ bool begin() {
+    if (prefix::merge<true>(p_)) {
+      p_.record.note_nothing();
+      return false;
+    }
+    if (T::kPaged && p_.record.is_kept) {
+      p_.record.prefetch_start(p_);
+      await_inputs();
+      requested_ = p_.record.request(0);
+      replays_ = confirm(p_.record.fits(p_));
+    }
+    return true;
+  }
 
   // By the producer. The barriers must be initialised by its first thread. `load(warp)` does all of a loader's work.
   template <class Load>
   __device__ void produce(Load load) const {
     shrink_registers<T::kProducerRegisters>();
     const int warp = uniform(threadIdx.x / 32);
-    if (warp == 0) return schedule();
-    sync();
-    if (guesses() && !confirm(true)) sync();
-    await_inputs();
+    if (warp == 0) return replays_ ? replay() : schedule();
+    if (!replays_) {
+      sync();
+      if (guesses() && !confirm(true)) sync();
+      await_inputs();
+    }
     load(warp - 1);
   }
 
   // By the consumers, before their jobs.
   __device__ void survey() const {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
-    for (bool is_guess = guesses();; is_guess = false) {
+    for (bool is_guess = guesses(); !replays_; is_guess = false) {
       if (!is_guess) await_inputs();
       census_.take(p_, thread);
       sync();
@@ -49,6 +63,7 @@ class Block {
       if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == census_.sequences[thread])) break;
     }
     if (blockIdx.x == 0 && thread < 32) p_.reset_counters();
+    if (T::kPaged) p_.record.note_sequences(p_, thread, Census<T>::kThreads);
   }
 
  private:
@@ -58,7 +73,9 @@ class Block {
 
   // A job is drawn only when the one before is nearly loaded, so that none is hoarded; after a short job, one sooner.
   __device__ void schedule() const {
-    Scheduler<T> scheduler(p_, orders_.plan, jobs_);
+    Publisher<T> publisher(p_, jobs_);
+    Scheduler<T> scheduler(p_, orders_.plan, publisher);
+    int steps = 0;
     bool is_guess = guesses();
     for (uint32_t n = 0;;) {
       if (n == 0) {
@@ -66,7 +83,7 @@ class Block {
         jobs_.is_planned.await(is_guess != guesses());
         scheduler.start(census_, orders_.have_valid_bounds, is_guess);
       }
-      Share share;
+      Share share{};
       const bool exists = scheduler.next(share);
       QueuedJob<T> job{};
       if (exists && !T::kHasTokenMasks) job = share.queued(p_);
@@ -77,8 +94,11 @@ class Block {
       }
       if (n == 0) await_inputs();
       if (exists && T::kHasTokenMasks) job = share.queued(p_);
-      scheduler.publish(n, job);
-      if (!exists) return scheduler.settle();
+      scheduler.forget_census();
+      steps += job.steps;
+      if (T::kPaged) p_.record.note_job(n, {job, share.start, share.stop, share.whole}, steps);
+      publisher.publish(n, job);
+      if (!exists) return publisher.settle();
       const bool is_long = job.steps > JobQueue<T>::kStepsOfNotice;
       if (n > 0) jobs_.await_nearly_loaded(n - 1);
       if (is_long) jobs_.await_nearly_loaded(n);
@@ -86,10 +106,26 @@ class Block {
     }
   }
 
+  __device__ void replay() const {
+    Publisher<T> publisher(p_, jobs_);
+    for (uint32_t n = 0, requested = requested_;; ++n) {
+      auto [job, start, stop, whole] = Record<T>::entry_of(requested);
+      requested = p_.record.request(n + 1);
+      if (T::kHasTokenMasks && job.rows > 0) job = Share{job, start, stop, whole}.queued(p_);
+      publisher.publish(n, job);
+      if (job.rows == 0) return publisher.settle();
+      if (n == 0) continue;
+      p_.prefetch_queries(job);
+      jobs_.await_nearly_loaded(n - 1);
+    }
+  }
+
   const Batch<T>& p_;
   JobQueue<T>& jobs_;
   Orders& orders_;
   Census<T>& census_;
+  bool replays_ = false;
+  uint32_t requested_ = 0;  // of the first recorded job
 };
 
 }  // namespace opreg::persistent

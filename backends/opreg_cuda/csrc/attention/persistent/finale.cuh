@@ -26,24 +26,33 @@ class Finale {
     const int count = jobs_.split_count;
     const int others = jobs_.combines_for_others ? p_.capacity : 0;
     if (count + others == 0) return;
-    Combiner::sync();
+    agree(true);
     if (others) __threadfence();
-    if (thread_ < count) add_release(&p_.counters->splits_done[jobs_.split_jobs[thread_].last_partial], 1);
+    if (thread_ % 32 == 0 && thread_ / 32 < count) {
+      Job& job = jobs_.split_jobs[thread_ / 32];
+      add_release(&p_.counters->splits_done[job.last_partial], 1);
+      if (!await_splits(job, true)) job.rows = 0;
+    }
+    agree(true);
+    const int paired = count & ~1;  // of these jobs, each crew has its own
 #pragma unroll 1
-    for (int i = 0; i < count + others; ++i) {
+    for (int i = 0; i < count + others; i += i < paired ? 2 : 1) {
       const bool is_own = i < count;
       if (!is_own && agree(!(load_acquire(&p_.counters->splits_done[i - count]) & kIsLeft))) continue;
-      const Job& job = is_own ? jobs_.split_jobs[i] : p_.partials[i - count].job;
-      if (!agree(thread_ > 0 || await_splits(job, is_own))) continue;
-      Combiner(p_, job, thread_).run(*static_cast<typename Combiner::Scratch*>(scratch));
+      const Job& job =
+          is_own ? jobs_.split_jobs[i < paired ? i + thread_ / kCrewThreads : i] : p_.partials[i - count].job;
+      if (!is_own) agree(thread_ > 0 || await_splits(job, false));
+      Combiner(p_, job, thread_, i >= paired).run(*static_cast<typename Combiner::Scratch*>(scratch));
     }
   }
 
  private:
   static constexpr int kPatience = 128;  // looks, of about half a microsecond each
   static constexpr int kIsLeft = 1 << 30;
+  static constexpr int kBarrier = 15;  // a named one
+  static_assert(JobQueue<T>::kMostSplitJobs <= kCombiningThreads / 32);
 
-  __device__ static bool agree(bool vote) { return barrier_all<kCombiningThreads>(kCombiningBarrier, vote); }
+  __device__ static bool agree(bool vote) { return barrier_all<kCombiningThreads>(kBarrier, vote); }
 
   // By one thread. Returns false if it has left the job's share to another block.
   __device__ bool await_splits(const Job& job, bool may_leave) const {

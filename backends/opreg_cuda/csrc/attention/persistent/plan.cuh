@@ -10,6 +10,7 @@
 #include "arch/sm90.cuh"
 #include "attention/combine_splits.cuh"
 #include "attention/job_mask.cuh"
+#include "attention/persistent/record.cuh"
 
 namespace opreg::persistent {
 
@@ -46,9 +47,12 @@ struct Batch : JobParams<T> {
   int decode_tiles;                                            // a sequence with more for each KV head is a prefill
   Counters* counters;
   float4* stacks;
+  Record<T> record;
 
   Batch(const Arguments& arguments, int blocks)
-      : JobParams<T>(arguments, kPartialsPerBlock * blocks), counters(static_cast<Counters*>(this->records)) {
+      : JobParams<T>(arguments, kPartialsPerBlock * blocks),
+        counters(static_cast<Counters*>(this->records)),
+        record(arguments, this->sequences, blocks) {
     const size_t counter_quads = ceil_div(sizeof(Counters) + this->capacity * sizeof(int), sizeof(float4));
     size_t stack_quads = 0;
     for (int strip = (this->keys - 1) / kStripKeys<T>; T::kStripSteps && strip > 0; strip /= 2) {
@@ -229,7 +233,8 @@ struct PrefillPlan {
   template <class T>
   __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
     const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
-    const float wanted = T::kStripSteps ? share / 2 : share + kShortestSplit;  // strips may double a split's length
+    // Strips may double a split's length.
+    const float wanted = T::kStripSteps ? fmaxf(share / 2 + kShortestSplit, T::kStripSteps) : share + kShortestSplit;
     PrefillPlan plan{all.tiles, 0, fmaxf(wanted, __fdividef(1.34f * all.bounding_steps, capacity))};
     plan.most_jobs = all.tiles + (plan.count_splits(all.longest) > 1 ? capacity : 0);
     return plan;

@@ -11,7 +11,7 @@ class RunBlock {
  public:
   __device__ RunBlock(const Batch<T>& p, JobQueue<T>& jobs, Orders&, Census<T>&) : p_(p), jobs_(jobs) {}
 
-  __device__ bool has_work() const { return prefix::has_runs(p_); }
+  __device__ bool begin() const { return prefix::has_runs(p_); }
 
   template <class Load>
   __device__ void produce(Load load) const {

@@ -2,9 +2,8 @@
 // later ones from a counter: first of its own kind of sequence, then of the other.
 #pragma once
 
-#include "attention/paged_kv.cuh"
 #include "attention/persistent/census.cuh"
-#include "attention/persistent/queue.cuh"
+#include "attention/persistent/publisher.cuh"
 
 namespace opreg::persistent {
 
@@ -190,7 +189,8 @@ class PrefillJobs {
 template <class T>
 class Scheduler {
  public:
-  __device__ Scheduler(const Batch<T>& p, const Plan& plan, JobQueue<T>& queue) : p_(p), plan_(plan), queue_(queue) {}
+  __device__ Scheduler(const Batch<T>& p, const Plan& plan, Publisher<T>& publisher)
+      : p_(p), plan_(plan), publisher_(publisher) {}
 
   // Starts from the beginning. While it `is_guess`, nothing in global memory may be written or trusted.
   __device__ void start(const Census<T>& census, bool have_valid_bounds, bool is_guess) {
@@ -235,27 +235,8 @@ class Scheduler {
     return true;
   }
 
-  __device__ void publish(uint32_t n, const QueuedJob<T>& job) {
-    queue_.publish(n, job);
-    sequences_.known = nullptr;
-    if (job.rows == 0) return;
-    if (job.splits > 1 && threadIdx.x % 32 == 0) queue_.split_jobs[split_count_] = job;
-    split_count_ += job.splits > 1;
-    if (T::kPaged && !T::kHasTokenMasks && p_.count_tiles(job.sequence) > 1 && lacks_a_block(job.sequence)) {
-      queue_[n].report_missing_block();
-    }
-    __syncwarp();
-    if (n > 0 || job.steps > JobQueue<T>::kStepsOfNotice) check_in();  // else the end may be urgent
-  }
-
-  // After the last job.
-  __device__ void settle() {
-    check_in();
-    if (threadIdx.x % 32 != 0) return;
-    queue_.split_count = split_count_;
-    queue_.combines_for_others = state_ & kCombinesForOthers;
-    queue_.is_settled.arrive();
-  }
+  // The first job's keys will overwrite it.
+  __device__ void forget_census() { sequences_.known = nullptr; }
 
  private:
   enum : int {
@@ -263,10 +244,8 @@ class Scheduler {
     kWantedToDraw = 2,
     kDrawsDecodes = 4,
     kHasDrawn = 8,
-    kHasTurned = 16,  // to the other kind of sequence
-    kHasCheckedIn = 32,
-    kCombinesForOthers = 64,
-    kOwesDecodes = 128,  // its share, where the blocks take turns
+    kHasTurned = 16,    // to the other kind of sequence
+    kOwesDecodes = 32,  // its share, where the blocks take turns
   };
 
   // A block with no room to note two more split jobs leaves the tickets to the others. They cannot all be so full.
@@ -277,14 +256,14 @@ class Scheduler {
     state_ |= kHasDrawn;
     if (is_first) return blockIdx.x - (decodes ? plan_.prefill_blocks : 0);
     const int dealt = decodes ? gridDim.x - plan_.prefill_blocks : plan_.prefill_blocks;
-    const bool is_full = split_count_ + 2 + ((state_ & kOwesDecodes) != 0) > JobQueue<T>::kMostSplitJobs;
+    const bool is_full = publisher_.split_count() + 2 + ((state_ & kOwesDecodes) != 0) > JobQueue<T>::kMostSplitJobs;
     if (is_full || dealt >= (decodes ? plan_.decodes.workers : plan_.prefills.most_tickets())) return INT32_MAX;
     if (state_ & kIsGuess) {
       state_ |= kWantedToDraw;
       return INT32_MAX;
     }
-    check_in();
-    return dealt + count(p_.counters->tickets[decodes]);
+    publisher_.check_in();
+    return dealt + count_up(p_.counters->tickets[decodes]);
   }
 
   __device__ int draw_prefill() {
@@ -293,40 +272,9 @@ class Scheduler {
     return prefill_job_;
   }
 
-  __device__ static int count(int& counter) { return uniform(threadIdx.x % 32 == 0 ? atomicAdd(&counter, 1) : 0); }
-
-  // Once, before the block uses any counter.
-  __device__ void check_in() {
-    if (state_ & kHasCheckedIn) return;
-    await_inputs();
-    p_.counters->is_reset.await();
-    __syncwarp();
-    const int before = count(p_.counters->started);
-    const bool is_last = before % Counters::kOneLeft == gridDim.x - 1;
-    if (is_last) p_.counters->is_reset.lower();
-    state_ |= kHasCheckedIn | (is_last && before >= Counters::kOneLeft ? kCombinesForOthers : 0);
-  }
-
-  // Among the keys that only some of its tiles see; the loaders find the others. A run of jobs looks only once.
-  __device__ bool lacks_a_block(const Sequence& s) {
-    if (s.index != checked_) {
-      const KeyRange seen = p_.mask().keys_of_all(s);
-      const bool has_window = p_.window < s.keys;
-      bool is_missing = false;
-#pragma unroll 1
-      for (int end = !has_window; end < 1 + p_.causal; ++end) {
-        const KeyRange keys = end ? KeyRange{s.keys - s.queries, s.keys} : KeyRange{0, seen.first + s.queries};
-        is_missing |= finds_missing_block(p_, s, keys.within(seen));
-      }
-      checked_ = s.index;
-      lacks_a_block_ = __any_sync(kAllLanes, is_missing);
-    }
-    return lacks_a_block_;
-  }
-
   const Batch<T>& p_;
   const Plan& plan_;
-  JobQueue<T>& queue_;
+  Publisher<T>& publisher_;
   Sequences<T> sequences_;
   DecodeJobs<T> decodes_;
   PrefillJobs<T> prefills_;
@@ -334,9 +282,6 @@ class Scheduler {
   int turn_;
   int surveyed_units_;
   int state_;
-  int split_count_ = 0;
-  int checked_ = -1;
-  bool lacks_a_block_ = false;
 };
 
 }  // namespace opreg::persistent

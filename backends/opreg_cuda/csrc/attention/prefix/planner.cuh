@@ -258,7 +258,7 @@ __global__ void __launch_bounds__(kPlannerThreads) plan(const __grid_constant__ 
 // planner, so it and all later ones may read the plan without waiting, and find no earlier one in L1.
 template <class T>
 void plan_if_asked(Device& device, const Arguments& arguments, const JobParams<T>& p, int blocks) {
-  if (!arguments.plans_prefixes) return;
+  if (!arguments.makes_plans) return;
   const int64_t needed = p.sharing.rest - arguments.prefix_plan.data<char>() + Arrays::bytes(p.sequences + 1);
   if (arguments.prefix_plan.size(0) < needed || blocks > kMostGangs) throw std::logic_error("the plan has no room");
   const int columns = p.key.count * (p.group % T::kRows ? 1 : p.group / T::kRows);  // divides those of every run

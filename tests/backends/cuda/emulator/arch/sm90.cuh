@@ -42,11 +42,15 @@ struct Mbarrier {
     ++phase;
   }
 
-  bool has_completed(uint32_t wanted) const { return (phase ^ wanted) % 2; }
+  bool has_completed(uint32_t wanted) {
+    if ((phase ^ wanted) % 2 == 0) return false;
+    for (const PendingCopy& copy : std::exchange(copies()[this], {})) *copy.to = copy.data;
+    return true;
+  }
 
   void await(uint32_t wanted) {
-    emulator::wait_until([&] { return has_completed(wanted); });
-    for (const PendingCopy& copy : std::exchange(copies()[this], {})) *copy.to = copy.data;
+    emulator::wait_until([&] { return (phase ^ wanted) % 2 != 0; });
+    has_completed(wanted);
   }
 
   static std::map<Mbarrier*, std::vector<PendingCopy>>& copies() {
