@@ -11,7 +11,7 @@ from opreg_cuda.variants.plans import Room, once_a_step
 from opreg_native.masked_attention import WithMasks
 
 PARTIALS_PER_SM = 4
-STRIP_KEYS = 1024  # at most. Changing it changes the bits of batch-invariant calls
+STRIP_KEYS = 512  # at most. Changing it changes the bits of batch-invariant calls
 ACCUMULATING_THREADS = 256
 RECORD_BYTES_PER_SM, RECORD_BYTES_PER_SEQUENCE = 4672, 24
 

@@ -26,7 +26,7 @@ def test_a_sequences_splits_are_combined_across_blocks(lengths, device):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("sequences", [1, 3, 8, 16, 28, 31, 32, 40])
+@pytest.mark.parametrize("sequences", [1, 3, 8, 16, 28, 31, 32, 40, 191, 192, 400])
 def test_it_is_right_whether_or_not_each_sequence_has_splits_of_its_own(sequences, device):
     lengths = torch.randint(2500 if device.type == "cuda" else 250, (sequences,)).tolist()
     assert error(device, lengths, heads=(32, 8), return_lse=True) < 0.02

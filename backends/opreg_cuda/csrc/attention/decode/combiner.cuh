@@ -36,6 +36,7 @@ union Scratch {
 template <int kRows, int kWarps>
 struct State {
   float2 max_and_sum[kWarps][kRows];
+  int totals[kWarps];  // for the schedule
   Segment unfinished;  // whose splits this block combines; none if it has no earlier splits
 
   __device__ void init() { unfinished.earlier_splits = 0; }

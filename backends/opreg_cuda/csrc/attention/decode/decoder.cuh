@@ -10,7 +10,7 @@ namespace opreg::decode {
 
 template <class T, int kRows, int kWarps>
 struct Decoder : Combiner<T, kRows, kWarps> {
-  using Schedule = Segments<T, kRows>;
+  using Schedule = Segments<T, kRows, kWarps>;
   using Base = Combiner<T, kRows, kWarps>;
   using Base::grid, Base::kThreads, Base::own_thread, Base::p, Base::scratch, Base::sync;
 
@@ -31,7 +31,7 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     }
     await_inputs();
     if (!is_small || !__all_sync(kAllLanes, guess == look(threadIdx.x % 32))) {
-      segments = Schedule(p, grid, blockIdx.x, look);
+      segments = Schedule(p, grid, blockIdx.x, look, p.sequences < 32 ? nullptr : this->state.totals);
       exists = segments.next(p, grid, look, segment);
     }
     for (; exists; exists = segments.next(p, grid, look, segment)) attend(segment, blockIdx.x);

@@ -11,8 +11,9 @@
 
 namespace opreg::decode {
 
-constexpr int kManySplits = 33;  // combining more costs more than a second block on each SM gains
-constexpr int kTileUnits = 12;   // what starting and ending a tile costs, in chunks; fitted on skewed batches
+constexpr int kManySplits = 33;     // combining more costs more than a second block on each SM gains
+constexpr int kManySequences = 32;  // few of them have that many, and a second block hides the change of tiles
+constexpr int kTileUnits = 12;      // what starting and ending a tile costs, in chunks; fitted on skewed batches
 constexpr int kFewestUnits = 1 + kTileUnits;  // of a split
 
 struct Grid {
@@ -27,7 +28,8 @@ struct Grid {
         heads_per_tile(std::min(p.group, rows)),
         tokens_per_tile(rows / heads_per_tile.value) {
     columns = p.key.count * columns_per_head.value;
-    splits = std::clamp(blocks / columns, 1, std::max(kManySplits, sms / columns));
+    const int most = p.sequences < kManySequences ? std::max(kManySplits, sms / columns) : blocks;
+    splits = std::clamp(blocks / columns, 1, most);
   }
 
   __host__ __device__ int workers() const { return splits * columns; }
@@ -53,27 +55,39 @@ struct Segment {
 
 // A split's segments, last first: the last is the one that a later split waits for. Used by whole warps.
 // `look(i)` describes sequence i.
-template <class T, int kRows>
+template <class T, int kRows, int kWarps>
 class Segments {
  public:
   Segments() = default;
 
+  // More than 31 sequences need `totals`, in shared memory. All of the block's warps must then come, and each counts a
+  // run of them.
   template <class Look>
-  __device__ Segments(const Params<T>& p, const Grid& grid, int worker, Look look)
+  __device__ Segments(const Params<T>& p, const Grid& grid, int worker, Look look, int* totals = nullptr)
       : split_(worker / grid.columns), column_(worker % grid.columns) {
+    const int lane = threadIdx.x % 32, warp = totals ? uniform(threadIdx.x / 32) : 0;
+    const int run = totals ? (p.sequences / (32 * kWarps) + 1) * 32 : 32;
     int total = 0;
     bool is_valid = true;
     Sequence s;
-    for (int i = 0; i <= p.sequences; i += 32) {
-      s = look(i + threadIdx.x % 32);
+    for (int i = 0; i < run; i += 32) {
+      s = look(warp * run + i + lane);
       total += units(p, grid, s);
       is_valid &= s.has_valid_bounds;
     }
+    if (totals) {
+      total = __all_sync(kAllLanes, is_valid) ? __reduce_add_sync(kAllLanes, total) : -1;
+      if (lane == 0) totals[warp] = total;
+      __syncthreads();
+      total = lane < kWarps ? totals[lane] : 0;
+      is_valid = total >= 0;
+    }
+    const int own_total = total;
     is_valid_ = __all_sync(kAllLanes, is_valid);
     const auto units_of = [&](int i) { return units(p, grid, sequence(p, i, look)); };
     total = is_valid_ ? __reduce_add_sync(kAllLanes, total) : units_of(p.sequences);
     size_ = max(ceil_div(total, grid.splits), kFewestUnits);
-    if (is_valid_ && p.sequences < 32) {  // so each lane still holds its sequence
+    if (is_valid_ && !totals) {  // so each lane still holds its sequence
       const int splits = try_whole_splits(p, grid, s);
       if (chunks_per_split_) {
         total = splits;
@@ -81,7 +95,12 @@ class Segments {
       }
     }
     stop_ = min((split_ + 1) * size_, total);
-    if (stop_ > split_ * size_) cursor_.advance_to(stop_ - 1, units_of);
+    if (stop_ <= split_ * size_) return;
+    if (totals && is_valid_) {
+      cursor_.advance_to(stop_ - 1, [&](int) { return own_total; });
+      cursor_.sequence *= run;
+    }
+    cursor_.advance_to(stop_ - 1, units_of);
   }
 
   template <class Look>

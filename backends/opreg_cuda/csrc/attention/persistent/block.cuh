@@ -25,10 +25,10 @@ class Block {
       return false;
     }
     if (T::kPaged && p_.record.is_kept) {
-      p_.record.prefetch_start(p_);
+      p_.record.prefetch_jobs();
       await_inputs();
       requested_ = p_.record.request(0);
-      replays_ = confirm(p_.record.fits(p_));
+      replays_ = uniform(confirm(p_.record.fits(p_)));
     }
     return true;
   }

@@ -209,8 +209,8 @@ struct PrefillPlan {
   // Of a sequence whose longest tile has `steps`.
   template <class T>
   __device__ int count_splits(const Batch<T>& p, const Sequence& s, int steps) const {
-    const int wanted = count_splits(steps);
-    return T::kStripSteps && wanted > 1 ? StripSplits<T>(p, s, wanted).count : wanted;
+    if (!T::kStripSteps) return count_splits(steps);
+    return steps <= limit + kShortestSplit + 1 ? 1 : StripSplits<T>(p, s, count_splits(steps)).count;
   }
 
  private:
@@ -234,7 +234,7 @@ struct PrefillPlan {
   __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
     const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
     // Strips may double a split's length.
-    const float wanted = T::kStripSteps ? fmaxf(share / 2 + kShortestSplit, T::kStripSteps) : share + kShortestSplit;
+    const float wanted = T::kStripSteps ? fmaxf(share / 2, .75f * T::kStripSteps) : share + kShortestSplit;
     PrefillPlan plan{all.tiles, 0, fmaxf(wanted, __fdividef(1.34f * all.bounding_steps, capacity))};
     plan.most_jobs = all.tiles + (plan.count_splits(all.longest) > 1 ? capacity : 0);
     return plan;

@@ -1,6 +1,7 @@
 // Hands a block's jobs to its other warps, and notes what the end will need. One warp does all of this.
 #pragma once
 
+#include "attention/paged_kv.cuh"
 #include "attention/persistent/plan.cuh"
 
 namespace opreg::persistent {

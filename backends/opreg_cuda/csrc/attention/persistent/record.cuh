@@ -5,7 +5,6 @@
 // blocks schedule as if there were no record. A launch either writes it or reads it, so they all come to one verdict.
 #pragma once
 
-#include "attention/paged_kv.cuh"
 #include "attention/persistent/queue.cuh"
 
 namespace opreg::persistent {
@@ -73,28 +72,13 @@ class Record {
     return threadIdx.x % 32 < sizeof(Entry) / 4 ? word_of(entry, threadIdx.x % 32) : 0;
   }
 
-  __device__ static Entry entry_of(uint32_t own) {
-    return assembled<Entry>([&](int word) { return __shfl_sync(kAllLanes, own, word); });
+  // Into L2, from which other layers' work has driven it. This may come before `await_inputs`.
+  __device__ void prefetch_jobs() const {
+    if (threadIdx.x < 8) prefetch(reinterpret_cast<const char*>(entries_ + blockIdx.x * kMostJobs) + 128 * threadIdx.x);
   }
 
-  // By all threads, before `await_inputs`: the first job's queries and first keys, into L2. It may be anything yet.
-  __device__ void prefetch_start(const JobParams<T>& p) const {
-    const QueuedJob<T> job = entry_of(request(0)).job;
-    const auto is_below = [](unsigned number, int stop) { return number < stop; };
-    if (job.rows <= 0 || !is_below(job.sequence.index, p.sequences) || !is_below(job.kv_head, p.key.count)) return;
-    const int row = threadIdx.x / 2, key = job.first_key(0) + row;
-    const bool is_value = threadIdx.x % 2;
-    const auto lines = [&](const auto* from, int size) {
-      for (int at = 0; at < size; at += 128 / sizeof(*from)) prefetch(from + at);
-    };
-    if (is_value && row < job.rows && is_below(job.sequence.q_start + p.token_of(job, row), p.queries)) {
-      lines(p.row_of(p.query, job, row), T::kHeadSize);
-    }
-    if (row >= 2 * T::kKeys || key > job.mask.keys.last || !is_below(key, p.keys)) return;
-    const int block = block_of<true>(p, job.sequence, key);
-    if (block == kNoBlock) return;
-    lines((is_value ? p.value : p.key).at(block, row_in_block(p, job.sequence, key), job.kv_head),
-          is_value ? T::kValueSize : T::kHeadSize);
+  __device__ static Entry entry_of(uint32_t own) {
+    return assembled<Entry>([&](int word) { return __shfl_sync(kAllLanes, own, word); });
   }
 
  private:
