@@ -16,7 +16,7 @@ ALL = math.inf
 SAMPLES = {
     "backends/cpp/test_attention.py::test_(every_float8|random_ragged)": 0,
     "backends/cpp/test_attention.py": 1,
-    "backends/cuda/test_(backward|cap_polynomial|schedules).py": 0,
+    "backends/cuda/test_(backward|cap_polynomial|record|schedules).py": 0,
     "backends/cuda/test_staging.py": 0,
     "backends/cuda/test_prefixes.py::test_(?!nested)": 0,
     "backends/cuda/test_prefixes.py": 1,

@@ -24,6 +24,8 @@ def declines(call: Call) -> str | None:
     rows = _rows(call, extent)
     if extent.longest_query * extent.group > rows and not (_is_hopper(call) and _is_tiny(extent)):
         return f"takes up to {rows} rows (query tokens times query heads) for each KV head"
+    if _is_hopper(call) and _has_one_step_each(extent):
+        return "is slower than `hopper` on a batch whose sequences each see only one of that kernel's steps"
     if extent.head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
     if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
@@ -71,6 +73,12 @@ def _rows(call: Call, extent: Extent) -> int:
 
 def _is_hopper(call: Call) -> bool:
     return gpu_of(call.device).sm == 90
+
+
+def _has_one_step_each(extent: Extent) -> bool:
+    """As under gpt-oss's window. A smaller batch is planned ahead, and in a larger one `hopper`'s jobs are too many."""
+    is_mid_sized = extent.block_size is not None and 32 <= extent.sequences <= 1024 // extent.kv_heads
+    return is_mid_sized and extent.stored.itemsize == 2 and extent.head_size <= 128 and extent.longest_seen <= 129
 
 
 def _is_tiny(extent: Extent) -> bool:

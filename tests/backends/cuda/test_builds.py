@@ -60,6 +60,7 @@ ATTENTION_BUILDS = {
     "hopper from e4m3": (hopper, "h100", bfloat16, 200, {"cache_dtype": float8_e4m3fn, "soft_cap": 99}),
     "hopper, invariant": (hopper, "h100", bfloat16, 200, {"batch_invariant": True}),
     "latent, invariant": (latent, "h100", bfloat16, 2, MLA | {"batch_invariant": True}),
+    "hopper, a float8 query": (hopper, "h100", float8_e4m3fn, 9, {}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "heads of 512": (latent, "h100", bfloat16, 200, {"sizes": (512, 512)}),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),

@@ -91,7 +91,7 @@ def test_indices_read_before_the_kernel_ahead_has_ended_are_not_trusted(variant)
     before = [tensor.clone() for tensor in changed]
 
     def step():
-        registry.get("attention")(**slow)
+        registry.get("attention", backend="cuda", variant="general")(**slow)  # which never splits it
         registry.get("kv_cache_write")(as_row, as_row, as_cache, spare, first_slot)
         registry.get("rope_kv_write")(**preamble_call)
         return attend(preamble_call["query"], *caches, batch)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from backends.cuda import emulated
+from backends.cuda.test_schedules import Kernel
 from opreg import Inputs, ParityError, registry
 from opreg.ops.attention.cases import paged
 from opreg.runtime.state import state
@@ -30,6 +31,13 @@ def test_a_sequences_splits_are_combined_across_blocks(lengths, device):
 def test_it_is_right_whether_or_not_each_sequence_has_splits_of_its_own(sequences, device):
     lengths = torch.randint(2500 if device.type == "cuda" else 250, (sequences,)).tolist()
     assert error(device, lengths, heads=(32, 8), return_lse=True) < 0.02
+
+
+@pytest.mark.parametrize("place", [5, 170, 299])
+def test_one_bad_bound_among_many_sequences_spoils_all_rows(place, device):
+    arguments = paged.call(Inputs(device, torch.bfloat16), [150] + [3] * 299, [1] * 300, heads=(7, 1), hints=True)
+    arguments["batch"].cu_seqlens_q[place] = -1
+    assert Kernel("decode", device.type).run(arguments).isnan().all()
 
 
 @pytest.mark.sweep

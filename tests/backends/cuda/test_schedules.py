@@ -165,6 +165,12 @@ def test_on_a_float8_cache_each_row_of_a_bfloat16_query_keeps_its_own_range(kern
     assert torch.equal(kernel.run(arguments | {"scale": sizes[0] ** -0.5 * 2.0**-40})[1, 0], expected[1, 0])
 
 
+@pytest.mark.parametrize(("variant", "sizes"), [("general", (80, 48)), ("hopper", (80, 48)), ("latent", (576, 512))])
+def test_a_float8_query_is_widened_in_the_kernel(kernel, sizes):
+    arguments = kernel.batch([300, 70, 9], [1, 70, 3], heads=(2, 1), sizes=sizes, cache_dtype=E4M3)
+    assert kernel.error(arguments | {"query": arguments["query"].to(E4M3), "q_scale": 0.8}) < 0.02
+
+
 @each_variant
 @pytest.mark.parametrize("soft_cap", [None, 5.0])
 def test_a_nan_key_spoils_just_the_draft_tokens_that_see_it(soft_cap, kernel):

@@ -11,9 +11,8 @@
 
 namespace opreg::decode {
 
-constexpr int kManySplits = 33;     // combining more costs more than a second block on each SM gains
-constexpr int kManySequences = 32;  // few of them have that many, and a second block hides the change of tiles
-constexpr int kTileUnits = 12;      // what starting and ending a tile costs, in chunks; fitted on skewed batches
+constexpr int kManySplits = 33;  // combining more costs more than a second block on each SM gains
+constexpr int kTileUnits = 12;   // what starting and ending a tile costs, in chunks; fitted on skewed batches
 constexpr int kFewestUnits = 1 + kTileUnits;  // of a split
 
 struct Grid {
@@ -28,8 +27,10 @@ struct Grid {
         heads_per_tile(std::min(p.group, rows)),
         tokens_per_tile(rows / heads_per_tile.value) {
     columns = p.key.count * columns_per_head.value;
-    const int most = p.sequences < kManySequences ? std::max(kManySplits, sms / columns) : blocks;
-    splits = std::clamp(blocks / columns, 1, most);
+    // A second block on an SM hides the change of tiles, but keeps the next kernel from starting early.
+    const int64_t tiles = int64_t{p.sequences} * columns;
+    const bool is_large = p.sequences >= 8 && (tiles >= 64 || tiles * std::min(p.keys, p.window) >= 1 << 18);
+    splits = std::clamp(blocks / columns, 1, is_large ? blocks : std::max(kManySplits, sms / columns));
   }
 
   __host__ __device__ int workers() const { return splits * columns; }

@@ -73,7 +73,8 @@ class Loader {
 
   __device__ void load_queries(const Job& job) {
 #pragma unroll 1
-    for (int row = threadIdx.x % 32; row < T::kRows; row += kGatheredRows) {
+    for (int first = 0; first < T::kRows; first += kGatheredRows) {
+      const int row = first + threadIdx.x % 32;
       const auto* query = row < job.rows ? p_.row_of(p_.query, job, row) : nullptr;
       if constexpr (sizeof(*query) == 1) {
         request(query, T::kHeadSize);

@@ -29,6 +29,7 @@ class Block {
       await_inputs();
       requested_ = p_.record.request(0);
       replays_ = uniform(confirm(p_.record.fits(p_)));
+      if (replays_ && uniform(threadIdx.x / 32) == 0) queue_recorded(0, requested_);
     }
     return true;
   }
@@ -106,13 +107,20 @@ class Block {
     }
   }
 
+  __device__ void queue_recorded(uint32_t n, uint32_t own) const {
+    if (!T::kHasTokenMasks) return jobs_.publish_words(n, own);
+    const auto [job, start, stop, whole] = Record<T>::entry_of(own);
+    jobs_.publish(n, job.rows > 0 ? Share{job, start, stop, whole}.queued(p_) : job);
+  }
+
   __device__ void replay() const {
     Publisher<T> publisher(p_, jobs_);
     for (uint32_t n = 0, requested = requested_;; ++n) {
-      auto [job, start, stop, whole] = Record<T>::entry_of(requested);
+      const uint32_t own = requested;
       requested = p_.record.request(n + 1);
-      if (T::kHasTokenMasks && job.rows > 0) job = Share{job, start, stop, whole}.queued(p_);
-      publisher.publish(n, job);
+      if (n > 0) queue_recorded(n, own);
+      const QueuedJob<T> job = Record<T>::entry_of(own).job;
+      publisher.follow_up(n, job);
       if (job.rows == 0) return publisher.settle();
       if (n == 0) continue;
       p_.prefetch_queries(job);

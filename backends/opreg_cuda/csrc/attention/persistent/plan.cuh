@@ -191,7 +191,8 @@ struct PrefillPlan {
   int tiles, whole;
   float limit;
   int most_jobs;
-  int shift;  // a ticket is for 2^shift jobs
+  int shift;    // a ticket is for 2^shift jobs
+  float share;  // of a block, in steps, where tiles are unequal
 
   // By a whole warp. `capacity` is for partial results.
   template <class T>
@@ -210,7 +211,9 @@ struct PrefillPlan {
   template <class T>
   __device__ int count_splits(const Batch<T>& p, const Sequence& s, int steps) const {
     if (!T::kStripSteps) return count_splits(steps);
-    return steps <= limit + kShortestSplit + 1 ? 1 : StripSplits<T>(p, s, count_splits(steps)).count;
+    // A split of a full tile is dear, and a prompt's early tiles would get empty ones.
+    const float longest_whole = p.count_tiles(s) > 1 ? fmaxf(limit, share) : limit;
+    return steps <= longest_whole + kShortestSplit + 1 ? 1 : StripSplits<T>(p, s, count_splits(steps)).count;
   }
 
  private:
@@ -233,10 +236,11 @@ struct PrefillPlan {
   template <class T>
   __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
     const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
-    // Strips may double a split's length.
-    const float wanted = T::kStripSteps ? fmaxf(share / 2, .75f * T::kStripSteps) : share + kShortestSplit;
+    // Strips may double a split's length, and only short splits can level the blocks.
+    const float wanted = T::kStripSteps ? fmaxf(share / 3, .75f * T::kStripSteps) : share + kShortestSplit;
     PrefillPlan plan{all.tiles, 0, fmaxf(wanted, __fdividef(1.34f * all.bounding_steps, capacity))};
     plan.most_jobs = all.tiles + (plan.count_splits(all.longest) > 1 ? capacity : 0);
+    plan.share = share;
     return plan;
   }
 };

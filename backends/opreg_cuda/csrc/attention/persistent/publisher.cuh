@@ -18,6 +18,11 @@ class Publisher {
 
   __device__ void publish(uint32_t n, const QueuedJob<T>& job) {
     queue_.publish(n, job);
+    follow_up(n, job);
+  }
+
+  // Of a job that is in the queue.
+  __device__ void follow_up(uint32_t n, const QueuedJob<T>& job) {
     if (job.rows == 0) return;
     if (job.splits > 1 && threadIdx.x % 32 == 0) queue_.split_jobs[split_count_] = job;
     split_count_ += job.splits > 1;

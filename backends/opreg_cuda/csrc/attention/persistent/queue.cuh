@@ -67,6 +67,13 @@ struct JobQueue {
     __syncwarp();
   }
 
+  // The same, where lane i has word i of the job. That takes no registers, of which the producer has few.
+  __device__ void publish_words(uint32_t n, uint32_t own) {
+    if (threadIdx.x % 32 < sizeof(QueuedJob<T>) / 4) reinterpret_cast<uint32_t*>(&(*this)[n])[threadIdx.x % 32] = own;
+    __syncwarp();
+    published[n % T::kQueuedJobs].arrive_if(threadIdx.x % 32 == 0);
+  }
+
   // As the loaders turn to each step of job `n`. For each, `speaks` must be true in one thread.
   __device__ void note_progress(uint32_t n, int step, int steps, bool speaks) {
     nearly_loaded[n % 2].arrive_if(speaks && step == max(steps - kStepsOfNotice, 0));

@@ -1,5 +1,5 @@
 // Summing a job's strips in pairs; strips.cuh says why. A sum of 2^n strips waits for its partner in level n of the
-// block's stack, in the workspace. Each thread reads only what it wrote.
+// block's stack, in the workspace. Each thread reads only what it wrote, so L1 may serve it.
 #pragma once
 
 #include "attention/persistent/plan.cuh"
@@ -41,13 +41,13 @@ class StripStack {
 
   __device__ void add(int level) const {
     const float4* from = place(level);
-    const float4 rows = __ldcg(from);
+    const float4 rows = *from;
     const Pairing upper(rows_[0].x, rows.x), lower(rows_[1].x, rows.z);
     rows_[0] = {upper.max, upper(rows_[0].y, rows.y)};
     rows_[1] = {lower.max, lower(rows_[1].y, rows.w)};
 #pragma unroll
     for (int i = 0; i < N; i += 4) {
-      const float4 earlier = __ldcg(from += kCombiningThreads);
+      const float4 earlier = *(from += kCombiningThreads);
       sums_[i] = upper(sums_[i], earlier.x);
       sums_[i + 1] = upper(sums_[i + 1], earlier.y);
       sums_[i + 2] = lower(sums_[i + 2], earlier.z);
