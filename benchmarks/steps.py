@@ -95,7 +95,7 @@ class Step:
             flops=2 * scores * model.query_heads * sizes,
             kind=kind,
             most_sets=max(2, MOST_BYTES // (key_bytes * sum(each.keys for each in self.lengths))),
-            layers=LAYERS * (len(self.lengths) > 1 and scores * model.query_heads * sizes < MOST_LAYER_PRODUCTS),
+            layers=LAYERS * (scores * model.query_heads * sizes < MOST_LAYER_PRODUCTS),
             peer_tolerance=FLOAT8_TOLERANCE if self.float8 else CAP_TOLERANCE if is_saturated else TOLERANCE,
             expected=sample.expected,
         )

@@ -91,7 +91,7 @@ struct Shared {
   JobQueue<T> jobs;
   Orders orders;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
-  float2 max_and_sum[2][T::kRows];       // of even and odd strips; three stages never span three strips' ends
+  float2 max_and_sum[2][T::kRows];       // of even and odd strips; the two fronts never span three strips' ends
 
   // By one thread. With the TMA each loader warp arrives once, and else each of its threads for each half of a tile.
   __device__ void init() {
