@@ -84,3 +84,20 @@ def test_a_graph_separates_the_sequences_of_each_run_by_cu_seqlens():
     (graph,) = compiler.graphs
     assert [options_of(call).get("key_range") for call in calls(graph, "opreg.attention")] == [None]
     assert not calls(graph, "masked_fill")
+
+
+@pytest.mark.sweep
+@torch.no_grad()
+def test_nothing_goes_on_from_a_cache_that_a_graph_packed_by_position_ids():
+    eager, model = pair("llama")
+    compiled, token = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.tensor([[4]])
+    whole, packed = torch.arange(9)[None], PACKINGS["positions"]["position_ids"]
+    expected = eager(torch.cat([TOKENS, token], dim=1)).logits[:, -1:]
+    for cache in (None, transformers.StaticCache(model.config, 32)):
+        filled = compiled(TOKENS, None, whole, cache).past_key_values
+        assert_close(model(token, None, torch.tensor([[9]]), filled).logits, expected, **CLOSE)
+
+    with pytest.raises(InvalidInputError, match="this cache holds sequences that were packed"):
+        model(token, None, torch.tensor([[6]]), compiled(TOKENS, None, packed).past_key_values)
+    with pytest.raises(InvalidInputError, match="a graph that fills a given cache needs cu_seq_lens_q"):
+        compiled(TOKENS, None, packed, transformers.StaticCache(model.config, 32))

@@ -66,13 +66,14 @@ def around(
     def with_masks(*masks: Tensor | bool | None) -> Any:  # and any plans, which only `on_cache` uses
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Tensor, *rest: Any) -> None:
             _, kv_lens, table, heads_first, *scoring = rest
+            _, _, _, window, *_ = scoring
             _, block_size, heads, _ = CacheShape.of(key, "HND" if heads_first else "NHD")
             sequences, width = table.shape[0], -(-table.shape[1] * block_size // step)
             blocks = max(min(sequences * width, MOST_SCRATCH_BYTES // (2 * step * heads * sum(sizes))), 1)
             scratch = [out.new_empty(blocks, heads, step, size) for size in sizes]
             own_table = table.new_empty(sequences, width, dtype=torch.int32)
             own_lens, other_lens = table.new_empty(2, sequences, dtype=torch.int32).unbind()
-            batch = bounds, kv_lens, table, query.shape[1] // heads, scoring[3]  # with the group and the window
+            batch = bounds, kv_lens, table, query.shape[1] // heads, window  # with the group
             stage(key, value, heads_first, *batch, scratch[0], scratch[1], own_table, own_lens, other_lens)
             on_scratch(*masks[:4], True)(query, *scratch, out, lse, bounds, None, own_lens, own_table, True, *scoring)
             on_cache(*masks[:4], True, *masks[5:])(

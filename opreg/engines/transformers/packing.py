@@ -92,6 +92,10 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
     if sequences is not None and mixer is not None:
         faults[_cannot_separate(model, f"its {mixer} could carry one into the next")] = sequences.restarts
         sequences = None
+    if sequences is not None and bounds is None and call.cache() is not None and not is_readable(sequences.restarts):
+        # A mark on the caller's cache would put a check into each later step of a compiled `generate`.
+        reason = f"a graph that fills a given cache needs {BOUNDS} for that"
+        faults[_cannot_separate(model, reason)], sequences = sequences.restarts, None
     if sequences is not None and bounds is not None and "embeds" in name:  # prompt tuning puts tokens in front
         last = checked_bounds(bounds).to(tokens.device)[-1]
         is_left_out = torch.arange(sequences.restarts.numel(), device=tokens.device) >= last
@@ -146,10 +150,8 @@ def check_separated(model: nn.Module, packing: Packing, output: Any) -> Any:
 
 
 def mark_caches(call: ModelCall, packing: Packing, output: Any) -> None:
-    """For `check_cache`. A graph cannot tell whether position_ids restart, so there only bounds mark a cache."""
+    """For `check_cache`."""
     restarts = packing.sequences.restarts
-    if packing.bounds is None and not is_readable(restarts):
-        return
     for cache in (call.cache(), *tree_leaves(output, is_leaf=lambda each: isinstance(each, Cache))):
         if isinstance(cache, Cache):
             cache.opreg_is_packed = restarts.any()  # type: ignore[attr-defined]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from opreg.engines.transformers.packing import Packing
 
 thread = threading.local()  # torch.compile can trace this, but no ContextVar
+thread.scope = None  # or the first compiled call would add it, and the second be compiled again
 
 
 class PassId:
