@@ -15,6 +15,7 @@ from opreg_native import attention as native
 SOURCE = "attention/decode/decode.cu"
 # On Hopper, it takes more rows than fill one tile only in a call that is over before `hopper` has planned it.
 TINY_ROWS, TINY_PRODUCTS = 512, 3 * 2**24  # of the whole call; those rows times the keys and the head size
+SHORT_WINDOW = 128  # one step of `hopper`, and gpt-oss's window
 HEAD_SIZES = (64, 96, 128, 256)
 
 
@@ -24,8 +25,8 @@ def declines(call: Call) -> str | None:
     rows = _rows(call, extent)
     if extent.longest_query * extent.group > rows and not (_is_hopper(call) and _is_tiny(extent)):
         return f"takes up to {rows} rows (query tokens times query heads) for each KV head"
-    if _is_hopper(call) and _has_one_step_each(extent):
-        return "is slower than `hopper` on a batch whose sequences each see only one of that kernel's steps"
+    if _is_hopper(call) and _has_one_step_each(call, extent):
+        return f"is slower than `hopper` on a mid-sized batch under a window of up to {SHORT_WINDOW}"
     if extent.head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
     if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
@@ -75,10 +76,11 @@ def _is_hopper(call: Call) -> bool:
     return gpu_of(call.device).sm == 90
 
 
-def _has_one_step_each(extent: Extent) -> bool:
-    """As under gpt-oss's window. A smaller batch is planned ahead, and in a larger one `hopper`'s jobs are too many."""
-    is_mid_sized = extent.block_size is not None and 32 <= extent.sequences <= 1024 // extent.kv_heads
-    return is_mid_sized and extent.stored.itemsize == 2 and extent.head_size <= 128 and extent.longest_seen <= 129
+def _has_one_step_each(call: Call, extent: Extent) -> bool:
+    """A smaller batch is planned ahead, and in a larger one `hopper`'s jobs are too many."""
+    if call.window is None or call.window > SHORT_WINDOW or extent.block_size is None:
+        return False
+    return extent.stored.itemsize == 2 and extent.head_size <= 128 and 32 <= extent.sequences <= 1024 // extent.kv_heads
 
 
 def _is_tiny(extent: Extent) -> bool:

@@ -182,6 +182,24 @@ def test_only_a_call_that_could_gain_looks_for_shared_prefixes(changes, looks):
 
 
 @pytest.mark.parametrize(
+    ("changes", "serves"),
+    [
+        ({"tokens": 64, "context": 4096, "window": 128}, False),
+        ({"tokens": 8, "context": 4096, "window": 128}, True),
+        ({"tokens": 256, "context": 4096, "window": 128}, True),
+        ({"tokens": 64, "context": 4096, "window": 1024}, True),
+        ({"tokens": 33, "context": 16}, True),
+    ],
+)
+def test_decode_leaves_only_a_mid_sized_batch_under_a_short_window_to_hopper(changes, serves):
+    spec = state.catalog.spec("paged_attention")
+    arguments = spec.workload(Inputs("meta", bfloat16), Workload(**changes))
+    call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
+    with machine.imagining(machine.KNOWN_GPUS["h100"]):
+        assert (decode.declines(call) is None) == serves
+
+
+@pytest.mark.parametrize(
     ("changes", "stages"),
     [
         ({"tokens": 4096, "cache_dtype": float8_e4m3fn}, True),
