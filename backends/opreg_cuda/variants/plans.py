@@ -50,8 +50,8 @@ def once_a_step(
         kept = batch.unchecked_plans
         plans, address = kept.get(name), key.data_ptr()
         if not plans or plans.made_for != made_for:
-            memory = (room and room.allocate(key, sequences) for room in (prefixes, jobs))
-            plans = Plans(next(memory), next(memory), made_for, address)
+            prefix_plan, job_record = (room and room.allocate(key, sequences) for room in (prefixes, jobs))
+            plans = Plans(prefix_plan, job_record, made_for, address)
         is_due = plans.first_cache == address
         kernel(*masks, False, plans.prefixes, plans.jobs, is_due)(query, key, *rest)
         if is_due and not streams.is_inductors(stream):
