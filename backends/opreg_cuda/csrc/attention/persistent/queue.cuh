@@ -40,7 +40,7 @@ struct JobQueue {
   bool combines_for_others;
 
   __device__ void init() {
-    for (Mbarrier& barrier : published) barrier.init(1);
+    for (Mbarrier& barrier : published) barrier.init(32);
     for (Mbarrier& barrier : nearly_loaded) barrier.init(1);
     is_planned.init(32);
     is_settled.init(1);
@@ -60,18 +60,16 @@ struct JobQueue {
 
   // By a whole warp.
   __device__ void publish(uint32_t n, const QueuedJob<T>& job) {
-    if (threadIdx.x % 32 == 0) {
-      (*this)[n] = job;
-      published[n % T::kQueuedJobs].arrive();
-    }
+    if (threadIdx.x % 32 == 0) (*this)[n] = job;
     __syncwarp();
+    published[n % T::kQueuedJobs].arrive();
   }
 
   // The same, where lane i has word i of the job. That takes no registers, of which the producer has few.
   __device__ void publish_words(uint32_t n, uint32_t own) {
     if (threadIdx.x % 32 < sizeof(QueuedJob<T>) / 4) reinterpret_cast<uint32_t*>(&(*this)[n])[threadIdx.x % 32] = own;
     __syncwarp();
-    published[n % T::kQueuedJobs].arrive_if(threadIdx.x % 32 == 0);
+    published[n % T::kQueuedJobs].arrive();
   }
 
   // As the loaders turn to each step of job `n`. For each, `speaks` must be true in one thread.
