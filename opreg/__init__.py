@@ -18,6 +18,7 @@ from opreg.core.inputs import Inputs
 from opreg.core.marks import check_writes
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, mrope_positions, reshape_and_cache
+from opreg.ops.kv_cache.allocation import empty_kv_cache
 from opreg.runtime.operators import (
     act_and_mul,
     act_and_mul_backward,
@@ -64,6 +65,7 @@ __all__ = [
     "attention_backward",
     "check_writes",
     "copy_blocks",
+    "empty_kv_cache",
     "get_rope",
     "kv_cache_read",
     "kv_cache_write",

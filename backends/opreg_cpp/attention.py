@@ -9,7 +9,7 @@ from opreg import Call, registry
 from opreg.kit import Extent
 from opreg_cpp import compiler, limits
 from opreg_native import attention as native
-from opreg_native.masked_attention import WithMasks, attention, paged_attention
+from opreg_native.attention import WithMasks, attention, paged_attention
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 

@@ -3,24 +3,27 @@
 from functools import partial
 
 from opreg import Call
-from opreg.kit import BlockViews, CacheShape
+from opreg.kit import CACHE_DTYPES, BlockViews, CacheShape
 from opreg_cuda import claims, nvcc
 from opreg_native.cache_copy import CopyKernel, ReadKernel, copy_blocks, kv_cache_read, read_defines
 from opreg_native.kv_cache import with_mark
 
-implement = partial(claims.implement, same_bits=True)
+implement = partial(claims.implement, dtypes=CACHE_DTYPES, same_bits=True)
 
 
 def declines_read(call: Call) -> str | None:
-    blocks, block_size, heads, key_size = CacheShape.of(call.key_cache, call.layout)
-    pieces = heads * (-(-key_size // 4) + -(-call.value_cache.shape[-1] // 4))  # of a token, at most
+    blocks, block_size, heads, key_size = CacheShape.of_keys(call.arguments)
+    pieces = heads * (
+        -(-key_size // 4) + -(-CacheShape.of_values(call.arguments).head_size // 4)
+    )  # of a token, at most
     if blocks * block_size > claims.MOST_THREADS or call.slot_mapping.shape[0] * pieces > claims.MOST_THREADS:
         return "takes fewer than 2**31 slots, and reads fewer than 2**33 elements"
-    return None
+    return claims.declines_packed_rows(call)
 
 
 def load_read(call: Call) -> ReadKernel:
-    return nvcc.load(ReadKernel, "cache_copy/read.cu", nvcc.architecture(call.device), read_defines(call))
+    source = "cache_copy/read_packed.cu" if call.kv_format else "cache_copy/read.cu"
+    return nvcc.load(ReadKernel, source, nvcc.architecture(call.device), read_defines(call))
 
 
 def declines_copy(call: Call) -> str | None:

@@ -1,6 +1,7 @@
 """`attention` and `paged_attention` as calls of a native kernel."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -8,7 +9,10 @@ import torch
 from torch import Tensor
 
 from opreg import Call, PagedBatch
-from opreg.kit import MOST_KEYS, Extent, aligned, is_aligned
+from opreg.kit import MOST_KEYS, Extent, KvFormat, aligned, is_aligned
+from opreg_native import formats
+from opreg_reference.attention import result_dtype
+from opreg_reference.formats import FORMATS
 
 Result = Tensor | tuple[Tensor, Tensor]
 Scale = float | Tensor | None
@@ -54,6 +58,10 @@ class AttentionKernel(Protocol):
     ) -> None: ...
 
 
+# Takes the masks, from `key_range` to `batch_invariant`, and returns the kernel with its optional arguments filled in.
+WithMasks = Callable[[Tensor | None, Tensor | None, Tensor | None, bool], AttentionKernel]
+
+
 class NeedsBatch(partial[None]):
     """An `AttentionKernel` that takes the call's `PagedBatch` before its other arguments."""
 
@@ -70,13 +78,21 @@ def declines_scale(call: Call) -> str | None:
     return None
 
 
+def cache_alignment(call: Call) -> int:
+    """Of each row. A header for each makes a packed block a multiple of 16 bytes only if it has a multiple of 4."""
+    if not call.arguments.get("kv_format"):
+        return 16
+    strides = *call.key_cache.strides[:2], *call.value_cache.strides[:2]
+    return 4 if call.key_cache.shape[2] % 4 or any(stride % 16 for stride in strides) else 16
+
+
 def defines(call: Call) -> dict[str, object]:
     """The macros of a build. Counts of tokens, heads and keys are not among them."""
     extent = Extent.of(call)
     return {
         "dtype": extent.result,
         "query_dtype": call.dtype,
-        "cache_dtype": extent.stored,
+        **formats.defines(extent.stored, extent.kv_format, cache_alignment(call)),
         "head_size": int(extent.head_size),
         "value_size": int(extent.value_size),
         "paged": extent.block_size is not None,
@@ -85,7 +101,7 @@ def defines(call: Call) -> dict[str, object]:
 
 
 def attention(
-    kernel: AttentionKernel,
+    with_masks: WithMasks,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -101,9 +117,12 @@ def attention(
     max_kv_len: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Result:
-    result, lse = _allocate(query, value, return_lse, out)
-    kernel(
+    result, lse = _allocate(query, value.shape[-1], return_lse, out)
+    with_masks(key_range, None, alibi_slopes, batch_invariant)(
         aligned(query),
         aligned(key),
         aligned(value),
@@ -127,7 +146,7 @@ def attention(
 
 
 def paged_attention(
-    kernel: AttentionKernel,
+    with_masks: WithMasks,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -143,15 +162,25 @@ def paged_attention(
     v_scale: Scale = None,
     return_lse: bool = False,
     out: Tensor | None = None,
+    key_range: Tensor | None = None,
+    tree_mask: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    batch_invariant: bool = False,
     q_scale: Scale = None,
+    kv_format: KvFormat | None = None,
 ) -> Result:
-    result, lse = _allocate(query, value_cache, return_lse, out)
+    value_size, alignment = value_cache.shape[-1], 16
+    if kv_format:
+        value_size, layout = FORMATS[kv_format].values.size_of(value_cache.shape), "HND"
+        alignment = 4 if key_cache.shape[2] % 4 else 16
+    result, lse = _allocate(query, value_size, return_lse, out)
+    kernel = with_masks(key_range, tree_mask, alibi_slopes, batch_invariant)
     if type(kernel) is NeedsBatch:
         kernel = partial(kernel, batch)
     kernel(
         aligned(query),
-        aligned(key_cache),
-        aligned(value_cache),
+        aligned(key_cache, alignment),
+        aligned(value_cache, alignment),
         result,
         lse,
         batch.cu_seqlens_q,
@@ -171,13 +200,11 @@ def paged_attention(
     return _deliver(result, lse, out)
 
 
-def _allocate(query: Tensor, value: Tensor, return_lse: bool, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _allocate(query: Tensor, value_size: int, return_lse: bool, out: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if out is None or not is_aligned(out):
-        shape = *query.shape[:-1], value.shape[-1]
-        if query.dtype is FLOAT8_QUERY:
-            out = query.new_empty(shape, dtype=torch.bfloat16 if out is None else out.dtype)
-        else:
-            out = query.new_empty(*shape)
+        out = query.new_empty(
+            *query.shape[:-1], value_size, dtype=result_dtype(query.dtype, out if out is None else out.dtype)
+        )
     return out, query.new_empty(query.shape[:-1], dtype=torch.float32) if return_lse else None
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import BlockViews
+from opreg.kit import BlockViews, CacheShape, KvFormat
+from opreg_native import formats
 from opreg_native.kv_cache import Scale
 from opreg_reference.cache_copy import empty_rows, result_dtype
 
@@ -34,7 +35,12 @@ class CopyKernel(Protocol):
 
 
 def read_defines(call: Call) -> dict[str, object]:
-    return {"cache_dtype": call.dtype, "dtype": result_dtype(call.dtype, call.arguments["dtype"])}
+    """Only a packed cache's sizes are among them."""
+    macros = formats.defines(call.dtype, call.kv_format) | {"dtype": result_dtype(call.dtype, call.arguments["dtype"])}
+    if call.kv_format:
+        keys, values = CacheShape.of_keys(call.arguments), CacheShape.of_values(call.arguments)
+        macros |= {"head_size": int(keys.head_size), "value_size": int(values.head_size)}
+    return macros
 
 
 def kv_cache_read(
@@ -47,8 +53,9 @@ def kv_cache_read(
     k_scale: Scale = None,
     v_scale: Scale = None,
     dtype: torch.dtype | None = None,
+    kv_format: KvFormat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    key, value = empty_rows(key_cache, value_cache, slot_mapping, layout, dtype)
+    key, value = empty_rows(key_cache, value_cache, slot_mapping, layout, dtype, kv_format)
     kernel(key_cache, value_cache, slot_mapping, layout == "HND", k_scale, v_scale, key, value)
     return key, value
 

@@ -66,6 +66,7 @@ def kv_cache_write(
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
+    kv_format: kit.KvFormat | None = None,
 ) -> None:
     kernel, mark = plan
     kernel(key, value, key_cache, value_cache, slot_mapping, layout == "HND", k_scale, v_scale, mark)
@@ -92,6 +93,7 @@ def rope_kv_write(
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
+    kv_format: kit.KvFormat | None = None,
 ) -> None:
     kernel, mark = plan
     kernel(

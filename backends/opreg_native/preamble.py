@@ -3,6 +3,8 @@
 import torch
 
 from opreg import Call
+from opreg.kit import CacheShape
+from opreg_native import formats
 
 
 def defines(call: Call) -> dict[str, object]:
@@ -13,10 +15,10 @@ def defines(call: Call) -> dict[str, object]:
     _, height, width = call.sections if has_axes else (0, 0, 0)
     return {
         "dtype": call.dtype,
-        "cache_dtype": cache.dtype if cache else call.dtype,
+        **formats.defines(cache.dtype if cache else call.dtype, given("kv_format")),
         "table_dtype": table.dtype if table else torch.float32,
         "head_size": int(call.head_size if table else call.key.shape[-1]),
-        "value_size": int(cache.shape[-1]) if cache else 0,
+        "value_size": int(CacheShape.of_values(call.arguments).head_size) if cache else 0,
         "rotary_dim": int(table.shape[1]) if table else 0,
         "neox": given("is_neox", True),
         "inplace": given("inplace", True),

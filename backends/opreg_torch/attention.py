@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opreg import Call, PagedBatch
-from opreg.kit import FLOATS, first_bad_bound
+from opreg.kit import FLOATS, KvFormat, codings, first_bad_bound
 from opreg_reference.attention import dequantised_query, result_dtype
-from opreg_reference.kv_cache import as_nhd, gather
+from opreg_reference.formats import saturated
+from opreg_reference.kv_cache import head_size_of, parts_of, rows_at
 from opreg_torch.claims import implement
 from opreg_torch.kv_cache import Scale, per_head
 from opreg_torch.mask import Mask
@@ -131,17 +132,20 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
     q_scale: Scale = None,
+    kv_format: KvFormat | None = None,
 ) -> Result:
     scoring = Scoring(query.shape[-1] ** -0.5 if scale is None else scale, soft_cap, sinks, alibi_slopes)
     dtype = result_dtype(query.dtype, None if out is None else out.dtype)
-    result, lse = _empty_result(query, value_cache.shape[-1], dtype)
-    key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
-    num_blocks, block_size = key_cache.shape[:2]
+    key_coding, value_coding = codings(kv_format)
+    result, lse = _empty_result(query, head_size_of(value_cache, value_coding), torch.float32 if kv_format else dtype)
+    keys, values = parts_of(key_cache, layout, key_coding), parts_of(value_cache, layout, value_coding)
+    num_blocks, block_size = keys[0].shape[:2]
 
     def fetch(table: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
         tokens = torch.arange(start, stop, device=query.device)
         where = table[tokens // block_size].clamp(0, num_blocks - 1), tokens % block_size
-        return _dequantised(gather(key_cache, *where), k_scale), _dequantised(gather(value_cache, *where), v_scale)
+        key, value = rows_at(keys, key_coding, *where), rows_at(values, value_coding, *where)
+        return _dequantised(key, k_scale), _dequantised(value, v_scale)
 
     def has_bad_block(table: Tensor, mask: Mask) -> bool:
         seen = mask.seen_range(0, mask.queries)
@@ -169,6 +173,7 @@ def paged_attention(
         else:
             for sequence in zip(sequences, batch.block_table.long(), batch.kv_lens.tolist(), strict=True):
                 fill(*sequence)
+    result = saturated(result, dtype) if kv_format else result
     out = result if out is None else out.copy_(result)
     return (out, lse) if return_lse else out
 

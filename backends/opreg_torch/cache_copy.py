@@ -4,14 +4,15 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import CacheShape
+from opreg.kit import CACHE_DTYPES, CacheShape, Coding, KvFormat, codings
 from opreg_reference.cache_copy import result_dtype
-from opreg_reference.kv_cache import as_nhd, gather
+from opreg_reference.formats import saturated
+from opreg_reference.kv_cache import parts_of, rows_at
 from opreg_torch.claims import implement
 from opreg_torch.kv_cache import Scale, per_head
 
 
-@implement("kv_cache_read", features=["strided", "float8_cache", "value_size"])
+@implement("kv_cache_read", dtypes=CACHE_DTYPES, features=["strided", "float8_cache", "value_size"])
 def kv_cache_read(
     key_cache: Tensor,
     value_cache: Tensor,
@@ -21,20 +22,22 @@ def kv_cache_read(
     k_scale: Scale = None,
     v_scale: Scale = None,
     dtype: torch.dtype | None = None,
+    kv_format: KvFormat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    blocks, block_size, _, _ = CacheShape.of(key_cache, layout)
+    key_coding, value_coding = codings(kv_format)
+    blocks, block_size, _, _ = CacheShape.of(key_cache, layout, key_coding)
     slots, dtype = slot_mapping.long(), result_dtype(key_cache.dtype, dtype)
     safe = slots.clamp(0, blocks * block_size - 1)
     exists = (safe == slots)[:, None, None]
     missing = torch.where(slots < 0, 0.0, torch.nan).to(dtype)[:, None, None]
 
-    def read(cache: Tensor, scale: Scale) -> Tensor:
-        rows = gather(as_nhd(cache, layout), safe // block_size, safe % block_size)
+    def read(cache: Tensor, scale: Scale, coding: Coding | None) -> Tensor:
+        rows = rows_at(parts_of(cache, layout, coding), coding, safe // block_size, safe % block_size)
         if scale is not None:
             rows = rows.float() * per_head(scale, rows.device)
-        return rows.to(dtype).where(exists, missing).contiguous()
+        return (saturated(rows, dtype) if coding else rows.to(dtype)).where(exists, missing).contiguous()
 
-    return read(key_cache, k_scale), read(value_cache, v_scale)
+    return read(key_cache, k_scale, key_coding), read(value_cache, v_scale, value_coding)
 
 
 def declines_capture(call: Call) -> str | None:
@@ -44,7 +47,10 @@ def declines_capture(call: Call) -> str | None:
 
 
 @implement(
-    "copy_blocks", features=["strided", "float8_cache", "two_devices", "many_strides"], declines=declines_capture
+    "copy_blocks",
+    dtypes=CACHE_DTYPES,
+    features=["strided", "float8_cache", "two_devices", "many_strides"],
+    declines=declines_capture,
 )
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0) -> None:
     """A pair out of range repeats a valid one. With none, block 0 of the target is given what it holds."""

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opreg.kit import FLOAT8, CacheShape, harmless_writes
-from opreg_reference.kv_cache import as_nhd
+from opreg.kit import FLOAT8, CacheShape, Coding, KvFormat, codings, harmless_writes
+from opreg_reference.formats import saturated
+from opreg_reference.kv_cache import head_size_of, parts_of
 from opreg_torch import rope
 from opreg_torch.claims import implement
 
@@ -24,18 +25,28 @@ def kv_cache_write(
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     if len(slot_mapping) == 0:
         return
-    tokens, where, any_valid = harmless_writes(slot_mapping, CacheShape.of(key_cache, layout))
-    for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
-        rows, cache = rows.index_select(0, tokens), as_nhd(cache, layout)
-        if cache.dtype in FLOAT8:
-            limit = torch.finfo(cache.dtype).max
-            rows = rows.float() / per_head(scale, rows.device)
-            rows = rows.where(rows.isnan(), rows.clamp(-limit, limit)).to(cache.dtype)  # XLA's clamp drops NaN
-            rows, cache = rows.view(torch.uint8), cache.view(torch.uint8)
-        cache.index_put_(where, rows.where(any_valid, cache[0, 0]))
+    both = codings(kv_format)
+    tokens, where, any_valid = harmless_writes(slot_mapping, CacheShape.of(key_cache, layout, both[0]))
+    for rows, cache, scale, coding in zip(
+        (key, value), (key_cache, value_cache), (k_scale, v_scale), both, strict=True
+    ):
+        stored = _stored(rows.index_select(0, tokens), cache.dtype, scale, coding)
+        cache = cache.view(torch.uint8) if cache.dtype in FLOAT8 else cache
+        for part, own in zip(parts_of(cache, layout, coding), stored, strict=True):
+            part.index_put_(where, own.where(any_valid, part[0, 0]))
+
+
+def _stored(rows: Tensor, dtype: torch.dtype, scale: Scale, coding: Coding | None) -> tuple[Tensor, ...]:
+    """For each part of a cache, with float8 as its bytes."""
+    if coding:
+        return coding.encode(rows)
+    if dtype in FLOAT8:
+        return (saturated(rows.float() / per_head(scale, rows.device), dtype).view(torch.uint8),)
+    return (rows,)
 
 
 @implement("rope_kv_write", features=["strided", "float8_cache", "value_size"])
@@ -59,6 +70,7 @@ def rope_kv_write(
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     cos_sin = rope.angles(positions, cos_sin_cache, sections, interleaved)
     query, key = rope.as_heads(query, 1, head_size), rope.as_heads(key, 1, head_size).clone()
@@ -68,8 +80,11 @@ def rope_kv_write(
             lanes = lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * weight
             heads.copy_(lanes)
         rope.rotate(lanes, cos_sin, is_neox, out=heads)
-    value = rope.as_heads(value, 1, value_cache.shape[-1])
-    kv_cache_write(key, value, key_cache, value_cache, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale)
+    value = rope.as_heads(value, 1, head_size_of(value_cache, codings(kv_format)[1]))
+    caches = key_cache, value_cache
+    kv_cache_write(
+        key, value, *caches, slot_mapping, layout=layout, k_scale=k_scale, v_scale=v_scale, kv_format=kv_format
+    )
 
 
 def per_head(scale: Scale, device: torch.device) -> Tensor:

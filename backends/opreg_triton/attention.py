@@ -119,8 +119,9 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
     q_scale: float | Tensor | None = None,
+    kv_format: kit.KvFormat | None = None,
 ) -> Result:
-    """The plan holds `soft_cap`, `causal`, `window`, `scale` and `batch_invariant`."""
+    """The plan holds `soft_cap`, `causal`, `window`, `scale`, `batch_invariant` and `kv_format`."""
     plan = plans.of(key_cache, value_cache)
     tokens, heads, _ = query.shape
     if out is None:

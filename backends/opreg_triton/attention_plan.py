@@ -12,7 +12,7 @@ from opreg.kit import MOST_KEYS, Extent
 from opreg_triton import launch, target, tiling
 from opreg_triton.launch import Kernel
 from opreg_triton.tiling import ceil_div, power_of_two
-from opreg_triton.traits import AttentionTraits, MergePartsTraits
+from opreg_triton.traits import AttentionTraits, MergePartsTraits, code_bits
 from opreg_triton.views import Heads, Workspace
 
 # Split keys make whole waves of programs: one, or more once a part would exceed KEYS_PER_PART.
@@ -63,6 +63,7 @@ class Plan:
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
         self.result = extent.result
+        self._code_bits = code_bits(extent.kv_format)
 
         scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
@@ -158,6 +159,8 @@ class Plan:
             is_latent=self._shape.is_latent,
             has_tree_window=self._has_tree_window,
             is_invariant=not self._adapts,
+            key_bits=self._code_bits[0],
+            value_bits=self._code_bits[1],
         )
         options: dict[str, Any] = {"num_warps": tile.warps, "num_stages": tile.stages}
         if tile.registers:  # an option that AMD lacks
@@ -174,7 +177,8 @@ class PagedPlans:
         self._apart = self._latent = Plan(call)
         shape = shape_of(call, Extent.of(call))
         latent = replace(shape, is_latent=True)
-        if shape.value_size <= shape.head_size and tiling.loaded_channels(latent) < tiling.loaded_channels(shape):
+        may_be_latent = shape.value_size <= shape.head_size and not call.kv_format
+        if may_be_latent and tiling.loaded_channels(latent) < tiling.loaded_channels(shape):
             self._latent = Plan(call, is_latent=True)
 
     def of(self, key_cache: Tensor, value_cache: Tensor) -> Plan:

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import BlockViews, CacheShape, skip_mark
+from opreg.kit import CACHE_DTYPES, BlockViews, CacheShape, KvFormat, skip_mark
 from opreg_reference.cache_copy import empty_rows
 from opreg_triton import claims, target
-from opreg_triton.rows import RowKernel
+from opreg_triton.rows import TILE_ELEMENTS, RowKernel
+from opreg_triton.tiling import power_of_two
+from opreg_triton.traits import code_bits
 from opreg_triton.views import Rows, cache_heads, cache_scale, indices
 
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # as which any GPU copies any dtype
 
-implement = partial(claims.implement, same_bits=True)
+implement = partial(claims.implement, dtypes=CACHE_DTYPES, same_bits=True)
 
 
 def _declines_read(call: Call) -> str | None:
@@ -22,10 +24,12 @@ def _declines_read(call: Call) -> str | None:
 
 
 def _prepare_read(call: Call) -> RowKernel:
-    key_size, value_size = int(call.key_cache.shape[-1]), int(call.value_cache.shape[-1])
-    block_size = int(CacheShape.of(call.key_cache, call.layout).block_size)
-    traits = {"key_size": key_size, "value_size": value_size, "block_size": block_size}
-    return RowKernel(call.device, "read_cache", max(key_size, value_size), dims=2, **traits)
+    keys, values = CacheShape.of_keys(call.arguments), CacheShape.of_values(call.arguments)
+    key_size, value_size, (key_bits, value_bits) = int(keys.head_size), int(values.head_size), code_bits(call.kv_format)
+    traits = {"key_size": key_size, "value_size": value_size, "key_bits": key_bits, "value_bits": value_bits}
+    size = max(key_size, value_size)
+    widest = power_of_two(size) if call.kv_format else TILE_ELEMENTS
+    return RowKernel(call.device, "read_cache", size, dims=2, widest=widest, block_size=int(keys.block_size), **traits)
 
 
 @implement(
@@ -41,8 +45,9 @@ def kv_cache_read(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     dtype: torch.dtype | None = None,
+    kv_format: KvFormat | None = None,
 ) -> tuple[Tensor, Tensor]:
-    key, value = empty_rows(key_cache, value_cache, slot_mapping, layout, dtype)
+    key, value = empty_rows(key_cache, value_cache, slot_mapping, layout, dtype, kv_format)
     rows = key.shape[:2]
     keys = (cache_heads(key_cache, layout), cache_scale(k_scale), key)
     values = (cache_heads(value_cache, layout), cache_scale(v_scale), value)

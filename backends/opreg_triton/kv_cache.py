@@ -1,10 +1,11 @@
-"""`kv_cache_write` and `rope_kv_write`. The plan holds the options of the norm and the rotation."""
+"""`kv_cache_write` and `rope_kv_write`. The plan holds the format, and the options of the norm and the rotation."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
+from opreg.kit import KvFormat
 from opreg_triton import claims
 from opreg_triton.preamble import Part, Plan
 from opreg_triton.views import cache_heads, cache_scale, optional_vector, token_heads
@@ -26,6 +27,7 @@ def kv_cache_write(
     layout: str = "NHD",
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     plan.run(
         None,
@@ -57,6 +59,7 @@ def rope_kv_write(
     layout: str = "NHD",
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     query_heads = token_heads(query, 1, plan.head_size)
     plan.run(

@@ -9,7 +9,7 @@ from opreg import Call
 from opreg.kit import CacheShape, TensorInfo, skip_mark
 from opreg_triton import launch, target
 from opreg_triton.tiling import ceil_div, power_of_two
-from opreg_triton.traits import PreambleTraits
+from opreg_triton.traits import PreambleTraits, code_bits
 from opreg_triton.views import UNSCALED, Heads, Matrix, Scale, Vector, indices
 
 # Of five pairs, the fastest on average on an H100, from 1 to 16384 tokens.
@@ -43,10 +43,11 @@ class Plan:
 
         most_heads = max(self._query_heads, self._kv_heads)
         program_heads = min(power_of_two(most_heads), _heads_per_program(head_size))
-        cache = CacheShape.of(call.value_cache, call.layout) if "value" in given else None
+        cache = CacheShape.of_values(given) if "value" in given else None
         value_size = int(cache.head_size) if cache else 0
         value_heads = min(program_heads, _heads_per_program(value_size)) if cache else 1
         device = target.of(call.device)
+        key_bits, value_bits = code_bits(given.get("kv_format"))
         traits = PreambleTraits(
             device.sm,
             program_heads,
@@ -57,6 +58,8 @@ class Plan:
             head_size=head_size,
             value_size=value_size,
             block_size=int(cache.block_size) if cache else 1,
+            key_bits=key_bits,
+            value_bits=value_bits,
             **(_rotation_traits(call, self._has_axes) if positions is not None else {}),
         )
         self.head_size = head_size

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from opreg.kit import KvFormat, codings
+
 
 class PreambleTraits(NamedTuple):
     sm: int
@@ -20,6 +22,8 @@ class PreambleTraits(NamedTuple):
     width_pairs: int = 0
     is_interleaved: bool = False
     is_inplace: bool = False
+    key_bits: int = 0  # of a packed cache's codes; 0 for a cache of floats
+    value_bits: int = 0
 
 
 class RowTraits(NamedTuple):
@@ -29,9 +33,11 @@ class RowTraits(NamedTuple):
     rows: int  # of a tile
     channels: int
     activation: str = ""  # only for the gate
-    key_size: int = 0  # these three only for reading a cache
+    key_size: int = 0  # these five only for reading a cache
     value_size: int = 0
     block_size: int = 1
+    key_bits: int = 0  # as in PreambleTraits
+    value_bits: int = 0
 
 
 class AttentionTraits(NamedTuple):
@@ -51,6 +57,8 @@ class AttentionTraits(NamedTuple):
     is_latent: bool  # a key's first `channels` hold its value, as in MLA, so they are loaded once for both products
     has_tree_window: bool  # a tree and a window, which then counts a draft's depth
     is_invariant: bool  # a row meets the same steps, in the same order, in any tile
+    key_bits: int  # as in PreambleTraits
+    value_bits: int
 
 
 class BackwardTraits(NamedTuple):
@@ -84,3 +92,9 @@ class MergeTwoTraits(NamedTuple):
     heads: int
     size: int
     program_rows: int
+
+
+def code_bits(kv_format: KvFormat | None) -> tuple[int, int]:
+    """The traits `key_bits` and `value_bits`."""
+    keys, values = (coding.bits if coding else 0 for coding in codings(kv_format))
+    return keys, values

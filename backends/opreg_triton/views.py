@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from opreg_reference.formats import HEADER_BYTES
+
 
 class Heads(NamedTuple):
     """Heads by (outer, inner, head): those of tokens by (sequence, token), those of a cache by (block, row)."""
@@ -74,7 +76,10 @@ def token_heads(rows: Tensor, token_dims: int, size: int) -> Heads:
 
 
 def cache_heads(cache: Tensor, layout: str) -> Heads:
-    block, second, third, element = cache.stride()
+    strides = cache.stride()
+    if len(strides) == 5:  # packed: its rows are those of the codes
+        return Heads(cache, strides[0], cache.shape[3] * cache.shape[4] - HEADER_BYTES, strides[1], 1)
+    block, second, third, element = strides
     if layout == "NHD":
         return Heads(cache, block, second, third, element)
     return Heads(cache, block, third, second, element)

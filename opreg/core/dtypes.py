@@ -8,6 +8,7 @@ from opreg.core.errors import unknown
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+CACHE_DTYPES = (*FLOATS, *FLOAT8, torch.uint8)  # uint8 is that of a cache with a `kv_format`
 INDICES = (torch.int32, torch.int64)
 EVERY_DTYPE = tuple(dict.fromkeys(value for value in vars(torch).values() if isinstance(value, torch.dtype)))
 

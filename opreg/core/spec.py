@@ -103,6 +103,7 @@ class OpSpec:
         caches: Those of `writes` whose shapes never change. torch.compile writes them in place; other arguments go
             through a temporary, so that their token count may vary.
         tolerance: How far a result or a written argument may lie from the reference's.
+        decode: Takes a call, an output's name and its tensor, and returns the values to which `tolerance` applies.
         required: Options that no implementation may leave out.
         features: Further kinds of input that an implementation must opt in to.
         tokens: How many tokens a call has, for rules with bounds.
@@ -138,6 +139,7 @@ class OpSpec:
     writes: Sequence[str] = ()
     caches: Sequence[str] = ()
     tolerance: Callable[[Call, str], Tolerance] = two_roundings
+    decode: Callable[[Call, str, Tensor], Tensor] | None = None
     required: Sequence[str] = ()
     features: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     tokens: Callable[[Call], int] | None = None

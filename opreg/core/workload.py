@@ -5,6 +5,8 @@ from typing import Literal
 
 import torch
 
+from opreg_reference.formats import KvFormat
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -36,6 +38,7 @@ class Workload:
     value_size: int | None = None  # of a value head, if it is not `head_size`
     is_rotated: bool = True  # False for a layer without RoPE
     shared_context: int = 0  # further keys before `context`, which all sequences have in common
+    kv_format: KvFormat | None = None
 
     @property
     def sizes(self) -> tuple[int, int]:

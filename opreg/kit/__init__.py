@@ -4,7 +4,7 @@ These names are supported like those of `opreg` itself. docs/writing-a-backend.m
 """
 
 from opreg.core.call import TensorInfo
-from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
+from opreg.core.dtypes import CACHE_DTYPES, FLOAT8, FLOATS, INDICES
 from opreg.core.machine import Gpu, gpu_of, missing_device
 from opreg.core.marks import skip_mark
 from opreg.kit.alignment import aligned, declines_strides, is_aligned
@@ -15,20 +15,25 @@ from opreg.kit.modules import import_modules
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
 from opreg.ops.cache_copy.shapes import BlockViews
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
+from opreg_reference.formats import Coding, KvFormat, codings
 
 __all__ = [
+    "CACHE_DTYPES",
     "FLOAT8",
     "FLOATS",
     "INDICES",
     "MOST_KEYS",
     "BlockViews",
     "CacheShape",
+    "Coding",
     "Extent",
     "Gpu",
+    "KvFormat",
     "TensorInfo",
     "Toolchain",
     "aligned",
     "anchored",
+    "codings",
     "cxx_command",
     "declines_strides",
     "find_program",

@@ -23,6 +23,6 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """`tensor` or, in the rare case that it starts between two vectors, a copy. `declines` sees no address."""
-    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+def aligned(tensor: Tensor, multiple: int = VECTOR_BYTES) -> Tensor:
+    """`tensor` or, in the rare case that its address is no such multiple, a copy. `declines` sees no address."""
+    return tensor if tensor.data_ptr() % multiple == 0 else tensor.clone(memory_format=torch.contiguous_format)

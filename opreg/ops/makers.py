@@ -6,6 +6,7 @@ it keywords, or edits what it returns.
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from opreg.core.call import map_tensors
@@ -22,8 +23,12 @@ def misaligned(make: Maker) -> Maker:
 
 
 def spread(make: Maker) -> Maker:
-    """The call with a gap after every element of every tensor."""
-    return lambda inputs: map_tensors(inputs.spread, make(inputs))
+    """The call with a gap after every element of every tensor, but for packed caches, which may have none."""
+    return lambda inputs: map_tensors(lambda x: x if _is_packed(x) else inputs.spread(x), make(inputs))
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.uint8 and tensor.ndim == 5
 
 
 def projected(inputs: Inputs, model: Workload) -> tuple[Tensor, ...]:

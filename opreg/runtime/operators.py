@@ -16,6 +16,7 @@ import opreg_reference as reference
 from opreg.core.batch import PagedBatch
 from opreg.runtime.operator import Operator, built_in
 from opreg.runtime.registry import Registry
+from opreg_reference.formats import KvFormat
 
 Key = TypeVar("Key", bound=Tensor | None)
 
@@ -75,6 +76,7 @@ class PagedOptions(AttentionOptions, total=False):
     v_scale: float | Tensor | None
     tree_mask: Tensor | None
     q_scale: float | Tensor | None
+    kv_format: KvFormat | None
 
 
 # fmt: off

@@ -102,6 +102,8 @@ def _pair_outputs(
 
 def _judge(implementation: Implementation, call: Call, name: str, actual: Tensor, expected: Tensor) -> float:
     tolerance = implementation.spec.tolerance(call, name)
+    if decode := implementation.spec.decode:
+        actual, expected = decode(call, name, actual), decode(call, name, expected)
     exact = tolerance.same_bits and implementation.same_bits
     return largest_error(name, actual, expected, None if exact else tolerance)
 

@@ -6,7 +6,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from opreg_reference.kv_cache import as_nhd, gather, per_head
+from opreg_reference.formats import KvFormat, codings, saturated
+from opreg_reference.kv_cache import head_size_of, parts_of, per_head, rows_at
 from opreg_reference.mask import Mask, part
 
 
@@ -197,6 +198,7 @@ def paged_attention(
     alibi_slopes: Tensor | None = None,
     batch_invariant: bool = False,
     q_scale: float | Tensor | None = None,
+    kv_format: KvFormat | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attend from each sequence's new tokens to its keys and values in a paged cache: decode, prefill or any mix.
 
@@ -226,6 +228,7 @@ def paged_attention(
             prefilled. It may be slower.
         q_scale: Only for a float8 query, which stands for `query * q_scale`. A positive number, or a float32 tensor
             `[1]` or `[Hk]`: the query heads of one KV head share a scale. The default is 1.
+        kv_format: The format in which the caches were written. They stand for what `kv_cache_read` gives in float32.
 
     Returns:
         The output `[T, Hq, Dv]`, or with `return_lse` the pair `(output, lse)`. A row that sees no key gives 0.
@@ -238,10 +241,12 @@ def paged_attention(
         >>> opreg.paged_attention(torch.zeros(1, 1, 8), key_cache, value_cache, batch)  # the mean of 4, 5 and 0
         tensor([[[3.]]])
     """
-    key_cache, value_cache = as_nhd(key_cache, layout), as_nhd(value_cache, layout)
-    num_blocks, block_size = key_cache.shape[:2]
+    key_coding, value_coding = codings(kv_format)
+    keys, values = parts_of(key_cache, layout, key_coding), parts_of(value_cache, layout, value_coding)
+    num_blocks, block_size = keys[0].shape[:2]
     bounds = list(range(len(query) + 1)) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.tolist()
-    result = _Result(query, value_cache.shape[-1], result_dtype(query.dtype, None if out is None else out.dtype))
+    dtype = result_dtype(query.dtype, None if out is None else out.dtype)
+    result = _Result(query, head_size_of(value_cache, value_coding), dtype)
     if query.itemsize == 1:
         query = dequantised_query(query.double(), q_scale)
     if not _rises_from_zero(bounds, len(query)):
@@ -259,9 +264,10 @@ def paged_attention(
         if ((blocks < 0) | (blocks >= num_blocks)).any():
             result.spoil(rows)
             continue
-        k = gather(key_cache, blocks, offsets).float() * per_head(k_scale, query.device)
-        v = gather(value_cache, blocks, offsets).float() * per_head(v_scale, query.device)
-        result.put(rows, *_attend(query[rows], k, v, mask, soft_cap, scale, sinks, alibi_slopes))
+        k = rows_at(keys, key_coding, blocks, offsets).float() * per_head(k_scale, query.device)
+        v = rows_at(values, value_coding, blocks, offsets).float() * per_head(v_scale, query.device)
+        output, lse = _attend(query[rows], k, v, mask, soft_cap, scale, sinks, alibi_slopes)
+        result.put(rows, saturated(output, dtype) if kv_format else output, lse)
     result.put(slice(bounds[-1], None), 0, -torch.inf)
     return result.deliver(query, return_lse, out)
 

@@ -5,7 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from opreg_reference.kv_cache import as_nhd, gather, per_head
+from opreg_reference.formats import Coding, KvFormat, codings, saturated
+from opreg_reference.kv_cache import head_size_of, parts_of, per_head, rows_at
 
 
 def kv_cache_read(
@@ -17,6 +18,7 @@ def kv_cache_read(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     dtype: torch.dtype | None = None,
+    kv_format: KvFormat | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Gather the keys and values at some slots of a paged KV cache: the inverse of `kv_cache_write`.
 
@@ -27,7 +29,8 @@ def kv_cache_read(
         layout: As for `kv_cache_write`.
         k_scale: Only for float8: the scale that the keys were written with, by which they are now multiplied.
         v_scale: The same for the values.
-        dtype: Of the results. By default the cache's, or bfloat16 for a float8 cache.
+        dtype: Of the results. By default the cache's, or bfloat16 for float8 and for a `kv_format`.
+        kv_format: The format in which the caches were written.
 
     Returns:
         The keys `[T, H, D]` and the values `[T, H, Dv]`.
@@ -39,18 +42,17 @@ def kv_cache_read(
         [5.0, 0.0, 2.0]
     """
 
-    def read(cache: Tensor, scale: float | Tensor | None) -> Tensor:
-        blocks = as_nhd(cache, layout)
-        block_size = blocks.shape[1]
-        exists = (slot_mapping >= 0) & (slot_mapping.long() < len(blocks) * block_size)
+    def read(cache: Tensor, scale: float | Tensor | None, coding: Coding | None) -> Tensor:
+        parts, wanted = parts_of(cache, layout, coding), result_dtype(cache.dtype, dtype)
+        blocks, block_size = parts[0].shape[:2]
+        exists = (slot_mapping >= 0) & (slot_mapping.long() < blocks * block_size)
         slots = slot_mapping.long().where(exists, 0)
-        rows = gather(blocks, slots // block_size, slots % block_size).float() * per_head(scale, cache.device)
-        missing = torch.where(slot_mapping < 0, 0.0, torch.nan)
-        return (
-            rows.where(exists[:, None, None], missing[:, None, None]).to(result_dtype(cache.dtype, dtype)).contiguous()
-        )
+        rows = rows_at(parts, coding, slots // block_size, slots % block_size).float() * per_head(scale, cache.device)
+        rows = rows.where(exists[:, None, None], torch.where(slot_mapping < 0, 0.0, torch.nan)[:, None, None])
+        return (saturated(rows, wanted) if coding else rows.to(wanted)).contiguous()
 
-    return read(key_cache, k_scale), read(value_cache, v_scale)
+    key_coding, value_coding = codings(kv_format)
+    return read(key_cache, k_scale, key_coding), read(value_cache, v_scale, value_coding)
 
 
 def result_dtype(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
@@ -58,20 +60,26 @@ def result_dtype(stored: torch.dtype, asked: torch.dtype | None) -> torch.dtype:
 
 
 def empty_rows(
-    key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor, layout: str, dtype: torch.dtype | None, **_: object
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    layout: str,
+    dtype: torch.dtype | None,
+    kv_format: KvFormat | None,
+    **_: object,
 ) -> tuple[Tensor, Tensor]:
     """Room for the results of `kv_cache_read`."""
-    rows = slot_mapping.shape[0], key_cache.shape[2 if layout == "NHD" else 1]
-    dtype = result_dtype(key_cache.dtype, dtype)
-    key, value = (cache.new_empty((*rows, cache.shape[3]), dtype=dtype) for cache in (key_cache, value_cache))
-    return key, value
+    rows = slot_mapping.shape[0], key_cache.shape[2 if layout == "NHD" and not kv_format else 1]
+    dtype, (key_coding, value_coding) = result_dtype(key_cache.dtype, dtype), codings(kv_format)
+    key = key_cache.new_empty((*rows, head_size_of(key_cache, key_coding)), dtype=dtype)
+    return key, key.new_empty((*rows, head_size_of(value_cache, value_coding)))
 
 
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor, *, dim: int = 0) -> None:
     """Copy blocks within a cache (copy on write), or from one cache to another (swapping).
 
     Args:
-        source: A cache of any shape, in a float type or float8.
+        source: A cache of any shape, in a float type, float8 or, as with a `kv_format`, uint8.
         target: Of the same dtype, and of the same shape but for its number of blocks. It may lie on another device.
             It may also be `source` itself; then no block may be both read and written.
         pairs: Integers `[N, 2]`, on the device of either cache or on the CPU. Block `pairs[i, 0]` of `source` goes to

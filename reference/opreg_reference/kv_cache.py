@@ -5,6 +5,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from opreg_reference.formats import Coding, KvFormat, codings
+
 
 def kv_cache_write(
     key: Tensor,
@@ -16,6 +18,7 @@ def kv_cache_write(
     layout: Literal["NHD", "HND"] = "NHD",
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     """Store each token's key and value at its slot of a paged KV cache.
 
@@ -30,6 +33,8 @@ def kv_cache_write(
         k_scale: Only for float8, which stores `key / k_scale`, clamped to its finite range. A positive number,
             or a float32 tensor `[1]` or `[H]`. The default is 1.
         v_scale: The same for the values.
+        kv_format: "int8", "k8v4" or "int4", for the caches that `empty_kv_cache` makes in that format. They hold each
+            token's scales, so `k_scale` and `v_scale` are refused. `layout` has no effect on them.
 
     Examples:
         >>> import torch, opreg
@@ -39,15 +44,38 @@ def kv_cache_write(
         >>> key_cache.flatten().tolist()
         [0.0, 0.0, 0.0, 0.0, 0.0, 7.0, 0.0, 0.0]
     """
-    for rows, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale)):
-        blocks = as_nhd(cache, layout)
-        if cache.dtype != rows.dtype:
-            limit = torch.finfo(cache.dtype).max
-            rows = (rows.float() / per_head(scale, rows.device)).clamp(-limit, limit).to(cache.dtype)
-        block_size = blocks.shape[1]
-        for token, slot in enumerate(slot_mapping.tolist()):
-            if 0 <= slot < len(blocks) * block_size:
-                blocks[slot // block_size, slot % block_size] = rows[token]
+    for rows, cache, scale, coding in zip(
+        (key, value), (key_cache, value_cache), (k_scale, v_scale), codings(kv_format), strict=True
+    ):
+        for blocks, stored in zip(parts_of(cache, layout, coding), _stored(rows, cache, scale, coding), strict=True):
+            block_size = blocks.shape[1]
+            for token, slot in enumerate(slot_mapping.tolist()):
+                if 0 <= slot < len(blocks) * block_size:
+                    blocks[slot // block_size, slot % block_size] = stored[token]
+
+
+def _stored(rows: Tensor, cache: Tensor, scale: float | Tensor | None, coding: Coding | None) -> tuple[Tensor, ...]:
+    if coding:
+        return coding.encode(rows)
+    if cache.dtype == rows.dtype:
+        return (rows,)
+    limit = torch.finfo(cache.dtype).max
+    return ((rows.float() / per_head(scale, rows.device)).clamp(-limit, limit).to(cache.dtype),)
+
+
+def parts_of(cache: Tensor, layout: str, coding: Coding | None) -> tuple[Tensor, ...]:
+    """Views `[blocks, block_size, H, ...]` of all that a cache holds of each row."""
+    return coding.split(cache) if coding else (as_nhd(cache, layout),)
+
+
+def rows_at(parts: tuple[Tensor, ...], coding: Coding | None, blocks: Tensor, rows: Tensor) -> Tensor:
+    """`[T, H, D]`: decoded to float32 or, without a coding, as they are stored."""
+    stored = [gather(part, blocks, rows) for part in parts]
+    return coding.decode(*stored) if coding else stored[0]
+
+
+def head_size_of(cache: Tensor, coding: Coding | None) -> int:
+    return coding.size_of(cache.shape) if coding else cache.shape[-1]
 
 
 def as_nhd(cache: Tensor, layout: str) -> Tensor:

@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from opreg_reference.kv_cache import kv_cache_write
+from opreg_reference.formats import KvFormat, codings
+from opreg_reference.kv_cache import head_size_of, kv_cache_write
 from opreg_reference.rope import angles, rotate
 
 
@@ -30,6 +31,7 @@ def rope_kv_write(
     layout: Literal["NHD", "HND"] = "NHD",
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
+    kv_format: KvFormat | None = None,
 ) -> None:
     """Do all that comes before a layer's attention in one launch: per-head RMSNorm, RoPE, and the cache write.
 
@@ -54,6 +56,7 @@ def rope_kv_write(
         layout: As for `kv_cache_write`.
         k_scale: As for `kv_cache_write`.
         v_scale: As for `kv_cache_write`.
+        kv_format: As for `kv_cache_write`.
 
     Examples:
         >>> import torch, opreg
@@ -79,11 +82,12 @@ def rope_kv_write(
     query.copy_(prepared(query, q_norm).view(query.shape))
     kv_cache_write(
         prepared(key, k_norm),
-        heads(value, value_cache.shape[-1]),
+        heads(value, head_size_of(value_cache, codings(kv_format)[1])),
         key_cache,
         value_cache,
         slot_mapping,
         layout=layout,
         k_scale=k_scale,
         v_scale=v_scale,
+        kv_format=kv_format,
     )

@@ -18,7 +18,7 @@ inline Vector read(const void* from) {
   return vector;
 }
 
-// These two are spelt out for x86, where GCC 12 would convert each half of a register by itself.
+// These three are spelt out for x86, where GCC 12 would convert each half of a register by itself.
 inline Integers extend_shorts(const void* from) {
 #if defined(__AVX512F__)
   return bit_cast<Integers>(_mm512_cvtepi16_epi32(read<__m256i>(from)));
@@ -37,6 +37,16 @@ inline Shorts extend_bytes(const void* from) {
 #else
   using Bytes = int8_t __attribute__((vector_size(kWidth)));
   return __builtin_convertvector(read<Bytes>(from), Shorts);
+#endif
+}
+
+inline Integers extend_codes(const void* from) {
+#if defined(__AVX512F__)
+  return bit_cast<Integers>(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return bit_cast<Integers>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return __builtin_convertvector(extend_bytes(from), Integers);
 #endif
 }
 

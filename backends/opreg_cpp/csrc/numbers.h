@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cfloat>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace opreg {
 
@@ -59,6 +61,13 @@ struct Small {
 using float16 = Small<uint16_t, 10, 15, 0x7bff, 0x7c00, true>;
 using float8_e5m2 = Small<uint8_t, 2, 15, 0x7b, 0x7b, true>;
 using float8_e4m3fn = Small<uint8_t, 3, 7, 0x7e, 0x7e, false>;
+
+// Within T's finite range. NaN stays NaN.
+template <class T>
+inline float saturated(float x) {
+  constexpr float kLargest = std::is_same_v<T, float16> ? 65504 : std::is_same_v<T, bfloat16> ? 0x1.fep127f : FLT_MAX;
+  return x > kLargest ? kLargest : x < -kLargest ? -kLargest : x;
+}
 
 template <int N, class T>
 inline void widen(const T* from, int64_t stride, float* __restrict to) {

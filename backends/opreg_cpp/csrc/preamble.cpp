@@ -4,7 +4,7 @@
 
 void opreg::run(const Arguments& arguments) {
   using Axes = Sections<OPREG_AXES, OPREG_HEIGHT, OPREG_WIDTH, OPREG_INTERLEAVED>;
-  using Traits = PreambleTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_TABLE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE,
+  using Traits = PreambleTraits<OPREG_DTYPE, OPREG_FORMAT, OPREG_TABLE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE,
                                 OPREG_ROTARY_DIM, OPREG_NEOX, OPREG_INPLACE, OPREG_NORM, Axes>;
   run_preamble(Preamble<Traits>::of(arguments), arguments.threads);
 }

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "numbers.h"
+#include "packed.h"
 #include "preamble.h"
 
 namespace opreg {
@@ -63,7 +63,7 @@ static void move(const Preamble<T>& p, int64_t outer, int64_t inner, int64_t slo
   for (int head = 0; head < part.from.count; ++head) {
     const Element* from = part.from.at(outer, inner, head);
     Stored* cell = kToCache ? part.cache.at(slot / p.block_size, slot % p.block_size, head) : nullptr;
-    if (!kRotates && !is_normed && !T::kQuantised && part.from.element_stride == 1 && part.cache.element_stride == 1) {
+    if (!kRotates && !is_normed && !T::kNarrow && part.from.element_stride == 1 && part.cache.element_stride == 1) {
       std::memmove(cell, from, kSize * sizeof(Stored));
       continue;
     }
@@ -71,11 +71,15 @@ static void move(const Preamble<T>& p, int64_t outer, int64_t inner, int64_t slo
     widen<kSize>(from, part.from.element_stride, elements);
     if (is_normed) normalise<kSize>(elements, part.norm, p.eps);
     if constexpr (kRotates) angles.rotate(elements);
-    if constexpr (kToCache && T::kQuantised) {
+    if constexpr (kToCache && T::kFloat8) {
       const float scale = part.scale[head];
       for (int i = 0; i < kSize; ++i) elements[i] = static_cast<float>(static_cast<Element>(elements[i])) / scale;
     }
-    if constexpr (kToCache) {
+    if constexpr (kToCache && T::kPacked) {
+      for (int i = 0; i < kSize; ++i) elements[i] = static_cast<float>(static_cast<Element>(elements[i]));
+      using C = std::conditional_t<kRole == kKey, typename T::Keys, typename T::Values>;
+      encode_row<C, kSize>(elements, cell, header_of(part.cache, cell, slot % p.block_size));
+    } else if constexpr (kToCache) {
       narrow<kSize>(elements, cell, part.cache.element_stride);
     } else {
       narrow<kSize>(elements, part.to.at(outer, inner, head), part.to.element_stride);

@@ -17,10 +17,13 @@ SOURCE = "attention/decode/decode.cu"
 TINY_ROWS, TINY_PRODUCTS = 512, 3 * 2**24  # of the whole call; those rows times the keys and the head size
 SHORT_WINDOW = 128  # one step of `hopper`, and gpt-oss's window
 HEAD_SIZES = (64, 96, 128, 256)
+MASKS = ("key_range", "tree_mask", "alibi_slopes", "batch_invariant")
 
 
 def declines(call: Call) -> str | None:
     """Every variant is right for any lengths, so a wrong guess at the longest query only costs time."""
+    if option := next((name for name in MASKS if call.arguments.get(name)), None):
+        return f"has no option {option}"
     extent = Extent.of(call)
     rows = _rows(call, extent)
     if extent.longest_query * extent.group > rows and not (_is_hopper(call) and _is_tiny(extent)):
@@ -39,14 +42,14 @@ def declines(call: Call) -> str | None:
 def defines(call: Call) -> dict[str, object]:
     extent = Extent.of(call)
     return native.defines(call) | {
-        "rows": _rows(call, extent),
+        **_tiling(call, extent),
         "role": prefixes.role_of(call),
         "small_blocks": not limits.has_whole_chunks(extent),
         "precise": limits.may_have_large_scores(call, fuses_scale=False),
     }
 
 
-def prepare(call: Call) -> native.AttentionKernel:
+def prepare(call: Call) -> native.WithMasks:
     kernel: Any = nvcc.load(native.AttentionKernel, SOURCE, nvcc.architecture(call.device), defines(call))
     # For each of two blocks on an SM: two partial results of up to 16 rows, in float32.
     workspace_bytes = gpu_of(call.device).processors * 2 * 2 * 16 * (int(Extent.of(call).value_size) + 8) * 4
@@ -58,13 +61,21 @@ def prepare(call: Call) -> native.AttentionKernel:
         return run
 
     if prefixes.may_pay(call):
-        return prefixes.before(with_masks, call, _for_runs(call), SOURCE)(None, None, None, False)
-    alone: native.AttentionKernel = with_masks()
-    return alone
+        return prefixes.before(with_masks, call, _for_runs(call), SOURCE)
+    alone = with_masks()
+    return lambda *masks: alone
 
 
 def _for_runs(call: Call) -> prefixes.RunKernel:
     return general.for_runs(call) if hopper.declines(call) else hopper.for_runs(call)
+
+
+def _tiling(call: Call, extent: Extent) -> dict[str, int]:
+    """With more warps, or more chunks in flight, registers would spill."""
+    rows = _rows(call, extent)
+    elements = rows * int(extent.head_size)
+    warps = 8 if elements <= 512 else 6 if elements <= 1024 else 4
+    return {"rows": rows, "warps": warps, "depth": 2 if extent.kv_format and extent.head_size <= 128 else 1}
 
 
 def _rows(call: Call, extent: Extent) -> int:

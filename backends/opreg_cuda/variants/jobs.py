@@ -11,7 +11,6 @@ from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc
 from opreg_cuda.variants import limits
 from opreg_native import attention as native
-from opreg_native import masked_attention
 
 HEADER_BYTES = 256
 ALONE, PARTNER, OF_RUNS = range(3)  # a build's role, as in csrc/attention/params.cuh
@@ -44,7 +43,7 @@ def defines(call: Call) -> dict[str, Any]:
 
 def load(
     call: Call, source: str, macros: Mapping[str, Any], *, rows: int, partials_per_sm: int, more_bytes: int = 0
-) -> masked_attention.WithMasks:
+) -> native.WithMasks:
     """Builds a kernel whose tiles have `rows`, and gives each of its calls a workspace."""
     kernel: Any = nvcc.load(native.AttentionKernel, source, nvcc.architecture(call.device), macros)
     partials = partials_per_sm * gpu_of(call.device).processors

@@ -5,7 +5,7 @@ from typing import Any
 from opreg import Call
 from opreg.kit import Extent
 from opreg_cuda.variants import jobs, persistent, prefixes
-from opreg_native import masked_attention
+from opreg_native import attention as native
 
 SOURCE = "attention/latent/latent.cu"
 ROWS = 64  # of a tile
@@ -16,6 +16,8 @@ MOST_ROTARY_CHANNELS = 64
 
 def declines(call: Call) -> str | None:
     extent = Extent.of(call)
+    if extent.kv_format:
+        return "reads no kv_format"
     rotary = extent.head_size - extent.value_size
     fewest = 1 if extent.value_size <= 256 else 0  # `hopper` takes heads of 256
     if extent.value_size not in VALUE_SIZES or not fewest <= rotary <= MOST_ROTARY_CHANNELS:
@@ -28,7 +30,7 @@ def defines(call: Call) -> dict[str, Any]:
     return _defines(call, ROWS) | {"role": prefixes.role_of(call)}
 
 
-def prepare(call: Call) -> masked_attention.WithMasks:
+def prepare(call: Call) -> native.WithMasks:
     build = defines(call)
     return persistent.with_plans(persistent.load(call, SOURCE, build, rows=ROWS), call, build, for_runs)
 

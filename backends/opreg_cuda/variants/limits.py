@@ -13,7 +13,9 @@ LARGE_SCALE = 16  # a prefill fuses the scale with the row max, which overflows 
 def declines(call: Call, extent: Extent) -> str | None:
     if call.scale is not None and call.scale <= 0:
         return "takes a row's maximum before scaling, so needs a positive scale"
-    rows = [name for name in ("query", *stored(extent), "out") if name in call.arguments]
+    if extent.kv_format and any(stride % 4 for name in stored(extent) for stride in call.tensors[name].strides[:2]):
+        return "needs the blocks and heads of a packed cache to be a multiple of 4 bytes apart"
+    rows = [name for name in ("query", "out", *(() if extent.kv_format else stored(extent))) if name in call.arguments]
     return extent.excess() or native.declines_scale(call) or declines_strides(call, *rows)
 
 

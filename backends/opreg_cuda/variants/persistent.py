@@ -8,7 +8,7 @@ from opreg.kit import Extent, gpu_of
 from opreg_cuda import nvcc
 from opreg_cuda.variants import jobs, limits, prefixes
 from opreg_cuda.variants.plans import Room, once_a_step
-from opreg_native.masked_attention import WithMasks
+from opreg_native.attention import WithMasks
 
 PARTIALS_PER_SM = 4
 STRIP_KEYS = 512  # at most. Changing it changes the bits of batch-invariant calls

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from opreg import PagedBatch
 from opreg_cuda import streams
-from opreg_native.attention import NeedsBatch
-from opreg_native.masked_attention import WithMasks
+from opreg_native.attention import NeedsBatch, WithMasks
 
 
 class Room(NamedTuple):

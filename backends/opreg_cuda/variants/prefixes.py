@@ -12,7 +12,7 @@ from opreg_cuda import nvcc
 from opreg_cuda.variants import jobs
 from opreg_cuda.variants.plans import Room, once_a_step
 from opreg_native import attention as native
-from opreg_native.masked_attention import WithMasks
+from opreg_native.attention import WithMasks
 
 MOST_QUERIES = 16  # of a sequence that shares, as in prefixes.h
 # The first kernel costs a call about 3 us even if nothing is shared, so a call that cannot gain that much goes without.

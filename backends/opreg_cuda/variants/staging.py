@@ -1,4 +1,4 @@
-"""Staging a prefill's keys where the TMA can load them. csrc/attention/staging/kernel.cuh explains it."""
+"""Staging a prefill's keys in a 16-bit scratch. csrc/attention/staging/kernel.cuh explains it."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from opreg import Call
-from opreg.kit import MOST_KEYS, CacheShape, Extent
+from opreg.kit import MOST_KEYS, Extent
 from opreg_cuda import nvcc
-from opreg_cuda.variants import limits
+from opreg_cuda.variants import jobs, limits
+from opreg_native import attention as native
+from opreg_native import formats
 
 SOURCE = "attention/staging/staging.cu"
 MOST_SCRATCH_BYTES = 2**28
@@ -51,6 +53,18 @@ def pays(call: Call) -> bool:
     return bool(products > 0 and 2 * products * (extent.head_size + extent.value_size) >= FEWEST_FLOPS)
 
 
+def changes_for_scratch(call: Call) -> dict[str, Any]:
+    """To the macros of the build that reads the cache."""
+    return {"role": jobs.PARTNER, **formats.defines(Extent.of(call).result)}
+
+
+def defines(call: Call, macros: Mapping[str, Any]) -> dict[str, Any]:
+    """`macros` are those of the build that reads the scratch."""
+    extent = Extent.of(call)
+    sizes = {name: macros[name] for name in ("dtype", "head_size", "value_size", "keys")}
+    return sizes | formats.defines(extent.stored, extent.kv_format, native.cache_alignment(call))
+
+
 def around(
     on_cache: Callable[..., Any], on_scratch: Callable[..., Any], call: Call, macros: Mapping[str, Any]
 ) -> Callable[..., Any]:
@@ -58,16 +72,14 @@ def around(
 
     All three take a kernel's arguments from the masks on.
     """
-    traits = {name: macros[name] for name in ("dtype", "head_size", "value_size", "keys")}
-    traits["cache_dtype"] = Extent.of(call).stored
-    stage: StageKernel = nvcc.load(StageKernel, SOURCE, nvcc.architecture(call.device), traits)
+    stage: StageKernel = nvcc.load(StageKernel, SOURCE, nvcc.architecture(call.device), defines(call, macros))
     step, sizes = macros["keys"], (macros["head_size"], macros["value_size"])
 
     def with_masks(*masks: Tensor | bool | None) -> Any:  # and any plans, which only `on_cache` uses
         def run(query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Any, bounds: Tensor, *rest: Any) -> None:
             _, kv_lens, table, heads_first, *scoring = rest
             _, _, _, window, *_ = scoring
-            _, block_size, heads, _ = CacheShape.of(key, "HND" if heads_first else "NHD")
+            heads, block_size = key.shape[1:3] if heads_first else (key.shape[2], key.shape[1])
             sequences, width = table.shape[0], -(-table.shape[1] * block_size // step)
             blocks = max(min(sequences * width, MOST_SCRATCH_BYTES // (2 * step * heads * sum(sizes))), 1)
             scratch = [out.new_empty(blocks, heads, step, size) for size in sizes]

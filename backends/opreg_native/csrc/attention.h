@@ -5,6 +5,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "format.h"
 #include "kernel.h"
 #include "mask.h"
 #include "views.h"
@@ -23,12 +24,11 @@ OPREG_INLINE float sink_in_base_2(float sink) { return sink * kLog2E > FLT_MAX ?
 OPREG_INLINE float at_least_the_sink(float lse, float sink) { return sink > lse ? sink : lse; }
 
 // What a build is specialised on.
-template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_, bool kPrecise_,
+template <class Element_, class Format, int kHeadSize_, int kValueSize_, bool kPaged_, bool kCapped_, bool kPrecise_,
           class Query_ = Element_>
-struct AttentionTraits {
+struct AttentionTraits : Format {
   using Element = Element_;                     // of the result
   using Query = Query_;                         // that, or float8
-  using Stored = Stored_;                       // of the keys and values
   static constexpr int kHeadSize = kHeadSize_;  // of the query and the keys
   static constexpr int kValueSize = kValueSize_;
   static constexpr int kLargerSize = std::max(kHeadSize, kValueSize);
@@ -36,8 +36,7 @@ struct AttentionTraits {
   static constexpr bool kCapped = kCapped_;
   // Scores may be large: take no approximate tanh, and round a score before the row max is taken from it.
   static constexpr bool kPrecise = kPrecise_;
-  static constexpr bool kQuantised = sizeof(Stored) == 1;
-  static constexpr bool kScaled = kQuantised;  // the scales of a float8 cache apply
+  static constexpr bool kScaled = Format::kFloat8;  // the scales of a float8 cache apply
 };
 
 template <class T>
@@ -79,7 +78,8 @@ struct Attention {
     keys = key.inners * (T::kPaged ? table.inners : 1);
     window = arguments.window;
     causal = arguments.causal;
-    set_scale_and_cap(arguments.scale.value_or(1 / std::sqrt(T::kHeadSize)), arguments.soft_cap.value_or(0));
+    constexpr int kShrunk = T::Keys::rotation_size(T::kHeadSize);  // by which rotating both divides q.k
+    set_scale_and_cap(kShrunk * arguments.scale.value_or(1 / std::sqrt(T::kHeadSize)), arguments.soft_cap.value_or(0));
     sinks = Weights<Element>::of(arguments.sinks);
     q_scale = Scale::of(arguments.q_scale);
     k_scale = Scale::of(arguments.k_scale);
@@ -119,7 +119,7 @@ struct Attention {
   }
 
   static Heads<Stored> by_row(Tensor tensor, bool heads_first) {
-    if (T::kPaged) return Heads<Stored>::of_cache(tensor, heads_first);
+    if (T::kPaged) return T::Keys::heads_of(tensor, heads_first);
     return Heads<Stored>::of_tokens(tensor, tensor.rank() - 2, 0);
   }
 };

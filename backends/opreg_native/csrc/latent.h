@@ -8,8 +8,8 @@ namespace opreg {
 
 template <class Element, class Stored, class Angle, int kKeySize, int kLatentSize, int kRotaryDim, bool kNeox,
           bool kNorm>
-using LatentTraits = PreambleTraits<Element, Stored, Angle, kKeySize, kLatentSize, kRotaryDim, kNeox, true, kNorm,
-                                    Sections<1, 0, 0, false>>;
+using LatentTraits = PreambleTraits<Element, Format<Stored>, Angle, kKeySize, kLatentSize, kRotaryDim, kNeox, true,
+                                    kNorm, Sections<1, 0, 0, false>>;
 
 template <class T>
 Preamble<T> latent_preamble(const Arguments& arguments) {

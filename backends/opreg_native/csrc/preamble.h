@@ -4,6 +4,7 @@
 
 #include <cfloat>
 
+#include "format.h"
 #include "kernel.h"
 #include "views.h"
 
@@ -19,12 +20,11 @@ struct Sections {
 };
 
 // What a build is specialised on. Without a rotation kRotaryDim is 0, and without a cache kValueSize.
-template <class Element_, class Stored_, class Angle_, int kHeadSize_, int kValueSize_, int kRotaryDim_, bool kNeox_,
+template <class Element_, class Format, class Angle_, int kHeadSize_, int kValueSize_, int kRotaryDim_, bool kNeox_,
           bool kInplace_, bool kNorm_, class Sections_>
-struct PreambleTraits : Sections_ {
+struct PreambleTraits : Format, Sections_ {
   using Element = Element_;
-  using Stored = Stored_;  // of the key's and the value's destination
-  using Angle = Angle_;    // of the table
+  using Angle = Angle_;  // of the table
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr int kValueSize = kValueSize_;
   static constexpr int kRotaryDim = kRotaryDim_;
@@ -33,7 +33,6 @@ struct PreambleTraits : Sections_ {
   static constexpr bool kInplace = kInplace_;
   static constexpr bool kNorm = kNorm_;
   static constexpr bool kCached = kValueSize > 0;
-  static constexpr bool kQuantised = sizeof(Stored) == 1;
 };
 
 template <class T>
@@ -59,7 +58,6 @@ struct Part {
 template <class T>
 struct Preamble {
   using Element = typename T::Element;
-  using Stored = typename T::Stored;
   using Angle = typename T::Angle;
 
   Part<T> parts[3];
@@ -90,8 +88,8 @@ struct Preamble {
     key.from = heads(arguments.key, T::kHeadSize);
     if constexpr (T::kCached) {
       value.from = heads(arguments.value, T::kValueSize);
-      key.cache = Heads<Stored>::of_cache(arguments.key_cache, arguments.heads_first);
-      value.cache = Heads<Stored>::of_cache(arguments.value_cache, arguments.heads_first);
+      key.cache = T::Keys::heads_of(arguments.key_cache, arguments.heads_first);
+      value.cache = T::Values::heads_of(arguments.value_cache, arguments.heads_first);
       key.scale = Scale::of(arguments.k_scale);
       value.scale = Scale::of(arguments.v_scale);
       p.set_slots(arguments.slot_mapping, arguments.mark);

@@ -37,6 +37,7 @@ from opreg_triton.kernels.mask import (
     within_key_range,
 )
 from opreg_triton.kernels.merge import parts_in
+from opreg_triton.kernels.packed import load_decoded, rotated, saturated, unrotated
 from opreg_triton.kernels.schedule import Batch, describe, edge_step, locate, steps_over
 from opreg_triton.kernels.softmax import (
     Alibi,
@@ -148,6 +149,9 @@ def attention(
     q = load_channels(query, place, head, exists, TRAITS)
     if q.first.dtype.is_fp8():  # both products are taken in the result's dtype, which holds every float8 exactly
         q = Channels(widened(q.first, out.data.dtype.element_ty), widened(q.more, out.data.dtype.element_ty))
+    if TRAITS.key_bits == 4:
+        first = rotated(q.first.to(tl.float32), 0, TRAITS.head_size).to(q.first.dtype)
+        q = Channels(first, rotated(q.more.to(tl.float32), TRAITS.channels, TRAITS.head_size).to(q.first.dtype))
 
     # Find its keys.
     mask = Mask(q_len, sequence.k_len, window)
@@ -186,6 +190,8 @@ def attention(
         q = Channels(-q.first, -q.more)
     SCORE: tl.constexpr = tl.float64 if TRAITS.has_float64_scores else tl.float32
     descale = scale_of(q_scale, kv_head, kv_head >= 0).to(SCORE) * scale_of(k_scale, kv_head, kv_head >= 0)
+    if TRAITS.key_bits == 4:  # rotating both has divided q.k by this
+        descale *= min(TRAITS.head_size & -TRAITS.head_size, 128)
     scale = tl.cast(scale, SCORE) * descale
     if soft_cap is None:
         scoring = Scoring(uncapped_factor(scale), None)
@@ -224,6 +230,11 @@ def attention(
         sink = element(sinks, head, exists).to(tl.float32)
         state = with_sink(state, tl.where((task.part == 0) & (task.sequence < sequences), sink, -INFINITY))
     result = finish(state, scale_of(v_scale, kv_head, kv_head >= 0), is_spoilt)
+    output = result.out
+    if TRAITS.value_bits == 4:
+        output = unrotated(output, TRAITS.value_size)
+    if TRAITS.value_bits > 0:
+        output = saturated(output, out.data.dtype.element_ty)
 
     # Store the result.
     channels = tl.arange(0, TRAITS.value_channels)
@@ -232,12 +243,12 @@ def attention(
     if SPLIT:
         parts = parts_in(workspace, TRAITS.value_size, result.log_sum.dtype)
         part_row = tl.program_id(0).to(tl.int64) * workspace.program_rows + tl.arange(0, ROWS)
-        tl.store(parts.outs + part_row[:, None] * TRAITS.value_size + channels[None, :], result.out, is_inside)
+        tl.store(parts.outs + part_row[:, None] * TRAITS.value_size + channels[None, :], output, is_inside)
         tl.store(parts.log_sums + part_row, result.log_sum, exists)
         tl.store(parts.first_rows + 2 * index, part_row, only_if(task.part == 0, exists))
         tl.store(parts.counts + 2 * index, task.parts, only_if(task.part == 0, exists))
     else:
-        tl.store(channels_at(head_at(out, place.outer, place.inner, head), out, channels), result.out, is_inside)
+        tl.store(channels_at(head_at(out, place.outer, place.inner, head), out, channels), output, is_inside)
         if lse is not None:
             tl.store(lse + index, result.log_sum / LOG2_E, exists)
 
@@ -286,11 +297,11 @@ def _step(
         is_bad = (place.outer < 0) | (place.outer >= source.cache_blocks)
         exists &= ~is_bad
 
-    k = widened(load_tile(source.key, place, head, exists, 0, TRAITS.channels, TRAITS.head_size), DTYPE)
+    k = _load(source.key, place, head, exists, 0, TRAITS.channels, False, DTYPE, TRAITS)
     products = tl.dot(q.first, tl.trans(k), input_precision="ieee")
     if TRAITS.more_channels > 0:
-        more = load_tile(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, TRAITS.head_size)
-        products = tl.dot(q.more, tl.trans(widened(more, DTYPE)), products, input_precision="ieee")
+        more = _load(source.key, place, head, exists, TRAITS.channels, TRAITS.more_channels, False, DTYPE, TRAITS)
+        products = tl.dot(q.more, tl.trans(more), products, input_precision="ieee")
     scores = capped(products, scoring, TRAITS.sm > 0 and not DTYPE.is_fp32())
     factor = scoring.factor
     if alibi is not None:
@@ -310,8 +321,31 @@ def _step(
     if TRAITS.is_latent:  # any channels past the value's are summed too, but never stored
         v = k
     else:
-        v = widened(load_tile(source.value, place, head, exists, 0, TRAITS.value_channels, TRAITS.value_size), DTYPE)
+        v = _load(source.value, place, head, exists, 0, TRAITS.value_channels, True, DTYPE, TRAITS)
     later = accumulate(state, weights, v)
     if TRAITS.is_invariant and DTYPE.is_fp32():  # even a step without keys would fold Kahan's errors into the sums
         later = where_rows(tl.max(scores, 1) == -INFINITY, state, later)
     return later
+
+
+@triton.jit
+def _load(
+    cache: tl.tuple,
+    place: tl.tuple,
+    head: tl.tensor,
+    exists: tl.tensor,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+    IS_VALUE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    TRAITS: tl.constexpr,
+) -> Any:
+    """COUNT channels of a tile's keys or values, ready to be multiplied."""
+    SIZE: tl.constexpr = TRAITS.value_size if IS_VALUE else TRAITS.head_size
+    BITS: tl.constexpr = TRAITS.value_bits if IS_VALUE else TRAITS.key_bits
+    if BITS > 0:
+        tile = load_decoded(cache, place, head, exists, FIRST, COUNT, SIZE, BITS, TRAITS.block_size)
+        tile = (saturated(tile, DTYPE) if DTYPE.is_fp16() else tile).to(DTYPE)
+    else:
+        tile = widened(load_tile(cache, place, head, exists, FIRST, COUNT, SIZE), DTYPE)
+    return tile

@@ -3,8 +3,9 @@
 import triton
 import triton.language as tl
 
-from opreg_triton.kernels.common import await_inputs, channels_at, element, head_at, only_if, scale_of
+from opreg_triton.kernels.common import Place, await_inputs, channels_at, element, head_at, only_if, scale_of
 from opreg_triton.kernels.loads import widened
+from opreg_triton.kernels.packed import load_decoded, saturated, unrotated
 from opreg_triton.kernels.rows import COUNTS, index_rows, inside, split_tile, tile_at
 from opreg_triton.views import Vector
 
@@ -32,8 +33,10 @@ def read_cache(
     row = index_rows(tile, count, middles, inners, TRAITS)
     await_inputs(TRAITS.sm)
     slot = element(Vector(slots, slot_stride), row.middle, row.exists)
-    _read(key_cache, k_scale, key, row, inners, slot, blocks, channels, TRAITS.key_size, TRAITS)
-    _read(value_cache, v_scale, value, row, inners, slot, blocks, channels, TRAITS.value_size, TRAITS)
+    _read(key_cache, k_scale, key, row, inners, slot, blocks, channels, TRAITS.key_size, TRAITS.key_bits, TRAITS)
+    _read(
+        value_cache, v_scale, value, row, inners, slot, blocks, channels, TRAITS.value_size, TRAITS.value_bits, TRAITS
+    )
 
 
 @triton.jit
@@ -47,15 +50,22 @@ def _read(
     blocks: tl.tensor,
     channels: tl.tensor,
     SIZE: tl.constexpr,
+    BITS: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> None:
     exists = inside(row, channels, SIZE)
     block = slot // TRAITS.block_size
-    is_stored = ((slot >= 0) & (block < blocks))[:, None]
-    pointers = channels_at(head_at(cache, block, slot % TRAITS.block_size, row.inner), cache, channels)
-    stored = tl.load(pointers, exists & is_stored)
-    values = widened(stored, tl.float32) * scale_of(scale, row.inner, row.exists)[:, None]
-    values = tl.where(is_stored, values, tl.where(slot < 0, 0.0, float("nan"))[:, None])
+    is_stored = (slot >= 0) & (block < blocks)
+    if BITS > 0:  # a tile then has whole rows
+        place = Place(block, slot % TRAITS.block_size)
+        is_read = row.exists & is_stored
+        values = load_decoded(cache, place, row.inner, is_read, 0, TRAITS.channels, SIZE, BITS, TRAITS.block_size)
+        values = saturated(unrotated(values, SIZE) if BITS == 4 else values, out.dtype.element_ty)
+    else:
+        pointers = channels_at(head_at(cache, block, slot % TRAITS.block_size, row.inner), cache, channels)
+        stored = tl.load(pointers, exists & is_stored[:, None])
+        values = widened(stored, tl.float32) * scale_of(scale, row.inner, row.exists)[:, None]
+    values = tl.where(is_stored[:, None], values, tl.where(slot < 0, 0.0, float("nan"))[:, None])
     tl.store(out + (row.middle * heads + row.inner)[:, None] * SIZE + channels[None, :], values, exists)
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from opreg_triton.kernels.common import Place, await_inputs, channels_at, element, head_at, only_if, scale_of
 from opreg_triton.kernels.float8 import quantised
+from opreg_triton.kernels.packed import store_encoded
 from opreg_triton.views import Vector
 
 FLOAT32_TINY = tl.constexpr(2.0**-126)
@@ -91,15 +92,15 @@ def preamble(
     if program < FIRST_OF_KEY:
         if TRAITS.query_programs > 0:
             head = program * HEADS + tl.arange(0, HEADS)
-            _move(query, unmoved, head, query_heads, angles, eps, TRAITS.head_size, TRAITS.is_inplace, TRAITS)
+            _move(query, unmoved, head, query_heads, angles, eps, TRAITS.head_size, TRAITS.is_inplace, 0, TRAITS)
     elif program < FIRST_OF_VALUE:
         if TRAITS.key_programs > 0:
             head = (program - FIRST_OF_KEY) * HEADS + tl.arange(0, HEADS)
             STAYS: tl.constexpr = TRAITS.is_inplace and slots is None
-            _move(key, route, head, kv_heads, angles, eps, TRAITS.head_size, STAYS, TRAITS)
+            _move(key, route, head, kv_heads, angles, eps, TRAITS.head_size, STAYS, TRAITS.key_bits, TRAITS)
     elif TRAITS.value_programs > 0:
         value_head = (program - FIRST_OF_VALUE) * TRAITS.value_heads + tl.arange(0, TRAITS.value_heads)
-        _move(value, route, value_head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS)
+        _move(value, route, value_head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS.value_bits, TRAITS)
 
 
 @triton.jit
@@ -134,6 +135,7 @@ def _move(
     eps: tl.tensor,
     SIZE: tl.constexpr,
     STAYS: tl.constexpr,
+    BITS: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> None:
     """Load heads, normalise and rotate them, and store them. STAYS says that they return to the same memory."""
@@ -179,12 +181,27 @@ def _move(
     if PAIRS > 0:
         rotated_x = x * cos - y * sin
         rotated_y = y * cos + x * sin
+    if BITS > 0:  # a packed row is stored whole
+        channel = tl.broadcast_to(
+            tl.arange(0, triton.next_power_of_2(SIZE))[None, :], (head.shape[0], triton.next_power_of_2(SIZE))
+        )
+        whole = tl.zeros(channel.shape, tl.float32)
+        if MOVES_REST:
+            whole = tl.gather(rest, tl.minimum(tl.maximum(channel - 2 * PAIRS, 0), rest.shape[1] - 1), 1)
+        if PAIRS > 0:
+            own_pair = channel % PAIRS if TRAITS.is_neox else channel // 2 % PAIRS
+            is_x = channel < PAIRS if TRAITS.is_neox else channel % 2 == 0
+            turned = tl.where(is_x, tl.gather(rotated_x, own_pair, 1), tl.gather(rotated_y, own_pair, 1))
+            whole = tl.where(channel < 2 * PAIRS, turned, whole)
+        whole = whole.to(part.source.data.dtype.element_ty).to(tl.float32)
+        store_encoded(part.destination, route.destination, head, rows.exist, whole, SIZE, BITS, TRAITS.block_size)
+    elif PAIRS > 0:
         if TRAITS.is_neox:
             _store(part, rows, pair, pair < PAIRS, rotated_x, scale, TRAITS.sm)
             _store(part, rows, PAIRS + pair, pair < PAIRS, rotated_y, scale, TRAITS.sm)
         else:
             _store(part, rows, paired, paired < 2 * PAIRS, tl.interleave(rotated_x, rotated_y), scale, TRAITS.sm)
-    if MOVES_REST:
+    if MOVES_REST and BITS == 0:
         _store(part, rows, unpaired, unpaired < SIZE, rest, scale, TRAITS.sm)
 
 

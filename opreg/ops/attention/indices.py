@@ -21,10 +21,10 @@ def check_dense(query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seql
         _check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0], latest_start=key.shape[0])
 
 
-def check_paged(query: Tensor, key_cache: Tensor, batch: PagedBatch, layout: str, **options: Any) -> None:
+def check_paged(query: Tensor, batch: PagedBatch, **options: Any) -> None:
     check_scales(options["k_scale"], options["v_scale"])
     check_scale("q_scale", options["q_scale"])
-    cache, table = CacheShape.of(key_cache, layout), batch.block_table
+    cache, table = CacheShape.of_keys(options), batch.block_table
     sequences, width = table.shape
     if batch.cu_seqlens_q is not None:
         _check_bounds("batch.cu_seqlens_q", batch.cu_seqlens_q, query.shape[0])

@@ -8,6 +8,7 @@ from torch import Tensor
 from opreg.core.call import Call
 from opreg.ops.kv_cache.shapes import CacheShape
 from opreg_reference.attention import result_dtype
+from opreg_reference.formats import KvFormat
 
 MOST_KEYS = 2**30  # for kernels that count positions and rows in 32 bits
 
@@ -30,11 +31,11 @@ class Extent:
         self.block_size: int | None = None  # None if the keys are not paged
         if batch := call.arguments.get("batch"):
             value, (sequences, width) = call.value_cache, batch.block_table.shape
-            _, self.block_size, kv_heads, _ = CacheShape.of(value, call.layout)
+            _, self.block_size, kv_heads, value_size = CacheShape.of_values(call.arguments)
             keys = width * self.block_size
         else:
             value = call.value
-            keys, kv_heads, _ = value.shape[-3:]
+            keys, kv_heads, value_size = value.shape[-3:]
             sequences = call.cu_seqlens_q.numel() - 1 if call.cu_seqlens_q else math.prod(lead[:-1])
         self.sequences: int = sequences
         self.tokens: int = math.prod(lead)  # of all sequences
@@ -42,8 +43,9 @@ class Extent:
         self.kv_heads: int = kv_heads
         self.group: int = heads // kv_heads  # query heads for each KV head
         self.head_size: int = head_size
-        self.value_size: int = value.shape[-1]
+        self.value_size: int = value_size
         self.stored: torch.dtype = value.dtype
+        self.kv_format: KvFormat | None = call.arguments.get("kv_format")
         self.result: torch.dtype = result_of(call)
 
     @classmethod

@@ -18,6 +18,7 @@ from opreg.ops.attention import indices
 from opreg.ops.attention.cases import backward, dense, merge, paged
 from opreg.ops.attention.shapes import result_of
 from opreg.ops.kv_cache import spec as kv_cache
+from opreg.ops.kv_cache.shapes import CacheShape
 from opreg_reference.attention import result_dtype
 
 DIFFERENTIABLE = ("query", "key", "value", "sinks")
@@ -90,10 +91,10 @@ def tolerance(call: Call, output: str) -> Tolerance:
 
 
 def allocate(
-    query: Tensor, value: Tensor, return_lse: bool, out: Tensor | None = None
+    query: Tensor, value_size: int, return_lse: bool, out: Tensor | None = None
 ) -> Tensor | tuple[Tensor, Tensor]:
     dtype = result_dtype(query.dtype, None if out is None else out.dtype)
-    out = query.new_empty(*query.shape[:-1], value.shape[-1], dtype=dtype)
+    out = query.new_empty(*query.shape[:-1], value_size, dtype=dtype)
     return (out, query.new_empty(query.shape[:-1], dtype=torch.float32)) if return_lse else out
 
 
@@ -141,7 +142,7 @@ ATTENTION = OpSpec(
     features={"value_size": lambda call: call.key.shape[-1] != call.value.shape[-1]},
     tokens=lambda call: math.prod(call.query.shape[:-2]),
     workload=dense.workload,
-    allocate=lambda query, value, return_lse, **_: allocate(query, value, return_lse),
+    allocate=lambda query, value, return_lse, **_: allocate(query, value.shape[-1], return_lse),
     gradient=Gradient(DIFFERENTIABLE, _gradients, backward="attention_backward", reuses={"return_lse": True}),
     head_dims=lambda arguments: HEAD_DIMS | {"key": -2, "value": -2},
     symbolic=True,
@@ -193,8 +194,9 @@ def _validate_paged(call: Call) -> None:
     _validate_float8_query(call)
     cache = kv_cache.validate_caches(call, "Hk", call.query.shape[-1], "Dv")
     kv_cache.validate_scale(call, "q_scale", call.query, cache.heads)
-    validate_options(call, cache.heads, call.value_cache.shape[-1])
-    _need_scale_for_mla(call, call.key_cache, call.value_cache, *((1, 2) if call.layout == "NHD" else (2, 1)))
+    validate_options(call, cache.heads, CacheShape.of_values(call.arguments).head_size)
+    if not call.kv_format:
+        _need_scale_for_mla(call, call.key_cache, call.value_cache, *((1, 2) if call.layout == "NHD" else (2, 1)))
     if call.tree_mask:
         need_dtype("tree_mask", call.tree_mask, torch.bool)
         need_shape("tree_mask", call.tree_mask, call.query.shape[0], "M")
@@ -223,7 +225,9 @@ PAGED_ATTENTION = OpSpec(
     required=("causal",),
     features={"value_size": kv_cache.caches_differ_in_size},
     workload=paged.workload,
-    allocate=lambda query, value_cache, return_lse, out, **_: allocate(query, value_cache, return_lse, out),
+    allocate=lambda query, return_lse, out, **rest: allocate(
+        query, CacheShape.of_values(rest).head_size, return_lse, out
+    ),
     out_sets_dtype=lambda arguments: (
         (arguments["query"].dtype, arguments["out"].dtype) == (FLOAT8_QUERY, torch.float16)
     ),
@@ -253,7 +257,7 @@ MERGE_ATTENTION = OpSpec(
     tolerance=tolerance,
     tokens=lambda call: math.prod(call.out_a.shape[:-2]),
     workload=merge.workload,
-    allocate=lambda out_a, **_: allocate(out_a, out_a, return_lse=True),
+    allocate=lambda out_a, **_: allocate(out_a, out_a.shape[-1], return_lse=True),
     head_dims=lambda arguments: HEAD_DIMS | {"out_a": -2, "out_b": -2, "lse_a": -1, "lse_b": -1},
     symbolic=True,
 )

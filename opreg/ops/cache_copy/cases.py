@@ -6,24 +6,39 @@ from typing import Any
 
 import torch
 
-from opreg.core.dtypes import FLOAT8
+from opreg.core.dtypes import FLOAT8, FLOATS
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
 from opreg.ops.kv_cache.cases import write
+from opreg.ops.kv_cache.shapes import CacheShape
 from opreg.ops.makers import misaligned, spread
+from opreg_reference.formats import FORMATS, codings
 
 
 def _filled(inputs: Inputs, arguments: Arguments) -> Arguments:
-    caches = (arguments["key_cache"], arguments["value_cache"])
-    key_cache, value_cache = (inputs.normal(*cache.shape, dtype=cache.dtype) for cache in caches)
-    return arguments | {"key_cache": key_cache, "value_cache": value_cache}
+    for name, coding in zip(("key_cache", "value_cache"), codings(arguments.get("kv_format")), strict=True):
+        cache = arguments[name]
+        if coding:
+            rows = inputs.normal(*CacheShape.of(cache, "NHD", coding), dtype=torch.float32)
+            arguments[name] = write.packed(inputs, rows, coding)
+        else:
+            arguments[name] = inputs.normal(*cache.shape, dtype=cache.dtype)
+    return arguments
 
 
 def read_call(
     inputs: Inputs, tokens: int = 8, heads: int = 4, sizes: tuple[int, int] = (128, 128), **keywords: Any
 ) -> Arguments:
+    """In uint8 the format is "k8v4", unless another is given."""
+    keywords = {"kv_format": "k8v4"} | keywords if inputs.dtype == torch.uint8 else keywords
     return _filled(inputs, write.destination(inputs, tokens, heads, sizes, **keywords))
+
+
+def _extremes(inputs: Inputs, dtype: torch.dtype) -> Arguments:
+    rows = write.extreme_rows(Inputs(inputs.device, dtype), 128)[None]
+    key_cache, value_cache = (write.packed(inputs, rows, coding) for coding in FORMATS["k8v4"])
+    return read_call(inputs, slots=range(12), dtype=dtype) | {"key_cache": key_cache, "value_cache": value_cache}
 
 
 def _latent_cache(inputs: Inputs) -> Arguments:
@@ -46,15 +61,22 @@ def _read_past_32_bit_offsets(inputs: Inputs) -> Arguments:
     }
 
 
+_floats = partial(Case, dtypes=[*FLOATS, *FLOAT8])
+_packed = partial(Case, dtypes=[torch.uint8])
+
 KV_CACHE_READ = (
     Case("plain", read_call),
     Case("padding and repeats", partial(read_call, slots=[79, -1, 79, -(2**40), 0])),
     Case("HND, H equal to the block size", partial(read_call, heads=16, sizes=(64, 64), layout="HND")),
-    Case("odd sizes", partial(read_call, heads=3, sizes=(46, 7), block_size=7, index=torch.int32)),
-    Case("a latent cache", _latent_cache),
+    _floats("odd sizes", partial(read_call, heads=3, sizes=(46, 7), block_size=7, index=torch.int32)),
+    _floats("a latent cache", _latent_cache),
     Case("to float32", partial(read_call, dtype=torch.float32)),
     Case("scales", lambda inputs: read_call(inputs) | write.head_scales(inputs, 4), dtypes=FLOAT8, replay=True),
     Case("every code", _every_code, dtypes=FLOAT8),
+    _packed("int8", partial(read_call, sizes=(32, 512), kv_format="int8", dtype=torch.float16), replay=True),
+    _packed("int4", partial(read_call, heads=3, sizes=(96, 256), block_size=7, kv_format="int4")),
+    _packed("float16's extremes", partial(_extremes, dtype=torch.float16)),
+    _packed("float32's extremes", partial(_extremes, dtype=torch.float32)),
     Case("misaligned", misaligned(read_call)),
     Case("gaps between elements", spread(read_call)),
     Case("zero tokens", partial(read_call, tokens=0)),

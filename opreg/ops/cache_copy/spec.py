@@ -5,7 +5,7 @@ from torch import Tensor
 
 import opreg_reference
 from opreg.core.call import Call
-from opreg.core.dtypes import FLOAT8, FLOATS, INDICES
+from opreg.core.dtypes import CACHE_DTYPES, FLOATS, INDICES
 from opreg.core.errors import InvalidInputError
 from opreg.core.spec import Arguments, OpSpec, Tolerance
 from opreg.core.validation import need, need_dtype, need_range, need_shape
@@ -28,7 +28,8 @@ KV_CACHE_READ = OpSpec(
     opreg_reference.kv_cache_read,
     primary="key_cache",
     cases=cases.KV_CACHE_READ,
-    dtypes=(*FLOATS, *FLOAT8),
+    dtypes=CACHE_DTYPES,
+    opt_in_dtypes=[torch.uint8],
     validate=_validate_read,
     check_indices=kv_cache.check_slots_and_scales,
     results=("key", "value"),
@@ -106,7 +107,8 @@ COPY_BLOCKS = OpSpec(
     opreg_reference.copy_blocks,
     primary="target",
     cases=cases.COPY_BLOCKS,
-    dtypes=(*FLOATS, *FLOAT8),
+    dtypes=CACHE_DTYPES,
+    opt_in_dtypes=[torch.uint8],
     anywhere=("source", "pairs"),
     validate=_validate_copy,
     check_indices=_check_pairs,

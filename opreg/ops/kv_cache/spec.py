@@ -1,6 +1,5 @@
 """`kv_cache_write` and `rope_kv_write`, and what every operator on a paged cache demands of it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,25 +17,48 @@ from opreg.ops.kv_cache.shapes import CacheShape
 from opreg.ops.norm.spec import validate_weights
 from opreg.ops.rope import spec as rope
 from opreg.ops.rope.shapes import count_heads, token_shape
+from opreg_reference.formats import FORMATS, SIZE_MULTIPLE, Coding, codings
 from opreg_reference.kv_cache import gather
+
+_FORMAT_OF_BITS = {keys.bits: name for name, (keys, values) in FORMATS.items() if keys == values}
 
 
 def validate_caches(call: Call, heads: int | str, key_size: int | str, value_size: int | str) -> CacheShape:
     """Check both caches and their scales. A size given as a name is free."""
 
-    def need_cache(name: str, blocks: int | str, block_size: int | str, h: int | str, d: int | str) -> None:
-        middle = (block_size, h) if call.layout == "NHD" else (h, block_size)
-        need_shape(f"{name} ({call.layout})", call.arguments[name], blocks, *middle, d)
-        need(call.arguments[name].numel() > 0, name, call.arguments[name], "non-empty")
+    def need_cache(name: str, coding: Coding | None, *wanted: int | str) -> None:
+        cache, (blocks, block_size, h, d) = call.arguments[name], wanted
+        if coding:
+            _need_packed(f"{name} (kv_format={call.kv_format!r})", cache, coding, (blocks, h, block_size), d)
+        else:
+            middle = (block_size, h) if call.layout == "NHD" else (h, block_size)
+            need_shape(f"{name} ({call.layout})", cache, blocks, *middle, d)
+        need(cache.numel() > 0, name, cache, "non-empty")
 
-    need_dtype("key_cache", call.key_cache, call.dtype, *FLOAT8)
-    need_dtype("value_cache", call.value_cache, call.key_cache.dtype)
-    need_cache("key_cache", "blocks", "block_size", heads, key_size)
-    shape = CacheShape.of(call.key_cache, call.layout)
-    need_cache("value_cache", shape.blocks, shape.block_size, shape.heads, value_size)
+    if not call.kv_format:
+        if call.key_cache.dtype == torch.uint8:
+            needed = f"{' or '.join(map(repr, FORMATS))} for a uint8 key_cache. If it holds float8, view it as that"
+            need(False, "kv_format", None, needed)
+        need_dtype("key_cache", call.key_cache, call.dtype, *FLOAT8)
+        need_dtype("value_cache", call.value_cache, call.key_cache.dtype)
+    key_coding, value_coding = codings(call.kv_format)
+    need_cache("key_cache", key_coding, "blocks", "block_size", heads, key_size)
+    shape = CacheShape.of_keys(call.arguments)
+    need_cache("value_cache", value_coding, shape.blocks, shape.block_size, shape.heads, value_size)
     for name in ("k_scale", "v_scale"):
         validate_scale(call, name, call.key_cache, shape.heads)
     return shape
+
+
+def _need_packed(name: str, cache: TensorInfo, coding: Coding, outer: Sequence[int | str], size: int | str) -> None:
+    is_packed = cache.dtype == torch.uint8 and cache.ndim == 5 and cache.shape[-1] == coding.row_shape(0)[-1]
+    need(is_packed, name, cache, "a cache that opreg.empty_kv_cache has made in this format")
+    size = coding.size_of(cache.shape) if isinstance(size, str) else size
+    needed = f"for heads whose size is a multiple of {SIZE_MULTIPLE}, not {{}}"
+    need(size > 0 and size % SIZE_MULTIPLE == 0, name, cache, needed, size)
+    need_shape(name, cache, *outer, *coding.row_shape(size))
+    slab = replace(cache, shape=cache.shape[2:], strides=cache.strides[2:])
+    need(slab.is_contiguous(), name, "a view with gaps", "contiguous within each head of each block")
 
 
 def validate_scale(call: Call, name: str, cache: TensorInfo, heads: int) -> None:
@@ -56,11 +78,9 @@ def validate_slots(call: Call, tokens: int) -> None:
     need(slots.ndim == 1 and slots.shape[0] <= tokens, "slot_mapping", slots, "of shape [{}] or shorter", tokens)
 
 
-def check_slots_and_scales(
-    slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any
-) -> None:
-    check_scales(k_scale, v_scale)
-    check_slots(slot_mapping, math.prod(CacheShape.of(key_cache, layout)[:2]))
+def check_slots_and_scales(**arguments: Any) -> None:
+    check_scales(arguments["k_scale"], arguments["v_scale"])
+    check_slots(arguments["slot_mapping"], CacheShape.of_keys(arguments).slots)
 
 
 def check_slots(slot_mapping: Tensor, slots: int) -> None:
@@ -85,8 +105,8 @@ def lost_writes(slot_mapping: Tensor, slots: int, *scales: float | Tensor | None
     return torch.cat(lost) if len(lost) > 1 else lost[0]
 
 
-def _lost_writes(slot_mapping: Tensor, key_cache: Tensor, layout: str, k_scale: Any, v_scale: Any, **_: Any) -> Tensor:
-    return lost_writes(slot_mapping, math.prod(CacheShape.of(key_cache, layout)[:2]), k_scale, v_scale)
+def _lost_writes(slot_mapping: Tensor, k_scale: Any, v_scale: Any, **arguments: Any) -> Tensor:
+    return lost_writes(slot_mapping, CacheShape.of_keys(arguments).slots, k_scale, v_scale)
 
 
 def with_touched_blocks(arguments: Arguments, caches: Sequence[str], blocks: int, block_size: int) -> Arguments:
@@ -101,14 +121,14 @@ def with_touched_blocks(arguments: Arguments, caches: Sequence[str], blocks: int
 
 
 def _touched_blocks(arguments: Arguments) -> Arguments:
-    shape = CacheShape.of(arguments["key_cache"], arguments["layout"])
+    shape = CacheShape.of_keys(arguments)
     return with_touched_blocks(arguments, ("key_cache", "value_cache"), shape.blocks, shape.block_size)
 
 
 def write_apart(run: Run, arguments: Arguments) -> None:
     """Each cache is written by a call that takes it for both."""
-    for name, scale in (("key", arguments["k_scale"]), ("value", arguments["v_scale"])):
-        rows, cache = arguments[name], arguments[f"{name}_cache"]
+    for name, coding in zip(("key", "value"), codings(arguments["kv_format"]), strict=True):
+        rows, cache, scale = arguments[name], arguments[f"{name}_cache"], arguments[f"{name[0]}_scale"]
         both = {
             "key": rows,
             "value": rows,
@@ -116,6 +136,7 @@ def write_apart(run: Run, arguments: Arguments) -> None:
             "value_cache": cache,
             "k_scale": scale,
             "v_scale": scale,
+            "kv_format": None if coding is None else _FORMAT_OF_BITS[coding.bits],
         }
         run("kv_cache_write", {**arguments, **both})
 
@@ -126,7 +147,8 @@ def _values_are_keys(arguments: Arguments) -> bool:
     first, second = arguments["k_scale"], arguments["v_scale"]
     has_tensors = isinstance(first, Tensor) or isinstance(second, Tensor)
     scales_agree = first is second if has_tensors else first == second
-    return scales_agree and all((a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) for a, b in pairs)
+    is_alike = scales_agree and not arguments["kv_format"]
+    return is_alike and all((a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) for a, b in pairs)
 
 
 def _validate_write(call: Call) -> None:
@@ -139,12 +161,12 @@ def _validate_write(call: Call) -> None:
 
 
 def cache_head_dims(arguments: Arguments) -> dict[str, int]:
-    dim = 2 if arguments["layout"] == "NHD" else 1
+    dim = 2 if arguments["layout"] == "NHD" and not arguments["kv_format"] else 1
     return {"key_cache": dim, "value_cache": dim, "k_scale": 0, "v_scale": 0}
 
 
 def caches_differ_in_size(call: Call) -> bool:
-    return bool(call.key_cache.shape[-1] != call.value_cache.shape[-1])
+    return bool(CacheShape.of_keys(call.arguments).head_size != CacheShape.of_values(call.arguments).head_size)
 
 
 KV_CACHE_WRITE = OpSpec(
@@ -176,7 +198,7 @@ def _validate_fused(call: Call) -> None:
     need(call.sections is not None or not call.interleaved, "interleaved", True, "False without sections")
     heads = count_heads("key", call.key, tokens, call.head_size)
     validate_caches(call, heads, call.head_size, "D")
-    value_size = call.value_cache.shape[-1]
+    value_size = CacheShape.of_values(call.arguments).head_size
     need_dtype("value", call.value, call.dtype)
     value_heads = count_heads("value", call.value, tokens, value_size)
     need(value_heads == heads, "value", call.value, "{} heads of {}, like value_cache", heads, value_size)
@@ -194,21 +216,27 @@ def _fused_tolerance(call: Call, output: str) -> Tolerance:
     if output == "value_cache":
         return Tolerance(same_bits=True)
     weight = call.q_norm if output == "query" else call.k_norm
+    if output == "key_cache" and call.kv_format and weight is not None:  # which may tip some codes by a step
+        return Tolerance(rtol=4 / 2 ** FORMATS[call.kv_format].keys.bits + rope.exact_rotation(call, output).rtol)
     return replace(rope.exact_rotation(call, output), same_bits=weight is None)
+
+
+def _decoded_keys(call: Call, output: str, tensor: Tensor) -> Tensor:
+    coding = codings(call.kv_format)[0]
+    return coding.decode(*coding.split(tensor)) if coding and output == "key_cache" and call.k_norm else tensor
 
 
 def _rotate_and_write_apart(run: Run, arguments: Arguments) -> None:
     """Through caches of the call's own, with a block for each token."""
     key, tokens = arguments["key"], arguments["key"].shape[0]
-    heads = CacheShape.of(arguments["key_cache"], arguments["layout"]).heads
-    own = {
-        name: key.new_empty(tokens + 1, 1, heads, arguments[name].shape[-1]) for name in ("key_cache", "value_cache")
-    }
+    shapes = {"key_cache": CacheShape.of_keys(arguments), "value_cache": CacheShape.of_values(arguments)}
+    own = {name: key.new_empty(tokens + 1, 1, shape.heads, shape.head_size) for name, shape in shapes.items()}
     plainly = {
         "slot_mapping": torch.arange(tokens, device=key.device),
         "layout": "NHD",
         "k_scale": None,
         "v_scale": None,
+        "kv_format": None,
     }
     run("rope_kv_write", {**arguments, **own, **plainly})
     write_apart(run, {**arguments, "key": own["key_cache"][:tokens, 0], "value": own["value_cache"][:tokens, 0]})
@@ -226,6 +254,7 @@ ROPE_KV_WRITE = OpSpec(
     writes=("query", "key_cache", "value_cache"),
     caches=("key_cache", "value_cache"),
     tolerance=_fused_tolerance,
+    decode=_decoded_keys,
     features={"value_size": caches_differ_in_size},
     workload=rope_write.workload,
     compact=_touched_blocks,

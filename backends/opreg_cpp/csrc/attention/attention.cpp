@@ -87,7 +87,7 @@ static void run_attention(const Problem<T>& problem, int threads) {
       return run_with<T, Decode<T, Singles>, Prefill<T, TileMultiplier>>(problem, threads);
     }
 #elif defined(__AVX512BF16__)
-    using KeyOperands = std::conditional_t<T::kQuantised, Singles, Pairs>;
+    using KeyOperands = std::conditional_t<T::kNarrow, Singles, Pairs>;
     return run_with<T, Decode<T, KeyOperands>, Prefill<T, VectorMultiplier<Pairs>>>(problem, threads);
 #endif
   }
@@ -95,7 +95,7 @@ static void run_attention(const Problem<T>& problem, int threads) {
 }
 
 static void run(const Arguments& arguments) {
-  using Traits = AttentionTraits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
+  using Traits = AttentionTraits<OPREG_DTYPE, OPREG_FORMAT, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_PAGED,
                                  OPREG_CAPPED, /*kPrecise=*/true>;
   run_attention(Problem<Traits>(arguments), arguments.threads);
 }

@@ -100,7 +100,8 @@ struct VectorMultiplier {
 };
 
 #ifdef __AVX512BF16__
-// Operands with two bfloat16 in a word. float8 is exact in bfloat16, so only the softmax's weights are rounded.
+// Operands with two bfloat16 in a word. float8 is exact in bfloat16, so only the softmax's weights are rounded,
+// and the rows of a packed cache.
 struct Pairs {
   static constexpr int kPerWord = 2;
 
@@ -116,7 +117,11 @@ struct Pairs {
 
   template <int kSize, class Element>
   static Floats across(const Element* const* rows, int index) {
-    const auto bits = [&](int row) { return bit_cast<Words>(load_register<kSize>(rows[row], index)); };
+    const auto bits = [&](int row) {
+      const auto wide = bit_cast<Words>(load_register<kSize>(rows[row], index));
+      const auto is_rounded = std::is_same_v<Element, float>;  // decoded from a packed cache
+      return is_rounded ? (wide + 0x8000) & 0xffff0000 : wide;
+    };
     return bit_cast<Floats>(bits(0) >> 16 | bits(1));
   }
 

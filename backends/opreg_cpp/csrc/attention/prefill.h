@@ -18,9 +18,9 @@ class Prefill {
   static constexpr int kQueryRegisters = registers_for(divide_up(T::kHeadSize, Operands::kPerWord));
   using Query = Floats[kQueryRegisters];
   using Scores = Floats[kTileKeys / kWidth];
-  using Stored = typename T::Stored;
 
-  static void read_query(const typename T::Element* from, Query& query) {
+  template <class Element>
+  static void read_query(const Element* from, Query& query) {
 #pragma GCC unroll 16
     for (int j = 0; j < kQueryRegisters; ++j) query[j] = Operands::template along<T::kHeadSize>(from, j);
   }
@@ -28,7 +28,8 @@ class Prefill {
   static void put_in_order(Row<T>&) {}
 
   // Packs one KV head of a tile, for the products that follow.
-  void take(const Stored* const* keys, const Stored* const* values, KeySpan span) {
+  void take(KeysOfTile<T, kTileKeys>& key_head, ValuesOfTile<T, kTileKeys>& value_head, KeySpan span) {
+    const auto* keys = key_head.elements(span);
     for (int key = span.first; key < span.stop; key += kWidth) {
       for (int j = 0; j < kQueryRegisters; ++j) {
         Floats square[kWidth];
@@ -39,8 +40,9 @@ class Prefill {
         for (int i = 0; i < kWidth; ++i) keys_[key / kPanel][j * kWidth + i][key / kWidth % 2] = square[i];
       }
     }
+    const auto* values = value_head.elements(span);
     for (int word = span.first / kPerWord; word < span.stop / kPerWord; ++word) {
-      const Stored* rows[kPerWord];
+      std::decay_t<decltype(*values)> rows[kPerWord];
       std::copy_n(values + word * kPerWord, kPerWord, rows);
 #pragma GCC unroll 16
       for (int j = 0; j < 2 * kValuePanels; ++j) {

@@ -67,7 +67,7 @@ class Schedule {
   }
 
  private:
-  static constexpr int kKeyBytes = T::kHeadSize * sizeof(typename T::Stored);
+  static constexpr int kKeyBytes = T::kHeadSize * T::Keys::kBits / 8;
 
   double work_of(const Job* first, const Job* stop) const {
     double work = 0;

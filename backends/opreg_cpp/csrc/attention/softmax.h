@@ -111,6 +111,11 @@ struct Row {
     const float row_sum = sum_of(row_sums);
     const float factor = row_sum == 0 ? 0 : problem.v_scale[head / problem.group] / row_sum;
     for (Floats& elements : accumulator) elements *= factor;
+    if constexpr (T::kPacked) {
+      float* elements = reinterpret_cast<float*>(accumulator);
+      unrotate_row<typename T::Values, T::kValueSize>(elements);
+      for (int i = 0; i < T::kValueSize; ++i) elements[i] = saturated<typename T::Element>(elements[i]);
+    }
     auto* to = problem.out.at(sequence.outer, sequence.q_start + token, head);
     narrow<T::kValueSize>(reinterpret_cast<float*>(accumulator), to, problem.out.element_stride);
     if (problem.lse) {

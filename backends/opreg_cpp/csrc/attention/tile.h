@@ -4,6 +4,8 @@
 
 #include <climits>
 
+#include "loads.h"
+#include "packed.h"
 #include "schedule.h"
 
 namespace opreg {
@@ -44,6 +46,7 @@ struct Tile {
   KeySet visible[kJobRows];
   const Stored* keys[kKeys];  // of KV head 0, or null
   const Stored* values[kKeys];
+  int rows_in_block[T::kPacked ? kKeys : 1];
 
   // Becomes the first tile from the key `from` on of which a row sees anything. Without one, `seen` is empty.
   __attribute__((noinline)) void find(const Problem<T>& problem, const Job& job, int from) {
@@ -94,6 +97,7 @@ struct Tile {
       for (int i = run.first; i < run.stop; ++i, key += key_stride, value += value_stride) {
         keys[i] = key;
         values[i] = value;
+        if constexpr (T::kPacked) rows_in_block[i] = row + i - run.first;
       }
     }
     for (KeySet unseen = span.keys() & ~seen; unseen; unseen &= unseen - 1) {
@@ -115,12 +119,13 @@ template <class Stored, int kSize>
 const Stored kZeros[kSize] = {};
 
 // One KV head's keys or values in a tile, each as kSize consecutive elements. Those that no row sees are 0.
-template <class Stored, int kSize, int kKeys>
+template <class C, int kSize, int kKeys, bool kPacked = C::kPacked>
 struct HeadOfTile {
+  using Stored = typename C::Stored;
   const Stored* rows[kKeys];
   Stored gathered[kKeys][kSize];  // for elements that are not consecutive
 
-  void point_at(const Stored* const* places, KeySpan span, const Heads<Stored>& heads, int head) {
+  void point_at(const Stored* const* places, const int*, KeySpan span, const Heads<Stored>& heads, int head) {
     const int64_t offset = head * heads.head_stride;
     for (int i = span.first; i < span.stop; ++i) rows[i] = places[i] ? places[i] + offset : kZeros<Stored, kSize>;
     if (heads.element_stride == 1) return;
@@ -128,6 +133,47 @@ struct HeadOfTile {
       if (places[i]) rows[i] = consecutive(rows[i], heads.element_stride, gathered[i]);
     }
   }
+
+  // The rows as numbers.
+  const Stored* const* elements(KeySpan) const { return rows; }
 };
+
+// The same as codes.
+template <class C, int kSize, int kKeys>
+struct HeadOfTile<C, kSize, kKeys, true> {
+  const uint8* rows[kKeys];
+  Floats steps[kKeys / kWidth], offsets[kKeys / kWidth];
+
+  void point_at(const uint8* const* places, const int* rows_in_block, KeySpan span, const Heads<uint8>& heads,
+                int head) {
+    for (int i = span.first; i < span.stop; ++i) {
+      rows[i] = places[i] ? places[i] + head * heads.head_stride : kZeros<uint8, kSize>;
+      headers_[i] = places[i] ? read_header(header_of(heads, rows[i], rows_in_block[i])) : Header{};
+    }
+    for (int i = span.first; i < span.stop; i += kWidth) {
+      const auto words = read<Words>(headers_ + i);
+      steps[i / kWidth] = bit_cast<Floats>(words << 16);
+      offsets[i / kWidth] = bit_cast<Floats>(words & 0xffff0000);
+    }
+  }
+
+  const float* const* elements(KeySpan span) {
+    for (int i = span.first; i < span.stop; ++i) {
+      decode_row<C, kSize>(rows[i], headers_[i], decoded_[i]);
+      decoded_rows_[i] = decoded_[i];
+    }
+    return decoded_rows_;
+  }
+
+ private:
+  Header headers_[kKeys];
+  float decoded_[kKeys][kSize];
+  const float* decoded_rows_[kKeys];
+};
+
+template <class T, int kKeys>
+using KeysOfTile = HeadOfTile<typename T::Keys, T::kHeadSize, kKeys>;
+template <class T, int kKeys>
+using ValuesOfTile = HeadOfTile<typename T::Values, T::kValueSize, kKeys>;
 
 }  // namespace opreg

@@ -27,7 +27,6 @@ class Worker {
   }
 
  private:
-  using Stored = typename T::Stored;
   using Operands = typename Kernel::Multiplier::Operands;
   static constexpr int kKeys = Kernel::kTileKeys;
 
@@ -40,8 +39,15 @@ class Worker {
       const auto [token, kv_head, head] = job.place_of(i, problem.group);
       const auto [outer, inner] = job.sequence.token(token);
       const auto* from = problem.query.at(outer, inner, head);
-      typename T::Element gathered[T::kHeadSize];
-      Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
+      if constexpr (T::kPacked) {
+        float rotated[T::kHeadSize];
+        widen<T::kHeadSize>(from, problem.query.element_stride, rotated);
+        rotate_row<typename T::Keys, T::kHeadSize>(rotated);
+        Kernel::read_query(rotated, queries_[i]);
+      } else {
+        typename T::Element gathered[T::kHeadSize];
+        Kernel::read_query(consecutive(from, problem.query.element_stride, gathered), queries_[i]);
+      }
       const float slope = problem.slopes.data ? problem.slopes[head] * kLog2E : 0;
       const int position = slope == 0 ? 0 : problem.position_of(job.sequence, token, job.sequence.key_of(token));
       scorings_[i] = {problem.scale_of(kv_head), slope, position};
@@ -72,9 +78,9 @@ class Worker {
   }
 
   void add_tile(const Problem<T>& problem, const Job& job, const Tile<T, kKeys>& tile, int head, Row<T>* rows) {
-    keys_.point_at(tile.keys, tile.span, problem.key, job.first_head + head);
-    values_.point_at(tile.values, tile.span, problem.value, job.first_head + head);
-    kernel_.take(keys_.rows, values_.rows, tile.span);
+    keys_.point_at(tile.keys, tile.rows_in_block, tile.span, problem.key, job.first_head + head);
+    values_.point_at(tile.values, tile.rows_in_block, tile.span, problem.value, job.first_head + head);
+    kernel_.take(keys_, values_, tile.span);
     const bool needs_depths = problem.masks.tree && problem.slopes.data && tile.start + kKeys > job.sequence.key_of(0);
     for (int first = 0; first < job.rows; first += Kernel::kStripRows) {
       const int count = std::min(Kernel::kStripRows, job.rows - first);
@@ -114,8 +120,8 @@ class Worker {
   typename Kernel::Query queries_[kJobRows];
   Row<T> totals_[kJobRows];
   Kernel kernel_;
-  HeadOfTile<Stored, T::kHeadSize, kKeys> keys_;
-  HeadOfTile<Stored, T::kValueSize, kKeys> values_;
+  KeysOfTile<T, kKeys> keys_;
+  ValuesOfTile<T, kKeys> values_;
   Row<T> stretch_[kJobRows];
   Integers positions_[kKeys / kWidth];
 };

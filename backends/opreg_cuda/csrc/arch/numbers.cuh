@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <cfloat>
 #include <cstdint>
 #include <type_traits>
 
@@ -24,6 +25,13 @@ __device__ uint32_t pack(float low, float high) {
   if constexpr (std::is_same_v<T, bfloat16>) return bits(__floats2bfloat162_rn(low, high));
   if constexpr (std::is_same_v<T, float8_e4m3fn>) return __nv_fp8x2_e4m3(float2{low, high}).__x;
   if constexpr (std::is_same_v<T, float8_e5m2>) return __nv_fp8x2_e5m2(float2{low, high}).__x;
+}
+
+// Within T's finite range. NaN stays NaN.
+template <class T>
+__device__ float saturated(float x) {
+  constexpr float kLargest = std::is_same_v<T, float16> ? 65504 : std::is_same_v<T, bfloat16> ? 0x1.fep127f : FLT_MAX;
+  return x > kLargest ? kLargest : x < -kLargest ? -kLargest : x;
 }
 
 template <class T>

@@ -10,9 +10,39 @@ __device__ inline float exp2_fast(float x) {
   return x;
 }
 
+__device__ inline float log2_fast(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ inline float tanh_fast(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// (word & kAnd) ^ kXor in one instruction. The compiler takes two, since one has room for only one constant.
+template <uint32_t kAnd, uint32_t kXor>
+__device__ uint32_t and_xor(uint32_t word) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "n"(kAnd), "n"(kXor));
+  return word;
+}
+
+// a * b + c, of pairs of float16.
+__device__ inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// Like `pack` of a 16-bit type, but it saturates.
+template <class T>
+__device__ uint32_t pack_finite(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, float16>) {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -65,6 +95,24 @@ __device__ Vector<T, 8> load_streaming(const T* from) {
   return vector;
 }
 
+// 1, 2 or 4 words, in one access if `from` is as aligned. Otherwise L1 keeps them from one access to the next.
+template <int kWords, int kAlignment>
+__device__ Vector<uint8_t, 4 * kWords> load_words(const uint8_t* from) {
+  Vector<uint8_t, 4 * kWords> vector;
+  uint32_t* w = vector.words;
+  if constexpr (kWords == 4 && kAlignment == 16) {
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
+  } else if constexpr (kWords == 2 && kAlignment == 16) {
+    asm volatile("ld.global.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) asm volatile("ld.global.u32 %0, [%1];" : "=r"(w[i]) : "l"(from + 4 * i));
+  }
+  return vector;
+}
+
 // As a predicated instruction: the compiler would branch, and so not overlap one store's operands with the next's.
 template <class T>
 __device__ void store_if(bool stores, T* to, Vector<T, 4> vector) {
@@ -81,7 +129,13 @@ __device__ void cp_async_or_zero(void* to, const void* from, bool reads) {
                : "memory");
 }
 
-// The same for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
+// The same for 4 bytes.
+__device__ inline void cp_async_word_or_zero(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(reads ? 4 : 0)
+               : "memory");
+}
+
+// `cp_async_or_zero` for data that is read once. L2 drops it first, and so keeps the code, tables and queries.
 // `to` must be a constant away from a result of `in_one_register`.
 template <int kFetchBytes>
 __device__ void cp_async_once_or_zero(void* to, const void* from, bool reads) {

@@ -79,7 +79,8 @@ struct Partial {
   __device__ void finish(const Params<T>& p, const Sequence& s, int token, int head, int quad) const {
     const float factor = finish_row(p, s, token, head, max_and_sum.x, max_and_sum.y, quad == 0);
     const float4& sum = accumulator;
-    const float elements[4] = {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
+    const float elements[4] = {result_of<T>(sum.x, factor), result_of<T>(sum.y, factor), result_of<T>(sum.z, factor),
+                               result_of<T>(sum.w, factor)};
     Vector<typename T::Element, 4>::rounded(elements).store(head_of(p, p.out, s, token, head) + 4 * quad);
   }
 };

@@ -12,6 +12,12 @@ __device__ float score_of(const Params<T>& p, float scaled) {
   return T::kCapped ? __fmul_rn(p.cap, T::kPrecise ? tanhf(scaled) : tanh_fast(scaled)) : scaled;
 }
 
+// An element of the result. Next to the end of its type's range, a packed value may stand for one beyond it.
+template <class T>
+__device__ float result_of(float sum, float factor) {
+  return T::kPacked ? saturated<typename T::Element>(sum * factor) : sum * factor;
+}
+
 // Adds the sink, stores the lse if `stores`, and returns what to multiply the row's accumulator by.
 template <class T>
 __device__ float finish_row(const Params<T>& p, const Sequence& s, int token, int head, float row_max, float row_sum,

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kReadThreads) cache_read(const __grid_constant
   if (slot >= 0 && slot < p.capacity) {
     const Stored* from = part.cache.at(p.block_size.quotient(slot), p.block_size.remainder(slot), head);
     const auto stored = load_piece<kWidth, kAligned>(from, part.cache.element_stride, first, part.size);
-    const float scale = sizeof(Stored) == 1 ? part.scale[head] : 1.f;
+    const float scale = Format<Stored>::kFloat8 ? part.scale[head] : 1.f;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) elements[i] = stored[i] * scale;
   }
@@ -57,8 +57,8 @@ void launch_cache_read(const Arguments& arguments) {
   ReadParams<Stored, Element> p;
   p.slots = Indices::of(arguments.slot_mapping);
   if (p.slots.inners == 0) return;
-  p.parts[0] = Part::of(arguments.key_cache, arguments.heads_first, arguments.k_scale, arguments.key);
-  p.parts[1] = Part::of(arguments.value_cache, arguments.heads_first, arguments.v_scale, arguments.value);
+  const auto parts = Part::template both_of<Format<Stored>>(arguments);
+  std::copy(parts.begin(), parts.end(), p.parts);
   bool is_aligned = true;
   for (int which = 0; which < 2; ++which) {
     p.pieces[which] = Divisor(ceil_div(p.parts[which].size, kWidth));

@@ -18,16 +18,20 @@ constexpr int kMoved = T::kInplace && !T::kCached ? T::kRotaryDim : std::max(T::
 template <class T>
 constexpr int kVectors = T::kRotaryDim > 0 ? 2 : 1;  // that a thread owns of a head
 
+// A head's threads work together for a norm's sum, and for a packed row's rotation and range.
+template <class T>
+constexpr bool kShuffles = T::kNorm || T::kPacked;
+
 // How vectors of kWidth elements divide a head.
 template <class T, int kWidth>
 struct HeadSplit {
   static constexpr int kOwned = kVectors<T> * kWidth;
   static constexpr int kRotating = T::kPairs / kWidth;  // threads of a head that rotate
   static constexpr int kBusy = std::max(1, kMoved<T> / kOwned);
-  static constexpr int kThreadsPerHead = T::kNorm ? next_power_of_two(kBusy) : kBusy;  // a norm is summed by shuffles
+  static constexpr int kThreadsPerHead = kShuffles<T> ? next_power_of_two(kBusy) : kBusy;
   static constexpr bool kIsEven = T::kRotaryDim % kOwned == 0 && T::kValueSize % kOwned == 0 &&
                                   (kMoved<T> == T::kRotaryDim && !T::kCached || T::kHeadSize % kOwned == 0) &&
-                                  (!T::kNorm || kThreadsPerHead <= 32);
+                                  (!kShuffles<T> || kThreadsPerHead <= 32);
 };
 
 template <class Element, int N>
@@ -130,8 +134,7 @@ struct Norm {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) squares += elements[0][i] * elements[0][i] + elements[1][i] * elements[1][i];
-    const unsigned head = kAllLanes >> (32 - kThreadsPerHead) % 32
-                                           << threadIdx.x % 32 / kThreadsPerHead * kThreadsPerHead;
+    const unsigned head = team_of<kThreadsPerHead>();
     const float factor = inverse_rms(sum_over<kThreadsPerHead>(squares, head), T::kHeadSize, eps);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -162,7 +165,7 @@ __device__ void divide(const Preamble<T>& p, const Vector<Element, kWidth>& elem
 
 template <class T, class Element, int kWidth, class Stored>
 __device__ void store_in_cache(const Preamble<T>& p, const Vector<Element, kWidth>& elements, Stored* to, float scale) {
-  if constexpr (sizeof(Stored) == 1) {
+  if constexpr (T::kFloat8) {
     float quotients[kWidth];
     divide(p, elements, scale, quotients);
     Vector<Stored, kWidth>::rounded(quotients).store(to);

@@ -4,6 +4,7 @@
 
 #include "arch/pdl.cuh"
 #include "arch/warp.cuh"
+#include "preamble/packed.cuh"
 #include "preamble/rotation.cuh"
 
 namespace opreg {
@@ -18,7 +19,7 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
   const bool is_cached = T::kCached && role != kQuery;
   const int64_t slot = is_cached ? p.slot_of(token) : 0;
   if (slot < 0) return;
-  if (is_cached && T::kQuantised) p.check_scale(part.scale[head]);
+  if (is_cached && T::kFloat8) p.check_scale(part.scale[head]);
   const int size = role == kValue ? T::kValueSize : T::kHeadSize;
   const int pairs = role == kValue ? 0 : T::kPairs;
   const int lane = threadIdx.x % 32;
@@ -39,8 +40,10 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
     const auto result = static_cast<Element>(value);
     if (!is_cached) {
       part.to.at(outer, inner, head)[element * part.to.element_stride] = result;
+    } else if constexpr (T::kPacked) {
+      PackedWriter<T, 32>::row()[element] = result;
     } else {
-      const float stored = T::kQuantised ? __fdiv_rn(result, part.scale[head]) : static_cast<float>(result);
+      const float stored = T::kFloat8 ? __fdiv_rn(result, part.scale[head]) : static_cast<float>(result);
       Stored* to = part.cache.at(slot / p.block_size, slot % p.block_size, head);
       to[element * part.cache.element_stride] = static_cast<Stored>(stored);
     }
@@ -63,6 +66,9 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
     }
   }
   for (int element = 2 * pairs + lane; element < size; element += 32) write(element, normalised(element));
+  if constexpr (T::kPacked) {
+    if (is_cached) PackedWriter<T, 32>::write(p, role, slot / p.block_size, slot % p.block_size, head);
+  }
 }
 
 template <class T>

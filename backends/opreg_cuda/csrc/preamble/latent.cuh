@@ -65,7 +65,7 @@ __device__ void store_latent(const Preamble<T>& p, const Divisor& block_size, ui
   }
   __syncwarp();  // or ptxas may wait for the slot before it has issued the loads above
   const Index slot = Index::read<false>(p.slots, slot_at);
-  const float scale = T::kQuantised ? part.scale[0] : 1.f;
+  const float scale = T::kFloat8 ? part.scale[0] : 1.f;
   if constexpr (T::kNorm) {
     float squares = 0;
 #pragma unroll

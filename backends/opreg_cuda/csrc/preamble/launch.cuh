@@ -12,7 +12,7 @@ namespace opreg {
 template <class T>
 constexpr int kWide = 16 / sizeof(typename T::Element);
 template <class T>
-constexpr int kNarrow = T::kNorm ? kWide<T> : 4;
+constexpr int kNarrow = kShuffles<T> ? kWide<T> : 4;
 
 template <class T>
 int64_t count_wide_threads(const Preamble<T>& p) {
@@ -26,7 +26,7 @@ bool has_vectors(const Preamble<T>& p) {
   for (const Part<T>& part : p.parts) {
     const Heads<const float> norm{static_cast<const float*>(part.norm.data), 0, 0, 0, 0, 0, 0, part.norm.stride};
     if (!part.from.has_vectors_of(kWide<T>) || !part.to.has_vectors_of(kWide<T>)) return false;
-    if (!part.cache.has_vectors_of(kWide<T>) || !norm.has_vectors_of(4)) return false;
+    if (!(T::kPacked || part.cache.has_vectors_of(kWide<T>)) || !norm.has_vectors_of(4)) return false;
   }
   return true;
 }

@@ -7,6 +7,7 @@
 
 #include "arch/pdl.cuh"
 #include "preamble/fragment.cuh"
+#include "preamble/packed.cuh"
 
 namespace opreg {
 
@@ -53,7 +54,7 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
   const auto place_of = [&](Index slot) {
     const uint32_t block = grid.block_size.quotient(slot.low);
     const uint32_t row = grid.block_size.remainder(slot.low);
-    return computed_now(part.cache.at(block, row, head) + element);
+    return computed_now(part.cache.at(block, row, head) + (T::kPacked ? 0 : element));
   };
 
   Rows guessed_rows;
@@ -91,7 +92,7 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
   float scales[kHeads] = {};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) {
-    if (T::kQuantised && h < heads) scales[h] = part.scale[head + h];
+    if (T::kFloat8 && h < heads) scales[h] = part.scale[head + h];
   }
   Norm<T, kWidth> norm;
   if (is_normed && has_elements) norm.load(part.norm, {element, element + half});
@@ -119,10 +120,21 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
       data[h][0] = Elements::rounded(elements[0]);
       data[h][1] = Elements::rounded(elements[1]);
     }
+    if constexpr (T::kPacked) {
+      using Writer = PackedWriter<T, kThreadsPerHead>;
+      if (is_cached) {
+#pragma unroll
+        for (int v = 0; v < kVectors<T>; ++v) {
+          if (has_elements) *reinterpret_cast<Elements*>(Writer::row() + element + v * half) = data[h][v];
+        }
+        Writer::write(p, role, grid.block_size.quotient(slot.low), grid.block_size.remainder(slot.low), head + h);
+        continue;
+      }
+    }
     if (!has_elements) continue;
 #pragma unroll
     for (int v = 0; v < kVectors<T>; ++v) {
-      if (is_cached) {
+      if (is_cached && !T::kPacked) {
         store_in_cache(p, data[h][v], place + h * part.cache.head_stride + v * half, scales[h]);
       } else if (T::kInplace) {
         data[h][v].store(from + h * part.from.head_stride + v * half);

@@ -79,7 +79,7 @@ def call(
     hints = {"max_q_len": max(q_lens), "max_kv_len": max(kv_lens)}
     return {
         "query": inputs.normal(sum(q_lens) + padding, heads[0], sizes[0], std=2),
-        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options.get("layout")),
+        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options),
         "batch": PagedBatch(inputs.indices(table, index), inputs.indices(kv_lens, index), bounds, **hints),
         "sinks": inputs.normal(heads[0], std=2, dtype=torch.float32) if sinks else None,
         "return_lse": True,

@@ -16,9 +16,10 @@ from opreg.core.spec import Arguments, Case
 from opreg.core.workload import Workload
 from opreg.ops.attention.cases import dense, forests
 from opreg.ops.attention.cases.caches import NO_BLOCK, random_caches
-from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales
+from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales, in_one_pool
 from opreg.ops.makers import Maker, fused, misaligned, spread
 from opreg_reference.attention import result_dtype
+from opreg_reference.formats import FORMATS
 
 LARGEST_DECODE = 256  # tokens; a model's longer step is taken for one prompt
 
@@ -46,7 +47,7 @@ def call(
     longest = {"max_q_len": max(queries), "max_kv_len": max(kv_lens)} if hints else {}
     return {
         "query": inputs.normal(sum(queries) + padding, heads[0], sizes[0]),
-        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options.get("layout")),
+        **random_caches(inputs, is_seen, heads[1], sizes, cache_dtype, options),
         "batch": PagedBatch(inputs.indices(table, index), inputs.indices(kv_lens, index), bounds, **longest),
         "sinks": inputs.normal(heads[0], std=2, dtype=torch.float32) if sinks else None,
         **options,
@@ -178,6 +179,7 @@ _drafts = partial(_masked, kv_lens=(150, 7, 3, 70), q_lens=(7, 7, 5, 1))
 _long = partial(call, kv_lens=(2500, 777, 1, 4000, 130), q_lens=(1100, 1, 1, 3, 130), return_lse=True)
 _large = partial(Case, dtypes=dense.SIXTEEN_BITS, large=True)
 _float8 = partial(Case, dtypes=[E4M3])
+_packed = partial(Case, dtypes=[torch.float32, torch.bfloat16])
 _bad = partial(Case, bad_indices=True)
 
 PAGED_ATTENTION = (
@@ -232,11 +234,39 @@ PAGED_ATTENTION = (
     _float8("query scale for each head", _float8_query(partial(_mixed, heads=(6, 2)), by_head=True), replay=True),
     _float8("query scale, float16 out", _float8_query(partial(_mixed, return_lse=True), torch.float16, by_head=True)),
     _float8("query scale, gaps between elements", spread(_float8_query(call, torch.float16, by_head=True))),
+    *(
+        Case(f"{name} decode", partial(call, kv_format=name, return_lse=True), dtypes=FLOATS, replay=True)
+        for name in FORMATS
+    ),
+    _packed("int8 prefill and decode", partial(_mixed, kv_format="int8", return_lse=True), dtypes=FLOATS),
+    _packed(
+        "k8v4, one pool", lambda inputs: in_one_pool(inputs, _mixed(inputs, kv_format="k8v4", batch_invariant=True))
+    ),
+    _packed("k8v4 tree, window", partial(_trees, window=200, kv_format="k8v4")),
+    _packed("k8v4, every mask", partial(_drafts, tree=8, ranges=True, alibi=True, sinks=True, kv_format="k8v4")),
+    _packed(
+        "int4, cap and sinks", partial(_mixed, kv_format="int4", soft_cap=2.0, sinks=True, window=21, return_lse=True)
+    ),
+    _packed("int4 drafts, head size 64", partial(call, q_lens=(4, 2, 3), sizes=(64, 64), window=30, kv_format="int4")),
+    _packed("int4, head size 96, block size 1", partial(call, sizes=(96, 96), block_size=1, kv_format="int4")),
+    _packed("k8v4, head size 256, block size 24", partial(call, sizes=(256, 256), block_size=24, kv_format="k8v4")),
+    _packed(
+        "int4, narrower values, block size 5",
+        partial(_mixed, sizes=(192, 128), block_size=5, kv_format="int4"),
+        dtypes=[torch.float16],
+    ),
+    _packed("k8v4, shared prefixes", lambda inputs: _forest(inputs, (1, 144), (2, 135), (2, 3), kv_format="k8v4")),
+    _packed("k8v4, misaligned", misaligned(partial(call, kv_format="k8v4"))),
     Case("views and out", _views),
     Case("misaligned", misaligned(call)),
     Case("gaps between lanes", spread(_mixed)),
     Case("zero tokens", partial(call, kv_lens=())),
     _bad("bad blocks", partial(_spoilt, name="block_table", at=([0, 2], [1, 0]), values=[-1, NO_BLOCK])),
+    _bad(
+        "k8v4, bad blocks",
+        partial(_spoilt, name="block_table", at=([0], [1]), values=[-1], kv_format="k8v4"),
+        dtypes=[torch.bfloat16],
+    ),
     _bad("bad lengths", partial(_spoilt, name="kv_lens", at=[0, 2], values=[-1, 81])),
     _bad(
         "bad block in a prefill",
@@ -260,6 +290,9 @@ PAGED_ATTENTION = (
     _large("long e4m3 mix", partial(_long, heads=(32, 8), cache_dtype=E4M3, k_scale=0.7, v_scale=0.5, hints=True)),
     _large("long mix, block size 1", partial(_long, heads=(32, 8), block_size=1, hints=True)),
     _large("long e4m3 decode", partial(call, kv_lens=(9000, 300), cache_dtype=E4M3, v_scale=0.5)),
+    *(_large(f"long {name} decode", partial(call, kv_lens=(33001, 300), kv_format=name)) for name in FORMATS),
+    _large("long k8v4 mix", partial(_long, heads=(32, 8), kv_format="k8v4", hints=True)),
+    _large("long int4 forest", partial(_long_forest, kv_format="int4")),
     _float8("long decode, query scale", _float8_query(partial(call, kv_lens=(9000, 300)), by_head=True), large=True),
     _float8("long mix, query scale", _float8_query(_long, torch.float16, q_scale=0.5), large=True),
     Case("past 32-bit offsets", _past_32_bit_offsets, dtypes=[torch.float16], large=True),
@@ -279,6 +312,7 @@ def workload(inputs: Inputs, model: Workload) -> Arguments:
         (latent + model.rotary_dim, 1) if latent else model.sizes,
         block_size=model.block_size,
         cache_dtype=model.cache_dtype,
+        kv_format=model.kv_format,
         layout=model.layout,
         hints=len(q_lens) > 1 and max(q_lens) > 1,  # without them, any sequence might have most of the queries
     )

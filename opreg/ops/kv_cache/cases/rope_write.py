@@ -51,6 +51,7 @@ def _bad_positions(inputs: Inputs) -> Arguments:
 
 
 _normed = partial(call, norms=("q_norm", "k_norm"))
+_packed = partial(Case, dtypes=[torch.float32, torch.bfloat16])
 
 ROPE_KV_WRITE = (
     Case("plain", call),
@@ -68,12 +69,17 @@ ROPE_KV_WRITE = (
     Case("e4m3", partial(call, cache_dtype=E4M3, k_scale=0.3, v_scale=2.0)),
     Case("e4m3 with norms", partial(_normed, cache_dtype=E4M3, k_scale=0.3)),
     Case("e5m2, tensor scales", _tensor_scales),
+    Case("k8v4", partial(call, kv_format="k8v4", flat=True, slots=[79, -1, 4, -1, 30]), replay=True),
+    _packed("int4, partial", partial(call, sizes=(192, 128), rotary_dim=64, is_neox=False, kv_format="int4")),
+    _packed("int8 with norms", partial(_normed, sizes=(64, 64), kv_format="int8")),
+    _packed("int4 with norms, gaps", spread(partial(_normed, sizes=(96, 96), block_size=5, kv_format="int4"))),
     Case("misaligned", misaligned(call)),
     Case("gaps between lanes", spread(_normed)),
     Case("zero tokens", partial(call, tokens=0)),
     Case("bad positions", _bad_positions, bad_indices=True),
     Case("bad slots", partial(call, slots=[5, 80, 2**32 + 1, 6]), bad_indices=True),
     Case("1500 tokens", partial(_normed, tokens=1500, heads=(28, 7), blocks=100), large=True),
+    Case("1500 tokens, k8v4", partial(call, tokens=1500, heads=(28, 7), blocks=100, kv_format="k8v4"), large=True),
     Case("70000 tokens", partial(call, tokens=70000, heads=(1, 1), sizes=(64, 64), blocks=4400), large=True),
 )
 

@@ -21,6 +21,7 @@ struct __m512bh {
 
 MODEL __m512i _mm512_cvtepi16_epi32(__m256i from) { return __builtin_convertvector(from, __m512i); }
 MODEL __m256i _mm256_cvtepi8_epi16(__m128i from) { return __builtin_convertvector(from, __m256i); }
+MODEL __m512i _mm512_cvtepi8_epi32(__m128i from) { return __builtin_convertvector(from, __m512i); }
 
 MODEL __m512 _mm512_cvtph_ps(__m256i from) {
   __m512 to;

@@ -4,7 +4,8 @@
 void opreg::run(const Arguments& arguments) {
   using namespace backward;
   using Base = RoleTraits<
-      AttentionTraits<OPREG_DTYPE, OPREG_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, false, OPREG_CAPPED, false>, kAlone>;
+      AttentionTraits<OPREG_DTYPE, Format<OPREG_DTYPE>, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, false, OPREG_CAPPED, false>,
+      kAlone>;
   launch<PassTraits<Base, kOfKeys, OPREG_KEYS_STEP, OPREG_KEYS_STAGES, OPREG_KEYS_OWNED_STAGES>,
          PassTraits<Base, kOfQueries, OPREG_QUERIES_STEP, OPREG_QUERIES_STAGES, OPREG_QUERIES_OWNED_STAGES>>(arguments);
 }

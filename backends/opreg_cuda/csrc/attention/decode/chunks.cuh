@@ -6,8 +6,10 @@
 
 namespace opreg::decode {
 
-template <class Base, bool kHasSmallBlocks_>
+template <class Base, bool kHasSmallBlocks_, int kWarps_, int kDepth_>
 struct Traits : Base {
+  static constexpr int kWarps = kWarps_;  // of a block
+  static constexpr int kDepth = kDepth_;  // chunks that each warp has in flight
   static constexpr bool kHasSmallBlocks = kHasSmallBlocks_;
 };
 
@@ -66,17 +68,33 @@ class Chunk {
     return cache.at(block, 0, head_) + int64_t{row} * static_cast<int>(cache.inner_stride);
   }
 
+  // The same in a packed cache, whose rows have kBytes. Any code is finite, so an unseen row needs no stand-in.
+  template <int kBytes>
+  __device__ const Stored* codes(const Heads<Stored>& cache, int i) const {
+    return T::kHasSmallBlocks ? row(cache, i) : cache.at(block_, 0, head_) + int64_t{row_} * kBytes + i * kBytes;
+  }
+
+  // That of key `lane % 16`.
+  template <int kBytes>
+  __device__ const Stored* own_header(const Heads<Stored>& cache) const {
+    const int row = T::kHasSmallBlocks ? row_ : row_ + threadIdx.x % kChunkKeys;
+    return cache.at(block_, 0, head_) + cache.inners * kBytes + int64_t{row} * kHeaderBytes;
+  }
+
   // By a whole warp, two lanes to a row.
   __device__ void prefetch_to_l2(const Params<T>& p) const {
+    constexpr int kKey = T::Keys::stored(T::kHeadSize), kValue = T::Values::stored(T::kValueSize);
+    constexpr int kLarger = kKey > kValue ? kKey : kValue;
     const int lane = threadIdx.x % 32;
     constexpr int kLine = 128 / sizeof(Stored);  // elements of a cache line; prefetches closer together gain nothing
     const Stored* key = row(p.key, lane / 2);
     const Stored* value = row(p.value, lane / 2);
 #pragma unroll
-    for (int at = lane % 2 * kLine; at < T::kLargerSize; at += 2 * kLine) {
-      if (T::kHeadSize == T::kLargerSize || at < T::kHeadSize) prefetch(key + at);
-      if (T::kValueSize == T::kLargerSize || at < T::kValueSize) prefetch(value + at);
+    for (int at = lane % 2 * kLine; at < kLarger; at += 2 * kLine) {
+      if (kKey == kLarger || at < kKey) prefetch(key + at);
+      if (kValue == kLarger || at < kValue) prefetch(value + at);
     }
+    if (T::kPacked) prefetch(lane < kChunkKeys ? own_header<kKey>(p.key) : own_header<kValue>(p.value));
   }
 
  private:

@@ -46,6 +46,7 @@ template <class T, int kRows, int kWarps>
 struct Combiner {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kQuads = Accumulators<T, kRows>::kQuads;
+  static constexpr int kRotatingThreads = ceil_div(T::Values::rotation_size(T::kValueSize), 4);
   const Params<T>& p;
   const Grid& grid;
   Scratch<T, kRows, kWarps>& scratch;
@@ -72,6 +73,8 @@ struct Combiner {
         parts[warp] = {state.max_and_sum[warp][row], scratch.accumulators[warp].quads[row][quad]};
       }
       sum.add(parts);
+      unrotate_row<typename T::Values, T::kValueSize>(reinterpret_cast<float (&)[4]>(sum.accumulator), 4 * quad,
+                                                      team_of<kRotatingThreads>());
       if (is_whole) {
         finish(sum, segment.tile, row, quad);
       } else {
@@ -153,7 +156,8 @@ struct Combiner {
         const auto& a = attention.accumulator[e][j][2 * half];
         const auto& b = attention.accumulator[e][j][2 * half + 1];
         if (row < rows && (16 * j + 16 <= kQuads || g < 4)) {
-          scratch.accumulators[warp].quads[row][16 * j + 2 * g + half] = {a[odd], a[2 + odd], b[odd], b[2 + odd]};
+          scratch.accumulators[warp].quads[row][2 * ValueFragments<T>::octet_of(g, j) + half] = {a[odd], a[2 + odd],
+                                                                                                 b[odd], b[2 + odd]};
         }
       }
     }

@@ -60,40 +60,42 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     const Tile& tile = segment.tile;
     int chunk = segment.first_chunk + uniform(own_thread() / 32);
     BlockLookup<T, kWarps> blocks(p, tile.sequence, chunk, segment.stop_chunk);
-    int block = blocks.next(p, tile.sequence, chunk, segment.stop_chunk);
-    KeyFragments<T> keys = {};  // left undefined, they would hold their registers throughout the caller's loop
-    ValueFragments<T> values = {};
-    keys.load(p, chunk_of(tile, chunk, block), chunk < segment.stop_chunk);
-    values.load(p, chunk_of(tile, chunk, block), chunk < segment.stop_chunk);
-    int next_block = blocks.next(p, tile.sequence, chunk + kWarps, segment.stop_chunk);
-    stage_queries(tile);
-
-    WarpAttention<T, kRows> attention(p, grid, tile);
-    for (; chunk < segment.stop_chunk; chunk += kWarps) {
-      if (T::kHasSmallBlocks ? __any_sync(kAllLanes, block < 0) : block < 0) attention.invalidate();
-      block = next_block;
-      next_block = blocks.next(p, tile.sequence, chunk + 2 * kWarps, segment.stop_chunk);
-      const Chunk<T> next = chunk_of(tile, chunk + kWarps, block);
-      const bool has_next = chunk + kWarps < segment.stop_chunk;
-      float products[2][4] = {};
-      attention.multiply(scratch.queries, keys, products);
-      keys.load(p, next, has_next);
-      attention.accumulate(p, chunk, products, values);
-      values.load(p, next, has_next);
+    int held[T::kDepth];  // the blocks of the chunks in flight
+    KeyFragments<T> keys[T::kDepth] =
+        {};  // left undefined, they would hold their registers throughout the caller's loop
+    ValueFragments<T> values[T::kDepth] = {};
+#pragma unroll
+    for (int d = 0, own = chunk; d < T::kDepth; ++d, own += kWarps) {
+      held[d] = blocks.next(p, tile.sequence, own, segment.stop_chunk);
+      keys[d].load(p, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
+      values[d].load(p, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
     }
-    this->combine_warps(attention, segment, worker);
-  }
-
-  __device__ void stage_queries(const Tile& tile) const {
-    for (unsigned i = own_thread(); i < kRows * T::kHeadSize / 8; i += kThreads) {
-      const int lane = i % 32;
-      const int j = i / 32 % (T::kHeadSize / 32);
-      const int e = i / T::kHeadSize;
-      const auto* from = query(tile, min(8 * e + lane / 4, tile.rows - 1));
-      const auto piece = Vector<typename T::Query, 8>::load(from + 32 * j + 8 * (lane % 4));
-      scratch.queries.vectors[e][j][lane] = to_16_bits<typename T::Element>(piece);
+    constexpr int kAhead = T::kDepth * kWarps;
+    int next_block = blocks.next(p, tile.sequence, chunk + kAhead, segment.stop_chunk);
+    for (unsigned task = own_thread(); task < QueryFragments<T, kRows>::kTasks; task += kThreads) {
+      scratch.queries.stage(task, [&](int row) { return query(tile, min(row, tile.rows - 1)); });
     }
     sync();
+
+    WarpAttention<T, kRows> attention(p, grid, tile, scratch.queries);
+    while (chunk < segment.stop_chunk) {
+#pragma unroll
+      for (int d = 0; d < T::kDepth; ++d, chunk += kWarps) {
+        if (d > 0 && chunk >= segment.stop_chunk) break;
+        if (T::kHasSmallBlocks ? __any_sync(kAllLanes, held[d] < 0) : held[d] < 0) attention.invalidate();
+        held[d] = next_block;
+        next_block = blocks.next(p, tile.sequence, chunk + kAhead + kWarps, segment.stop_chunk);
+        const Chunk<T> next = chunk_of(tile, chunk + kAhead, held[d]);
+        const bool has_next = chunk + kAhead < segment.stop_chunk;
+        float products[2][4] = {};
+        attention.multiply(scratch.queries, keys[d], products);
+        keys[d].load(p, next, has_next);
+        attention.accumulate(p, chunk, products, values[d]);
+        values[d].load(p, next, has_next);
+      }
+    }
+    attention.add_offsets();
+    this->combine_warps(attention, segment, worker);
   }
 };
 

@@ -24,8 +24,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerSm)
 // kRows are the (token, query head) pairs of a tile.
 template <class T, int kRows>
 void launch(const Arguments& arguments) {
-  constexpr int kTileElements = T::kLargerSize * kRows;
-  constexpr int kWarps = kTileElements <= 512 ? 8 : kTileElements <= 1024 ? 6 : 4;  // with more, registers would spill
+  constexpr int kWarps = T::kWarps;
   const Params<T> p(arguments);
   if (p.is_empty()) return;
   Device device(arguments.query);

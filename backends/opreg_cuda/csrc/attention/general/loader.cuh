@@ -1,12 +1,13 @@
 // Brings a job's keys and values into shared memory: a tile of keys, then one of values, and so on round a ring.
 //
 // A warp copies a quarter of each tile's rows, eight lanes to a row. Its low lanes each look up one key's address and
-// its high lanes the value's, so a block may have any size. A float8 piece is widened by the thread that copied it.
+// its high lanes the value's, so a block may have any size. A narrow piece is widened by the thread that copied it.
 #pragma once
 
 #include "attention/general/plan.cuh"
 #include "attention/job_mask.cuh"
 #include "attention/paged_kv.cuh"
+#include "packed/codes.cuh"
 
 namespace opreg::general {
 
@@ -25,11 +26,11 @@ __device__ void for_own_pieces(Visit visit) {
 }
 
 // A head of kSize elements, padded with zeros. Without `from`, it is all zeros.
-template <int kSize, int kChannels, class Element>
-__device__ void copy_head(Element* to, const Element* from) {
-  for_own_pieces<Element, kChannels>([&](int channel) {
-    cp_async_or_zero<l2_fetch_bytes<Element>(kSize)>(to + channel, from + channel,
-                                                     from && (kSize == kChannels || channel < kSize));
+template <class C, int kSize, int kChannels, class Stored>
+__device__ void copy_head(Stored* to, const Stored* from) {
+  for_own_pieces<Stored, C::stored(kChannels)>([&](int at) {
+    const bool reads = from && (kSize == kChannels || at < C::stored(kSize));
+    copy_piece<C, cp_async_or_zero<l2_fetch_bytes<Stored>(kSize)>>(to + at, from + at, reads);
   });
 }
 
@@ -49,10 +50,10 @@ class Loader {
   __device__ const typename T::Row* next() {
     const int slot = free_slot_ + 1 == T::kSlots ? 0 : free_slot_ + 1;
     cp_async_wait<T::kSlots - 2>();
-    if constexpr (T::kQuantised) widen<kIsValue>(slot);
+    if constexpr (T::kNarrow) widen<kIsValue>(slot);
     __syncthreads();
     request<(kIsValue + T::kSlots - 1) % 2>();
-    if constexpr (T::kQuantised) {
+    if constexpr (T::kNarrow) {
       return tiles_.widened[kIsValue];
     } else {
       return tiles_.ring[slot];
@@ -64,6 +65,8 @@ class Loader {
 
  private:
   static constexpr int kWarpKeys = T::kKeys / kWarps;
+  template <bool kIsValue>
+  using CodingOf = std::conditional_t<kIsValue, typename T::Values, typename T::Keys>;
   template <bool kIsValue>
   static constexpr int kSize = kIsValue ? T::kValueSize : T::kHeadSize;
   template <bool kIsValue>
@@ -87,7 +90,11 @@ class Loader {
         const auto* from =
             reinterpret_cast<const Stored*>(__shfl_sync(kAllLanes, address_, 16 * kIsValue + row_in_warp(pass)));
         Stored* to = tiles_.ring[free_slot_][threadIdx.x / 32 * kWarpKeys + row_in_warp(pass)];
-        copy_head<kSize<kIsValue>, kChannels<kIsValue>>(to, from);
+        copy_head<CodingOf<kIsValue>, kSize<kIsValue>, kChannels<kIsValue>>(to, from);
+      }
+      if constexpr (T::kPacked) {
+        const bool is_own = threadIdx.x % 32 - 16 * kIsValue < kWarpKeys;
+        if (is_own) cp_async_word_or_zero(header_in_ring(free_slot_, own_key()), header_, address_);
       }
       if (kIsValue) first_key_ += T::kKeys;
     }
@@ -109,18 +116,28 @@ class Loader {
     const Heads<Stored>& cache = threadIdx.x % 32 < 16 ? p_.key : p_.value;
     const Stored* row = cache.at(block, row_in_block(p_, s, key), job_.kv_head);
     address_ = is_seen && block != kNoBlock ? reinterpret_cast<uintptr_t>(row) : 0;
+    if (T::kPacked) header_ = header_of(cache, row, row_in_block(p_, s, key));
     look_ahead(key + T::kKeys);
+  }
+
+  __device__ Header* header_in_ring(int slot, int row) const {
+    return reinterpret_cast<Header*>(&tiles_.ring[slot][row][Tiles<T>::kRowBytes]);
   }
 
   template <bool kIsValue>
   __device__ void widen(int slot) {
-    using Element = typename T::Element;
+    using C = CodingOf<kIsValue>;
+    using Octet = Vector<typename T::Element, 8>;
+    if (T::kPacked) __syncwarp();  // another lane has copied the header
 #pragma unroll
     for (int pass = 0; pass < kWarpKeys / kRowsPerPass; ++pass) {
       const int row = threadIdx.x / 32 * kWarpKeys + row_in_warp(pass);
-      for_own_pieces<Stored, kChannels<kIsValue>>([&](int channel) {
-        const auto piece = Vector<Stored, 16>::load(&tiles_.ring[slot][row][channel]);
-        *reinterpret_cast<Vector<Element, 16>*>(&tiles_.widened[kIsValue][row][channel]) = to_16_bits<Element>(piece);
+      const Header header = T::kPacked ? *header_in_ring(slot, row) : Header{};
+      for_own_pieces<Stored, C::stored(kChannels<kIsValue>)>([&](int at) {
+        const auto piece = Vector<Stored, 16>::load(&tiles_.ring[slot][row][at]);
+        auto* to = reinterpret_cast<Octet*>(&tiles_.widened[kIsValue][row][at * (8 / C::kBits)]);
+#pragma unroll
+        for (int i = 0; i < 16 / C::kBits; ++i) to[i] = widened_octet<typename T::Element, C>(piece, i, header);
       });
     }
   }
@@ -134,6 +151,7 @@ class Loader {
   bool lacks_a_block_ = false;
   TableEntry entry_;
   uintptr_t address_ = 0;  // 0 for a row that is not read
+  const Stored* header_ = nullptr;
 };
 
 }  // namespace opreg::general

@@ -30,16 +30,17 @@ struct Traits : Base {
   static_assert((Base::kHeadSize | Base::kValueSize) * sizeof(typename Base::Stored) % 16 == 0);
 };
 
-// The ring holds what the MMAs read or, for float8, the bytes from which that is made.
-template <class T, bool kQuantised = T::kQuantised>
+// The ring holds what the MMAs read or, for float8 and codes, the bytes from which that is made.
+template <class T, bool kNarrow = T::kNarrow>
 struct Tiles {
   typename T::Row ring[T::kSlots][T::kKeys];
 };
 
 template <class T>
 struct Tiles<T, true> {
-  typename T::Stored ring[T::kSlots][T::kKeys][T::kChannels];
-  typename T::Row widened[2][T::kKeys];  // keys, values
+  static constexpr int kRowBytes = std::max(T::Keys::stored(T::kKeyChannels), T::Values::stored(T::kValueChannels));
+  typename T::Stored ring[T::kSlots][T::kKeys][kRowBytes + (T::kPacked ? 16 : 0)];  // with room for the header
+  typename T::Row widened[2][T::kKeys];                                             // keys, values
 };
 
 template <class T>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/general/loader.cuh"
+#include "packed/rotation.cuh"
 
 namespace opreg::general {
 
@@ -19,7 +20,7 @@ class WarpRows {
     for_own_rows([&](int row) {
       const Query* query = first_row() + row < job.rows ? head_at(p.query, row) : nullptr;
       if constexpr (std::is_same_v<Query, Element>) {
-        copy_head<T::kHeadSize, T::kKeyChannels>(rows_[row], query);
+        copy_head<Coding<Element>, T::kHeadSize, T::kKeyChannels>(rows_[row], query);
       } else {
         for_own_pieces<Element, T::kHeadSize>([&](int channel) {
           const auto piece = query ? Vector<Query, 8>::load(query + channel) : Vector<Query, 8>{};
@@ -27,6 +28,11 @@ class WarpRows {
         });
       }
     });
+    if constexpr (T::Keys::kRotated) {
+      cp_async_commit();
+      cp_async_wait<0>();
+      rotate_queries<T, T::kWarpRows>([&](unsigned row, unsigned octet) { return &rows_[row][8 * octet]; });
+    }
     const float scale = p.scale_of(job.kv_head);
     scale_ = scale == 0 ? FLT_TRUE_MIN : scale;  // so that a masked -inf stays -inf
   }
@@ -68,6 +74,12 @@ class WarpRows {
     }
   }
 
+  // After the last keys.
+  __device__ void unrotate() {
+#pragma unroll
+    for (auto& sums : accumulator_) unrotate_sums<T>(sums);
+  }
+
   // Through the queries' shared memory, so that each lane stores 16 bytes at a time.
   __device__ void store_result() {
     __syncwarp();
@@ -77,7 +89,8 @@ class WarpRows {
       const bool stores_lse = first_row() + row < job_.rows && threadIdx.x % 4 == 0;
       const float factor = finish_row(p_, job_.sequence, token, head, softmax_[f].row_max[r], row_sum, stores_lse);
       for_own_pairs(f, r, [&](int channel, float low, float high) {
-        *reinterpret_cast<uint32_t*>(&rows_[row][channel]) = pack<Element>(low * factor, high * factor);
+        *reinterpret_cast<uint32_t*>(&rows_[row][channel]) =
+            pack<Element>(result_of<T>(low, factor), result_of<T>(high, factor));
       });
     });
     __syncwarp();

@@ -2,8 +2,8 @@
 // any size, and a key that no row sees is not read.
 //
 // A unit is 32 rows of a tile. Units are counted through each step's keys and then its values, and on through all of
-// the block's jobs. The loader warps take them in turn. A warp widens float8 when it needs its staging area again,
-// or has nothing more to request.
+// the block's jobs. The loader warps take them in turn. A warp widens float8 or codes when it needs its staging area
+// again, or has nothing more to request.
 #pragma once
 
 #include "attention/hopper/shared.cuh"
@@ -42,18 +42,20 @@ class CopyLoader {
         if (is_of_values(unit)) {
           const Stored* row = keys.find(p_, p_.value, job, key);
           keys.look_ahead(p_, job, key_of(unit + kLoaderWarps));
-          request<typename T::ValueCopier>(unit, row, T::kValueSize, shared_.value_pipeline, shared_.values);
+          request<typename T::ValueCopier>(unit, row, header_at(p_.value, row, job, key), T::kValueSize,
+                                           shared_.value_pipeline, shared_.values);
         } else {
           const Stored* row = keys.find(p_, p_.key, job, key);
           keys.look_ahead(p_, job, key_of(unit + kLoaderWarps));
-          request<typename T::KeyCopier>(unit, row, T::kHeadSize, shared_.key_pipeline, shared_.keys);
+          request<typename T::KeyCopier>(unit, row, header_at(p_.key, row, job, key), T::kHeadSize,
+                                         shared_.key_pipeline, shared_.keys);
         }
-        if constexpr (T::kQuantised) {
+        if constexpr (T::kNarrow) {
           if (unit - oldest == (T::kStagedUnits - 1) * kLoaderWarps) widen<T::kStagedUnits - 1>(oldest);
         }
       }
       first_step += steps;
-      if constexpr (T::kQuantised) {
+      if constexpr (T::kNarrow) {
 #pragma unroll 1
         while (oldest != unit && !(shared_.jobs.is_published(n + 1) && shared_.jobs.await_rows(n + 1) > 0))
           widen<0>(oldest);
@@ -65,7 +67,7 @@ class CopyLoader {
 
  private:
   using Stored = typename T::Stored;
-  static_assert(kStepUnits >= kLoaderWarps && (!T::kQuantised || T::kKeys % kGatheredRows == 0));
+  static_assert(kStepUnits >= kLoaderWarps && (!T::kNarrow || T::kKeys % kGatheredRows == 0));
 
   __device__ static bool is_of_values(uint32_t unit) { return unit % kStepUnits >= kTileUnits; }
 
@@ -78,10 +80,15 @@ class CopyLoader {
     return shared_.staging.units[unit % (kLoaderWarps * T::kStagedUnits)];
   }
 
+  __device__ const Stored* header_at(const Heads<Stored>& cache, const Stored* row, const Job& job, int key) const {
+    return T::kPacked ? header_of(cache, row, row_in_block(p_, job.sequence, key)) : nullptr;
+  }
+
   template <class Copier, class Tile>
-  __device__ void request(uint32_t unit, const Stored* row, int size, Pipeline<T::kStages>& pipeline, Tile* tiles) {
-    if constexpr (T::kQuantised) {
-      Copier::stage(row, size, staging_of(unit));
+  __device__ void request(uint32_t unit, const Stored* row, const Stored* header, int size,
+                          Pipeline<T::kStages>& pipeline, Tile* tiles) {
+    if constexpr (T::kNarrow) {
+      Copier::stage(row, size, staging_of(unit), header);
       cp_async_commit();
     } else {
       pipeline.await_empty(unit / kStepUnits);
@@ -100,12 +107,12 @@ class CopyLoader {
     cp_async_wait<kLater>();
     pipeline.await_empty(unit / kStepUnits);
     if constexpr (std::is_same_v<typename T::KeyCopier, typename T::ValueCopier>) {
-      T::KeyCopier::widen(staging_of(unit),
-                          is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));
+      T::KeyCopier::template widen<typename T::Operand>(
+          staging_of(unit), is_of_values(unit) ? place_of(unit, shared_.values) : place_of(unit, shared_.keys));
     } else if (is_of_values(unit)) {
-      T::ValueCopier::widen(staging_of(unit), place_of(unit, shared_.values));
+      T::ValueCopier::template widen<typename T::Operand>(staging_of(unit), place_of(unit, shared_.values));
     } else {
-      T::KeyCopier::widen(staging_of(unit), place_of(unit, shared_.keys));
+      T::KeyCopier::template widen<typename T::Operand>(staging_of(unit), place_of(unit, shared_.keys));
     }
     fence_async_proxy();
     pipeline.full[unit / kStepUnits % T::kStages].arrive();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention/hopper/shared.cuh"
+#include "packed/rotation.cuh"
 
 namespace opreg::hopper {
 
@@ -28,6 +29,9 @@ class Queries {
   __device__ void await(const Job& job, float (&scale)[2]) const {
     cp_async_wait<0>();
     if constexpr (kIsFloat8) widen();
+    rotate_queries<T, 16>([&](unsigned row, unsigned octet) {
+      return tile_.at(octet / 8, fresh_thread_index() % kWarpgroupThreads / 32 * 16 + row, octet % 8);
+    });
     if constexpr (kIsFloat8 || std::is_same_v<Query, typename T::Operand>) {
       scale[0] = row_scale(p_, job.kv_head);
       scale[1] = scale[0];

@@ -8,14 +8,13 @@
 
 namespace opreg::hopper {
 
-// float8 tiles as they arrive.
-template <class T, bool kQuantised = T::kQuantised>
+// Rows of float8 or of codes, as they arrive.
+template <class T, bool kNarrow = T::kNarrow>
 struct Staging {};
 
 template <class T>
 struct Staging<T, true> {
-  static constexpr int kPieces =
-      std::max(sizeof(typename T::KeyCopier::Staged), sizeof(typename T::ValueCopier::Staged)) / 16;
+  static constexpr int kPieces = std::max(T::KeyCopier::kStagedVectors, T::ValueCopier::kStagedVectors);
   uint4 units[(T::kProducerWarps - 1) * T::kStagedUnits][kPieces];
 };
 

@@ -24,7 +24,7 @@ struct Traits : Base {
   static constexpr int kWarps = kProducerWarps + kConsumerWarps;
   static constexpr int kKeys = kKeys_;                // of one step
   static constexpr int kStages = kStages_;            // steps whose keys and values are in shared memory
-  static constexpr int kStagedUnits = kStagedUnits_;  // of 32 float8 rows, that each loader warp has on their way
+  static constexpr int kStagedUnits = kStagedUnits_;  // of 32 narrow rows, that each loader warp has on their way
   static constexpr bool kUsesTma = kUsesTma_;         // or else cp.async
   static constexpr bool kReadsOnce = kReadsOnce_;     // no two tiles share keys, so L2 need not keep them
   static constexpr bool kScaled = kScaled_;           // also on a 16-bit copy of a float8 cache
@@ -40,15 +40,15 @@ struct Traits : Base {
   using QueryTile = SwizzledTile<kConsumerRows, kKeyChannels>;
   using KeyTile = SwizzledTile<kKeys, kKeyChannels>;
   using ValueTile = SwizzledTile<kKeys, kValueChannels>;
-  using KeyCopier = RowCopier<typename Base::Stored, kKeys, kKeyChannels, kReadsOnce, 4>;
-  using ValueCopier = RowCopier<typename Base::Stored, kKeys, Base::kValueSize, kReadsOnce, 4>;
+  using KeyCopier = RowCopier<typename Base::Keys, kKeys, kKeyChannels, kReadsOnce, Base::kPacked ? 2 : 4>;
+  using ValueCopier = RowCopier<typename Base::Values, kKeys, Base::kValueSize, kReadsOnce, Base::kPacked ? 2 : 4>;
 
   static constexpr int kProducerRegisters = kProducerWarps > 4 ? 48 : Base::kValueSize > 128 ? 40 : 56;
   static constexpr int kConsumerRegisters =
       kProducerWarps == 4 ? (504 - kProducerRegisters) / 2 : 256 - kProducerRegisters;
 
   static_assert(kStages + kStagedUnits + 4 <= kQueuedJobs);
-  static_assert(!kUsesTma || !Base::kQuantised);
+  static_assert(!kUsesTma || !Base::kNarrow);
 };
 
 }  // namespace opreg::hopper

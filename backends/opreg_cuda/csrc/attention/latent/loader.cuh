@@ -30,7 +30,7 @@ class Loader {
  private:
   using Stored = typename T::Stored;
   template <class Element>
-  using Copier = RowCopier<Element, T::kKeys, Slice::kChannels, T::kReadsOnce, 1>;
+  using Copier = RowCopier<Coding<Element>, T::kKeys, Slice::kChannels, T::kReadsOnce, 1>;
 
   __device__ void note_progress(uint32_t n, int step, int steps) const {
     if (Slice::kFirstChannel == kFrontChannels) shared_.jobs.note_progress(n, step, steps, threadIdx.x % 32 == 0);
@@ -112,7 +112,7 @@ class Loader {
   }
 
   __device__ void request(const Stored* row, int size) {
-    if constexpr (T::kQuantised) {
+    if constexpr (T::kFloat8) {
       if (staged_ == T::kStagedHalves) widen<T::kStagedHalves - 1>();
       Copier<Stored>::stage(slice_of(row), size - Slice::kFirstChannel, staging_of(half_ + staged_++));
       cp_async_commit();
@@ -136,7 +136,7 @@ class Loader {
   }
 
   __device__ void widen_all() {
-    if constexpr (T::kQuantised) {
+    if constexpr (T::kFloat8) {
 #pragma unroll 1
       while (staged_ > 0) widen<0>();
     }

@@ -84,7 +84,7 @@ class Scorer {
 
   // A fragment's words are of the thread's first and second row in turn.
   __device__ void take_queries(const Job& job) {
-    constexpr bool kNarrows = std::is_same_v<typename T::Query, bfloat16> && T::kQuantised;
+    constexpr bool kNarrows = std::is_same_v<typename T::Query, bfloat16> && T::kFloat8;
     const auto read = [&](int f, uint32_t (&words)[4]) {
       ldmatrix(words,
                f < kInFront ? fragment_row(shared_.front(tile_), f) : fragment_row(shared_.back(tile_), f - kInFront));

@@ -31,9 +31,9 @@ struct Traits : Base {
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kProducerWarps = 4;
   static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
-  static constexpr int kStages = Base::kQuantised ? 2 : 3;  // of the backs; float8 needs room for staging
-  static constexpr int kStagedHalves = 3;                   // of float8 tiles
-  static constexpr int kQueuedJobs = 8;                     // each takes at least two tiles of the ring
+  static constexpr int kStages = Base::kFloat8 ? 2 : 3;  // of the backs; float8 needs room for staging
+  static constexpr int kStagedHalves = 3;                // of float8 tiles
+  static constexpr int kQueuedJobs = 8;                  // each takes at least two tiles of the ring
 
   using Operand = OperandOf<Base>;
   static constexpr int kChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
@@ -67,7 +67,7 @@ struct LatentBatch : Batch<T> {
 };
 
 // float8 rows as they arrive.
-template <class T, bool kQuantised = T::kQuantised>
+template <class T, bool kFloat8 = T::kFloat8>
 struct Staging {};
 
 template <class T>

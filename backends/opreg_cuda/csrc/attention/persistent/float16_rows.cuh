@@ -8,7 +8,7 @@
 namespace opreg::persistent {
 
 template <class T>
-using OperandOf = std::conditional_t<T::kQuantised, float16, typename T::Element>;
+using OperandOf = std::conditional_t<T::kFloat8, float16, typename T::Element>;
 
 // Words are pairs of bfloat16.
 class RowExponent {

@@ -3,6 +3,7 @@
 
 #include "attention/persistent/strip_stack.cuh"
 #include "attention/store_row.cuh"
+#include "packed/rotation.cuh"
 
 namespace opreg::persistent {
 
@@ -31,7 +32,7 @@ struct RowSums {
     const int token = p.token_of(job, real_row);
     const float factor = finish_row(p, job.sequence, token, p.head_of(job, real_row), max, sum, stores_lse);
     store_row<kChannels>(row < job.rows, p.row_of(p.out, job, real_row) + first_channel,
-                         [&](int i) { return sums[i + 2 * r] * factor; });
+                         [&](int i) { return result_of<T>(sums[i + 2 * r], factor); });
   }
 
   __device__ void store_partial(PartialRow result, bool is_invalid) const {
@@ -48,6 +49,7 @@ struct RowSums {
 template <class T, int N>
 __device__ void finish_strip(const Batch<T>& p, const QueuedJob<T>& job, int row, int first_channel, float (&sums)[N],
                              float2 (&max_and_sum)[2], unsigned position, bool ends_job) {
+  unrotate_sums<T>(sums);
   if constexpr (T::kStripSteps > 0) {
     if (row < job.rows) StripStack<T, N>(p, sums, max_and_sum).push(job, position / T::kStripSteps, ends_job);
     __syncwarp();

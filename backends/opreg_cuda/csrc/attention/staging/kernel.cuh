@@ -1,15 +1,17 @@
-// Staging: copying the keys and values of a batch's prefills into a 16-bit scratch that the TMA can load. Otherwise
+// Staging: copying the keys and values of a batch's prefills into a 16-bit scratch, which the TMA can load. Otherwise
 // every tile of queries would gather and widen them again.
 //
-// The scratch is a paged cache whose blocks are one step of `hopper`, with a table of its own. The kernel also writes
-// the lengths twice: for a call on the scratch, and for one on the cache. Each leaves out the other's sequences. Those
-// calls check the batch, so here a bad length or bound only decides where a sequence goes.
+// The scratch is a paged cache whose blocks are one step of the attention kernel, with a table of its own. The kernel
+// also writes the lengths twice: for a call on the scratch, and for one on the cache. Each leaves out the other's
+// sequences. Those calls check the batch, so here a bad length or bound only decides where a sequence goes.
 #pragma once
 
 #include "arch/launch.cuh"
 #include "arch/numbers.cuh"
 #include "attention/lengths.cuh"
 #include "kernel.h"
+#include "packed/codes.cuh"
+#include "packed/rotation.cuh"
 #include "prefixes.h"
 
 namespace opreg::staging {
@@ -18,10 +20,9 @@ constexpr int kThreads = 256;
 constexpr int kBlocksPerSm = 4;
 constexpr int kFewestRows = 1024;  // that repay the copy of a long context
 
-template <class Element_, class Stored_, int kHeadSize_, int kValueSize_, int kKeys_>
-struct Traits {
+template <class Element_, class Format, int kHeadSize_, int kValueSize_, int kKeys_>
+struct Traits : Format {
   using Element = Element_;
-  using Stored = Stored_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr int kValueSize = kValueSize_;
   static constexpr int kKeys = kKeys_;  // of a block of the scratch
@@ -69,48 +70,79 @@ struct Wish {
   }
 };
 
-// By the whole block. Widening is exact. A null row is not copied.
-template <class T, int kSize>
-__device__ void copy_rows(const typename T::Stored* const* rows, typename T::Element* to) {
-  using From = Vector<typename T::Stored, 8>;
-  constexpr int kVectors = T::kKeys * kSize / 8;
-  constexpr int kAtOnce = 80 / sizeof(From);
+// The keys or the values of one KV head of a block of the scratch. A null row is not copied.
+template <class T, class C, int kSize>
+struct Rows {
+  using Stored = typename T::Stored;
+  const Stored* rows[kThreads];
+  Header headers[C::kPacked ? kThreads : 1];
+
+  // Each thread finds one.
+  __device__ void find(const Heads<Stored>& cache, bool exists, int64_t block, int row, int head) {
+    const Stored* own = exists ? cache.at(block, row, head) : nullptr;
+    rows[threadIdx.x] = own;
+    if (C::kPacked && exists) headers[threadIdx.x] = *reinterpret_cast<const Header*>(header_of(cache, own, row));
+  }
+
+  // By the whole block. float8 stays exact, and codes become what `kv_cache_read` gives.
+  __device__ void copy(typename T::Element* to) const {
+    constexpr int kVectors = T::kKeys * kSize / 8;
+    constexpr int kAtOnce = sizeof(Octet) < 16 ? 10 : 5;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < kVectors; first += kAtOnce * kThreads) {
-    const auto row_of = [&](int at) { return at < kVectors ? rows[at / (kSize / 8)] : nullptr; };
-    From loaded[kAtOnce];
+    for (int first = threadIdx.x; first < kVectors; first += kAtOnce * kThreads) {
+      const auto row_of = [&](int at) { return at < kVectors ? rows[at / (kSize / 8)] : nullptr; };
+      Octet loaded[kAtOnce];
 #pragma unroll
-    for (int i = 0, at = first; i < kAtOnce; ++i, at += kThreads) {
-      if (const auto* row = row_of(at)) loaded[i] = From::load(row + at % (kSize / 8) * 8);
-    }
+      for (int i = 0, at = first; i < kAtOnce; ++i, at += kThreads) {
+        if (const auto* row = row_of(at)) loaded[i] = load(row + at % (kSize / 8) * C::stored(8));
+      }
 #pragma unroll
-    for (int i = 0, at = first; i < kAtOnce; ++i, at += kThreads) {
-      if (!row_of(at)) continue;
-      Vector<typename T::Element, 8> widened;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) widened.words[j] = pair_of<typename T::Element>(loaded[i], j);
-      widened.store(to + 8 * at);
+      for (int i = 0, at = first; i < kAtOnce; ++i, at += kThreads) {
+        if (row_of(at)) widened(loaded[i], at).store(to + 8 * at);
+      }
     }
   }
-}
+
+ private:
+  using Octet = Vector<Stored, C::stored(8)>;
+
+  __device__ static Octet load(const Stored* from) {
+    if constexpr (C::kPacked) {
+      return load_words<Octet::kWords, C::kAlignment>(from);
+    } else {
+      return Octet::load(from);
+    }
+  }
+
+  __device__ Vector<typename T::Element, 8> widened(const Octet& octet, int at) const {
+    if constexpr (C::kPacked) {
+      float elements[8];
+      decode_codes<C>(octet.words, headers[at / (kSize / 8)], elements);
+      unrotate_row<C, kSize>(elements, at % (kSize / 8) * 8, team_of<ceil_div(C::rotation_size(kSize), 8)>());
+      return saturated_octet<typename T::Element>(elements);
+    } else {
+      return to_16_bits<typename T::Element>(octet);
+    }
+  }
+};
 
 // By the whole block: one KV head of the sequence's `number`-th block, to `place` in the scratch.
 template <class T>
 __device__ void copy_block(const Params<T>& p, int sequence, const Wish& wish, int number, int head, int place) {
-  __shared__ const typename T::Stored* key_rows[kThreads];
-  __shared__ const typename T::Stored* value_rows[kThreads];
+  __shared__ Rows<T, typename T::Keys, T::kHeadSize> keys;
+  __shared__ Rows<T, typename T::Values, T::kValueSize> values;
   const int column = wish.first_key / T::kKeys + number;
   const int key = column * T::kKeys + threadIdx.x;
   const bool is_seen = threadIdx.x < T::kKeys && key >= wish.first_key && key < wish.length;
   const int64_t block = is_seen ? p.table.read(p.table.offset(sequence, p.by_block_size.quotient(key))) : -1;
   const bool exists = block >= 0 && block < p.keys.outers;
   const bool is_whole = __syncthreads_and(exists || !is_seen);  // and the last copy has ended
-  key_rows[threadIdx.x] = exists ? p.keys.at(block, p.by_block_size.remainder(key), head) : nullptr;
-  value_rows[threadIdx.x] = exists ? p.values.at(block, p.by_block_size.remainder(key), head) : nullptr;
+  keys.find(p.keys, exists, block, p.by_block_size.remainder(key), head);
+  values.find(p.values, exists, block, p.by_block_size.remainder(key), head);
   if (head == 0 && threadIdx.x == 0) p.staged_table[sequence * p.staged_width + column] = is_whole ? place : -1;
   __syncthreads();
-  copy_rows<T, T::kHeadSize>(key_rows, p.staged_keys.at(place, 0, head));
-  copy_rows<T, T::kValueSize>(value_rows, p.staged_values.at(place, 0, head));
+  keys.copy(p.staged_keys.at(place, 0, head));
+  values.copy(p.staged_values.at(place, 0, head));
 }
 
 // Sequences get their blocks in order, for as long as the scratch has room. Every warp works that out for itself.
@@ -145,8 +177,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) stage(const __grid_con
 template <class T>
 void launch(const Arguments& arguments) {
   Params<T> p;
-  p.keys = Heads<typename T::Stored>::of_cache(arguments.key_cache, arguments.heads_first);
-  p.values = Heads<typename T::Stored>::of_cache(arguments.value_cache, arguments.heads_first);
+  p.keys = T::Keys::heads_of(arguments.key_cache, arguments.heads_first);
+  p.values = T::Values::heads_of(arguments.value_cache, arguments.heads_first);
   p.staged_keys = Heads<typename T::Element>::of_cache(arguments.staged_keys, true);
   p.staged_values = Heads<typename T::Element>::of_cache(arguments.staged_values, true);
   p.q_bounds = Indices::of(arguments.cu_seqlens_q);

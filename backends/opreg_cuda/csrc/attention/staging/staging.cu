@@ -2,6 +2,5 @@
 #include "attention/staging/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
-  staging::launch<staging::Traits<OPREG_DTYPE, OPREG_CACHE_DTYPE, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_KEYS>>(
-      arguments);
+  staging::launch<staging::Traits<OPREG_DTYPE, OPREG_FORMAT, OPREG_HEAD_SIZE, OPREG_VALUE_SIZE, OPREG_KEYS>>(arguments);
 }

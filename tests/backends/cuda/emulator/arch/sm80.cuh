@@ -10,6 +10,23 @@ namespace opreg {
 
 inline float exp2_fast(float x) { return std::exp2(x); }
 inline float tanh_fast(float x) { return std::tanh(x); }
+inline float log2_fast(float x) { return std::log2(x); }
+
+template <uint32_t kAnd, uint32_t kXor>
+uint32_t and_xor(uint32_t word) {
+  return (word & kAnd) ^ kXor;
+}
+
+inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+  const Vector<float16, 8> all{{a, b, c}};
+  return pack<float16>(std::fma(all[0], all[2], all[4]), std::fma(all[1], all[3], all[5]));
+}
+
+template <class T>
+uint32_t pack_finite(float low, float high) {
+  return pack<T>(saturated<T>(low), saturated<T>(high));
+}
+
 inline int fresh_thread_index() { return threadIdx.x; }
 
 inline int32_t used_now(int32_t word) { return word; }
@@ -40,10 +57,19 @@ Vector<T, 8> load_streaming(const T* from) {
   return Vector<T, 8>::load(from);
 }
 
+template <int kWords, int kAlignment>
+Vector<uint8_t, 4 * kWords> load_words(const uint8_t* from) {
+  if (kAlignment == 16) return Vector<uint8_t, 4 * kWords>::load(from);
+  Vector<uint8_t, 4 * kWords> vector;
+  for (int i = 0; i < kWords; ++i) vector.words[i] = reinterpret_cast<const uint32_t*>(from)[i];
+  return vector;
+}
+
 // A copy spoils its destination at once, and lands only when it is waited for, so either race shows as NaN.
 struct PendingCopy {
-  uint4* to;
+  void* to;
   uint4 data;
+  int bytes = 16;
 };
 inline std::deque<std::vector<PendingCopy>> copy_groups[1024];
 inline std::vector<PendingCopy> uncommitted_copies[1024];
@@ -52,6 +78,11 @@ template <int>
 void cp_async_or_zero(void* to, const void* from, bool reads) {
   uncommitted_copies[threadIdx.x].push_back({static_cast<uint4*>(to), reads ? *static_cast<const uint4*>(from) : uint4{}});
   *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void cp_async_word_or_zero(void* to, const void* from, bool reads) {
+  uncommitted_copies[threadIdx.x].push_back({to, {reads ? *static_cast<const uint32_t*>(from) : 0}, 4});
+  *static_cast<uint32_t*>(to) = ~0u;
 }
 
 template <int kFetchBytes>
@@ -69,7 +100,7 @@ inline void cp_async_commit() { copy_groups[threadIdx.x].push_back(std::exchange
 template <int kPending>
 void cp_async_wait() {
   for (auto& groups = copy_groups[threadIdx.x]; groups.size() > kPending; groups.pop_front()) {
-    for (const PendingCopy& copy : groups.front()) *copy.to = copy.data;
+    for (const PendingCopy& copy : groups.front()) std::memcpy(copy.to, &copy.data, copy.bytes);
   }
 }
 

@@ -44,7 +44,7 @@ struct Mbarrier {
 
   bool has_completed(uint32_t wanted) {
     if ((phase ^ wanted) % 2 == 0) return false;
-    for (const PendingCopy& copy : std::exchange(copies()[this], {})) *copy.to = copy.data;
+    for (const PendingCopy& copy : std::exchange(copies()[this], {})) std::memcpy(copy.to, &copy.data, copy.bytes);
     return true;
   }
 
