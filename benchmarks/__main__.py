@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attention, drawn, forests, layer, masks, measure, mla, report, rows
+from benchmarks import attention, drawn, forests, formats, layer, masks, measure, mla, report, rows
 from opreg.core.errors import unknown
 from opreg.tuning.profile import versions
 
@@ -23,8 +23,9 @@ def all_suites(seed: int) -> dict[str, list[rows.Row]]:
         "forests": forests.drawn(seed),
         "mla": mla.rows(seed),
         "masks": masks.rows(seed),
+        "formats-drawn": formats.drawn_rows(seed),
     }
-    return WITH_TRITON | attention.WIDE_SUITES | forests.SUITES | seeded
+    return WITH_TRITON | attention.WIDE_SUITES | forests.SUITES | {"formats": formats.rows()} | seeded
 
 
 def main(

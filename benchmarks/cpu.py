@@ -23,6 +23,7 @@ from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.rope import cases as rope
 from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk
+from opreg_reference.formats import FORMATS
 
 Row = tuple[str, dict[str, float]]  # milliseconds; cpp comes first, then the yardstick
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,6 +96,14 @@ def decode() -> Iterator[Row]:
             f"paged decode, 8 x 2048, {dtype_name(dtype)}",
             in_turn({"cpp": paged_on_cpp(arguments), "dense SDPA": sdpa}),
         )
+
+
+def formats() -> Iterator[Row]:
+    call: Callable[..., Arguments] = partial(paged.call, Inputs("cpu", torch.bfloat16), **LLAMA)
+    for title, lengths in (("decode, 8 x 2048", ([2048] * 8,)), ("prefill of 512", ([512], [512]))):
+        plain = paged_on_cpp(call(*lengths))
+        for name in FORMATS:
+            yield f"{title}, {name}", in_turn({name: paged_on_cpp(call(*lengths, kv_format=name)), "bfloat16": plain})
 
 
 def prefixes() -> Iterator[Row]:
@@ -202,7 +211,7 @@ def main(
     model: Annotated[str, typer.Option(help="For generate and engine.")] = MODEL,
 ) -> None:
     known: dict[str, Callable[[], Iterator[Row]]] = {
-        **{rows.__name__: rows for rows in (preamble, prefill, decode, prefixes, mixed, steps, table)},
+        **{rows.__name__: rows for rows in (preamble, prefill, decode, formats, prefixes, mixed, steps, table)},
         "generate": partial(generate, model),
         "engine": partial(engine, model),
     }

@@ -1,6 +1,6 @@
 """The whole vLLM engine with and without the plug-in, on random weights of a real model's shape.
 
-Two engines share the GPU, each in a process of its own, and take turns.
+The engines share the GPU, each in a process of its own, and take turns.
 """
 
 import math
@@ -18,12 +18,18 @@ from typing import Annotated, Any
 import transformers
 import typer
 
+from opreg.core.errors import unknown
+
 ROUNDS = 2  # one more comes first, and is not counted
 SHAPE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 32768}
 MODELS = {
     "llama": SHAPE | {"num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256},  # Llama 3 8B
     "qwen3": SHAPE | {"num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936},  # Qwen3 8B
 }
+# Each `--kv-cache-dtype`, with its share of bfloat16's bytes, so that all engines hold as many tokens.
+CACHES = {"auto": 1.0, "fp8": 0.5, "int8_per_token_head": 0.52, "k8v4": 0.4, "int4_per_token_head": 0.27}
+CACHE_BYTES = 15 << 30
+LOGPROB_TOLERANCE = 0.1
 
 Requests = list[tuple[list[int], int]]  # each prompt, and the length of its answer
 
@@ -50,6 +56,7 @@ def workloads() -> dict[str, Requests]:
         "agents: 32 requests on a prefix of 16384, 128 tokens each": [
             (system + text(size(64, 1024)), 128) for _ in range(32)
         ],
+        "long: 6 requests, 256 tokens after 16384": [(text(16384), 256) for _ in range(6)],
     }
 
 
@@ -72,24 +79,28 @@ def serve(switch: str, options: dict[str, Any], pipe: Connection) -> None:
     engine.llm_engine.engine_core.shutdown()  # or this process would wait for that one for ever
 
 
-def compare(options: dict[str, Any], match: str) -> None:
-    context, pipes = multiprocessing.get_context("spawn"), []
-    for switch in ("1", "0"):
-        ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(switch, options, theirs)).start()
-        theirs.close()
-        pipes.append(ours)
+def compare(options: dict[str, Any], ours: list[str], theirs: list[str], match: str) -> None:
+    """Each engine's ratio is over the first of `theirs`."""
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for name, switch, caches in (("vLLM", "0", theirs), ("opreg", "1", ours)):
+        for cache in caches:
+            pipes[f"{name}, {cache}"], its_end = context.Pipe()
+            storage = {"kv_cache_dtype": cache, "kv_cache_memory_bytes": int(CACHE_BYTES * CACHES[cache])}
+            context.Process(target=serve, args=(switch, options | storage, its_end)).start()
+            its_end.close()
     try:
-        print("| Workload | opreg, ms | vLLM, ms | Ratio |\n|---|--:|--:|--:|")
+        print("| Workload | Engine and cache | ms | Ratio |\n|---|---|--:|--:|")
         for name, requests in workloads().items():
             if match not in name:
                 continue
-            rounds = [[_ask(pipe, requests) for pipe in pipes] for _ in range(ROUNDS + 1)]
-            assert math.isclose(*(logprob for _, logprob in rounds[0]), abs_tol=0.1), f"the results differ: {rounds[0]}"
-            on, off = (statistics.median(seconds for seconds, _ in each) for each in zip(*rounds[1:], strict=True))
-            print(f"| {name} | {on * 1e3:.1f} | {off * 1e3:.1f} | {on / off:.3f} |", flush=True)
+            rounds = [[_ask(pipe, requests) for pipe in pipes.values()] for _ in range(ROUNDS + 1)]
+            logprobs = [logprob for _, logprob in rounds[0]]
+            assert max(logprobs) - min(logprobs) < LOGPROB_TOLERANCE, f"the results differ: {logprobs}"
+            times = [statistics.median(seconds for seconds, _ in each) for each in zip(*rounds[1:], strict=True)]
+            for engine, seconds in zip(pipes, times, strict=True):
+                print(f"| {name} | {engine} | {seconds * 1e3:.1f} | {seconds / times[0]:.3f} |", flush=True)
     finally:
-        for pipe in pipes:
+        for pipe in pipes.values():
             with suppress(OSError):  # that engine has died
                 pipe.send(None)
 
@@ -104,15 +115,19 @@ def main(
     model: Annotated[str, typer.Option(help=f"One of {', '.join(MODELS)}.")] = "qwen3",
     compiled: Annotated[bool, typer.Option(help="As by default. Without it, vLLM only captures CUDA graphs.")] = True,
     match: Annotated[str, typer.Option(help="Only the workloads whose names hold this.")] = "",
+    ours: Annotated[list[str] | None, typer.Option(help=f"A cache for the plug-in: {', '.join(CACHES)}.")] = None,
+    theirs: Annotated[list[str] | None, typer.Option(help="The same for vLLM alone. Both may be repeated.")] = None,
 ) -> None:
+    if strangers := {*(ours or ()), *(theirs or ())} - set(CACHES):
+        raise typer.BadParameter(unknown("cache", strangers.pop(), CACHES))
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model(model, **MODELS[model])
         config.architectures = [f"{model.capitalize()}ForCausalLM"]
         config.save_pretrained(folder)
         options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         options |= {"dtype": "bfloat16", "max_model_len": 20480, "max_num_seqs": 128}
-        options |= {"kv_cache_memory_bytes": 15 << 30, "gpu_memory_utilization": 0.1}
-        compare(options if compiled else options | {"compilation_config": {"mode": 0}}, match)
+        options |= {"gpu_memory_utilization": 0.1} | ({} if compiled else {"compilation_config": {"mode": 0}})
+        compare(options, ours or ["auto"], theirs or ["auto"], match)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def _invariant(step: Step) -> Arguments:
 
 
 def _against(baseline: dict[str, Any], option: str, name: str, step: Step) -> Row:
-    return replace(step.row(f"{option} {name}", peers={}, kind=option), baseline=baseline)
+    return replace(step.row(f"{option} {name}", peers={}, kind=option), baseline=lambda a: baseline)
 
 
 def _tree(model: str, lengths: tuple[Lengths, ...], kind: str = "tree_mask") -> Row:

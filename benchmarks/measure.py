@@ -49,13 +49,14 @@ class Problem:
 
     row: Row
     sets: list[SimpleNamespace]
+    is_baseline: bool = False
 
     @classmethod
     def of(cls, row: Row, count: int) -> "Problem":
         return cls(row, [_arguments(row, seed) for seed in range(count)])
 
     def baseline(self) -> "Problem":
-        return Problem(self.row, [SimpleNamespace(**{**vars(a), **(self.row.baseline or {})}) for a in self.sets])
+        return Problem(self.row, [_as_baseline(self.row, a) for a in self.sets], is_baseline=True)
 
     @cached_property
     def expected(self) -> list[Tensor]:
@@ -71,6 +72,7 @@ class Problem:
     def _afresh(self, kernel: Peer) -> list[Tensor]:
         """The outputs of a call that changes its inputs."""
         a = _arguments(self.row, seed=0)
+        a = _as_baseline(self.row, a) if self.is_baseline else a
         call = kernel(self.row.op, a)
         assert call
         return self.row.outputs(a, call)
@@ -171,6 +173,11 @@ def _disqualifying(entrant: Entrant, missing: dict[str, str], faults: dict[str, 
 def _arguments(row: Row, seed: int) -> SimpleNamespace:
     torch.manual_seed(seed)
     return SimpleNamespace(**state.catalog.spec(row.op).bind(**row.make()))
+
+
+def _as_baseline(row: Row, a: SimpleNamespace) -> SimpleNamespace:
+    assert row.baseline
+    return SimpleNamespace(**{**vars(a), **row.baseline(a)})
 
 
 def _time(row: Row, calls: list[Thunk]) -> float:

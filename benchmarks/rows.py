@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import PEERS, Peer
-from opreg import RotaryEmbedding, Tolerance
+from opreg import RotaryEmbedding, Tolerance, empty_kv_cache
 from opreg.core.spec import Arguments
+from opreg.kit import KvFormat, codings
 from opreg.runtime.comparison import bits
-from opreg_reference.kv_cache import as_nhd
+from opreg_reference.kv_cache import parts_of
 
 BLOCK_SIZE, CACHE_BLOCKS = 16, 65536
 E4M3 = torch.float8_e4m3fn
@@ -37,8 +38,8 @@ class Row:
     peer_tolerance: Tolerance = TOLERANCE
     # For a call that changes no input: the reference's `outputs`, computed more cheaply than by the whole call.
     expected: Callable[[SimpleNamespace], list[Tensor]] | None = None
-    # Arguments to replace. Each backend is then compared with itself on that call, instead of with peers.
-    baseline: Mapping[str, Any] | None = None
+    # Gives arguments to replace. Each backend is then compared with itself on that call, instead of with peers.
+    baseline: Callable[[SimpleNamespace], Mapping[str, Any]] | None = None
 
 
 def _rotated(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
@@ -49,12 +50,13 @@ def _rotated(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
 
 def _stored(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
     """All rows share their caches, so the slots are cleared first."""
-    caches = [as_nhd(cache, a.layout) for cache in (a.key_cache, a.value_cache)]
-    slots = a.slot_mapping // caches[0].shape[1], a.slot_mapping % caches[0].shape[1]
-    for each in caches:
+    pairs = zip((a.key_cache, a.value_cache), codings(a.kv_format), strict=True)
+    parts = [part for cache, coding in pairs for part in parts_of(cache, a.layout, coding)]
+    slots = a.slot_mapping // parts[0].shape[1], a.slot_mapping % parts[0].shape[1]
+    for each in parts:
         bits(each)[slots] = 0
     call()
-    return [bits(cache)[slots].view(cache.dtype) for cache in caches] + ([a.query] if hasattr(a, "query") else [])
+    return [bits(part)[slots].view(part.dtype) for part in parts] + ([a.query] if hasattr(a, "query") else [])
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,14 @@ def table(rotary_dim: int, max_position: int) -> Tensor:
 
 
 @cache
-def _caches(heads: int, head_size: int, dtype: torch.dtype, layout: str) -> tuple[Tensor, ...]:
-    middle = (BLOCK_SIZE, heads) if layout == "NHD" else (heads, BLOCK_SIZE)
-    return torch.zeros(2, CACHE_BLOCKS, *middle, head_size, dtype=dtype, device=DEVICE).unbind()
+def _caches(heads: int, head_size: int, **storage: Any) -> tuple[Tensor, Tensor]:
+    return empty_kv_cache(CACHE_BLOCKS, BLOCK_SIZE, heads, head_size, **storage, device=DEVICE)
+
+
+def stored_bytes(sizes: tuple[int, int], itemsize: int, kv_format: KvFormat | None) -> int:
+    """Of one head's key and value."""
+    pairs = zip(sizes, codings(kv_format), strict=True)
+    return sum(coding.row_bytes(size) if coding else size * itemsize for size, coding in pairs)
 
 
 def preamble(
@@ -102,6 +109,7 @@ def preamble(
     stored: torch.dtype | None = None,
     layout: str = "NHD",
     norms: bool = False,
+    kv_format: KvFormat | None = None,
 ) -> Row:
     size, rotary_dim = model.head_size, model.rotary_dim or model.head_size
     rotates, writes = "rope" in op, "write" in op
@@ -117,15 +125,20 @@ def preamble(
             arguments |= {"sections": model.sections} if model.sections else {}
         if not writes:
             return arguments | {"inplace": True}
-        key_cache, value_cache = _caches(model.kv_heads, size, stored or model.dtype, layout)
+        key_cache, value_cache = _caches(
+            model.kv_heads, size, dtype=stored or model.dtype, layout=layout, kv_format=kv_format
+        )
         slots = torch.randperm(CACHE_BLOCKS * BLOCK_SIZE - 1, device=DEVICE)[:tokens] + 1  # SGLang skips slot 0
         arguments |= {"value": value, "key_cache": key_cache, "value_cache": value_cache, "slot_mapping": slots}
         arguments |= {name: torch.full((1,), 0.3, device=DEVICE) for name in ("k_scale", "v_scale") if stored}
-        return arguments | {"layout": layout} | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}
+        arguments |= {"layout": layout, "kv_format": kv_format}
+        return arguments | {name: model.normal(size) for name in ("q_norm", "k_norm") if norms}
 
     turned_heads = model.query_heads + (0 if writes else model.kv_heads)
     turning = rotates * (turned_heads * rotary_dim * 4 + rotary_dim * 4)
-    writing = writes * 2 * model.kv_heads * size * (2 + (stored or model.dtype).itemsize)
+    writing = (
+        writes * model.kv_heads * (4 * size + stored_bytes((size, size), (stored or model.dtype).itemsize, kv_format))
+    )
     return Row(f"{name} T={tokens}", op, make, tokens * (turning + writing), _stored if writes else _rotated)
 
 

@@ -10,9 +10,10 @@ import torch
 
 from benchmarks import attention_peers, sample
 from benchmarks.attention_peers import Peers
-from benchmarks.rows import BLOCK_SIZE, DEVICE, E4M3, TOLERANCE, Model, Row
-from opreg import PagedBatch, Tolerance
+from benchmarks.rows import BLOCK_SIZE, DEVICE, E4M3, TOLERANCE, Model, Row, stored_bytes
+from opreg import PagedBatch, Tolerance, empty_kv_cache, kv_cache_write
 from opreg.core.spec import Arguments
+from opreg.kit import KvFormat
 
 MOST_BYTES = 16 * 2**30  # that all of a row's caches may hold
 LAYERS = 32  # that share one plan
@@ -46,6 +47,7 @@ class Step:
     block_size: int = BLOCK_SIZE
     float8: bool = False  # the cache
     float8_query: bool = False  # on such a cache
+    kv_format: KvFormat | None = None
     latent: bool = False  # MLA: the values are the keys' first elements
     causal: bool = True
     gain: float = 1.0  # multiplies the query, so it is the scores' standard deviation
@@ -64,6 +66,11 @@ class Step:
             "batch": _batch(self.lengths, self.block_size),
             "causal": self.causal,
         }
+        if self.kv_format:
+            caches = empty_kv_cache(*keys.shape, kv_format=self.kv_format, device=keys.device)
+            every_slot = torch.arange(slots[0] * slots[1], device=keys.device)
+            kv_cache_write(keys.flatten(0, 1), values.flatten(0, 1), *caches, every_slot, kv_format=self.kv_format)
+            arguments |= {"key_cache": caches[0], "value_cache": caches[1], "kv_format": self.kv_format}
         one = torch.ones(1, device=DEVICE)
         if self.float8:
             arguments |= {"k_scale": one, "v_scale": one}
@@ -81,7 +88,8 @@ class Step:
 
     def row(self, name: str, peers: Peers | None = None, kind: str = "") -> Row:
         model, sizes = self.model, self.model.head_size + self.value_size
-        key_bytes = model.kv_heads * (model.head_size if self.latent else sizes) * (1 if self.float8 else 2)
+        stored_sizes = model.head_size, 0 if self.latent else self.value_size
+        key_bytes = model.kv_heads * stored_bytes(stored_sizes, 1 if self.float8 else 2, self.kv_format)
         seen_keys = sum(min(keys, (model.window or keys) + queries - 1) for queries, keys in self.lengths)
         scores = sum(_scores(each, self.causal, model.window) for each in self.lengths)
         is_saturated = model.soft_cap and self.gain > 1

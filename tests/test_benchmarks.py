@@ -54,7 +54,7 @@ def test_a_suites_rows_are_valid_at_full_size(suite, monkeypatch):
     for row in SUITES[suite]:
         spec = state.catalog.spec(row.op)
         arguments = spec.bind(**row.make())
-        for changes in ({}, row.baseline or {}):
+        for changes in ({}, row.baseline(SimpleNamespace(**arguments)) if row.baseline else {}):
             on_meta = map_tensors(lambda x: x.to("meta"), arguments | changes)
             assert spec.describe(on_meta).dtype.is_floating_point, row.name
 
@@ -71,7 +71,8 @@ def test_a_right_result_passes_a_rows_check(row):
 
 
 @pytest.mark.parametrize(
-    "name", ["merge T=64", "mla_cache_write T=1", "float32 residual T=1", "single H=32 D=128 1x729"]
+    "name",
+    ["merge T=64", "k8v4 rope_kv_write T=64", "mla_cache_write T=1", "float32 residual T=1", "single H=32 D=128 1x729"],
 )
 def test_a_right_result_passes_the_check_of_the_other_operators(name):
     row = next(row for suite in SUITES.values() for row in suite if row.name.endswith(name))

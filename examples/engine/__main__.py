@@ -26,6 +26,12 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class Format(StrEnum):
+    int8 = "int8"
+    k8v4 = "k8v4"
+    int4 = "int4"
+
+
 def serve(engine: Engine, requests: list[Request], title: str) -> float:
     """Answer the requests, with a progress bar on a terminal. Returns the seconds that it took."""
     for request in requests:
@@ -58,6 +64,7 @@ def main(
     graphs: Annotated[bool, typer.Option(help="On a GPU, decode from CUDA graphs.")] = True,
     blocks: Annotated[int | None, typer.Option(min=1, max=2**31, help="Of 16 tokens. By default, enough.")] = None,
     float8: Annotated[bool, typer.Option(help="Keep the cache in float8.")] = False,
+    kv_format: Annotated[Format | None, typer.Option(case_sensitive=False, help="Of a smaller cache.")] = None,
     speculate: Annotated[int, typer.Option(min=0, help="Guess up to this many tokens ahead, by prompt lookup.")] = 0,
 ) -> None:
     """Answer each prompt; then print the backends that ran, and the speed."""
@@ -92,6 +99,7 @@ def main(
             max_batch=min(len(requests), 64),
             speculate=speculate,
             cache_dtype=torch.float8_e4m3fn if float8 else None,
+            kv_format=kv_format and kv_format.value,
             graphs=graphs,
         )
         serve(engine, warm_up, "Building kernels")

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 import opreg
+from opreg.kit import KvFormat
 
+Cache = tuple[Tensor, ...]  # a layer's, such as its keys and its values
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -20,6 +22,7 @@ class Step:
     batch: opreg.PagedBatch
     positions: Tensor  # [T], or [3, T] with images
     slots: Tensor  # [T]
+    kv_format: KvFormat | None = None  # of the caches
 
 
 class Linear:
@@ -73,11 +76,11 @@ class Layer:
     """Attention, then an MLP. The result of each joins the residual stream within the next norm's launch."""
 
     attention_norm: RMSNorm
-    attention: Callable[[Tensor, Step, Tensor], Tensor]
+    attention: Callable[[Tensor, Step, Cache], Tensor]
     mlp_norm: RMSNorm
     mlp: Callable[[Tensor], Tensor]
 
-    def __call__(self, x: Tensor, residual: Tensor, step: Step, cache: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, residual: Tensor, step: Step, cache: Cache) -> tuple[Tensor, Tensor]:
         x, residual = self.attention_norm.after_adding(x, residual)
         x, residual = self.mlp_norm.after_adding(self.attention(x, step, cache), residual)
         return self.mlp(x), residual

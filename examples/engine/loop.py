@@ -6,6 +6,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from opreg.kit import KvFormat
+
 from .blocks import BlockPool
 from .models import Llama
 from .request import Request
@@ -20,6 +22,7 @@ class Engine:
     max_batch, max_step_tokens: the most requests and tokens in a step; a longer prompt is prefilled in chunks
     speculate: the most tokens to guess ahead for a request, by prompt lookup
     cache_dtype: such as `torch.float8_e4m3fn`; by default the model's
+    kv_format: "int8", "k8v4" or "int4", for a smaller cache
     graphs: on a GPU, decode from CUDA graphs
     """
 
@@ -33,13 +36,14 @@ class Engine:
         max_step_tokens: int = 2048,
         speculate: int = 0,
         cache_dtype: torch.dtype | None = None,
+        kv_format: KvFormat | None = None,
         graphs: bool = True,
     ) -> None:
         if min(blocks, max_batch, max_step_tokens) < 1 or speculate < 0:
             raise ValueError("blocks, max_batch and max_step_tokens must be positive, and speculate at least 0")
         self.model, self.capacity = model, blocks * BLOCK_SIZE
         graphs = graphs and model.device.type == "cuda"
-        self.runner = Runner(model, blocks, max_batch, cache_dtype or model.embedding.dtype, graphs)
+        self.runner = Runner(model, blocks, max_batch, cache_dtype or model.embedding.dtype, kv_format, graphs)
         self.pool = BlockPool(blocks, BLOCK_SIZE, self.runner.copy_block)
         self.scheduler = Scheduler(self.pool, max_batch, max_step_tokens, speculate)
 

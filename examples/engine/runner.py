@@ -8,6 +8,7 @@ from torch import Tensor
 
 import opreg
 from opreg import PagedBatch
+from opreg.kit import KvFormat
 
 from .layers import Step
 from .models import Llama
@@ -17,16 +18,23 @@ BLOCK_SIZE = 16
 
 
 class Runner:
-    def __init__(self, model: Llama, blocks: int, max_batch: int, cache_dtype: torch.dtype, graphs: bool) -> None:
-        self.model = model
-        parts, *row = model.cache_shape
-        shape = len(model.layers), parts, blocks, BLOCK_SIZE, *row
-        self.cache = torch.empty(shape, dtype=cache_dtype, device=model.device)
+    def __init__(
+        self,
+        model: Llama,
+        blocks: int,
+        max_batch: int,
+        cache_dtype: torch.dtype,
+        kv_format: KvFormat | None,
+        graphs: bool,
+    ) -> None:
+        self.model, self.kv_format = model, kv_format
+        self.caches = model.empty_caches(blocks, BLOCK_SIZE, cache_dtype, kv_format)
         sizes = {min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)}
-        self.decoders = [Decoder(model, self.cache, size, graphs) for size in sorted(sizes)]
+        self.decoders = [Decoder(model, self.caches, kv_format, size, graphs) for size in sorted(sizes)]
 
     def copy_block(self, source: int, target: int) -> None:
-        opreg.copy_blocks(self.cache, self.cache, torch.tensor([[source, target]]), dim=2)  # in all layers at once
+        for cache in self.caches:
+            opreg.copy_blocks(cache, cache, torch.tensor([[source, target]]), dim=1)  # in all layers at once
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """For each chunk in turn, the logits after its last token and after each token of its draft."""
@@ -48,7 +56,9 @@ class Runner:
                 place_images(chunk, own_x, own_positions)
         ends = zip(chunks, accumulate(q_lens), strict=True)
         rows = [row for chunk, end in ends for row in range(end - len(chunk.draft) - 1, end)]
-        return self.model(x, Step(batch, positions, slots), self.cache, torch.tensor(rows, device=device))
+        return self.model(
+            x, Step(batch, positions, slots, self.kv_format), self.caches, torch.tensor(rows, device=device)
+        )
 
 
 def place_images(chunk: Chunk, x: Tensor, positions: Tensor) -> None:
@@ -64,9 +74,9 @@ def place_images(chunk: Chunk, x: Tensor, positions: Tensor) -> None:
 class Decoder:
     """One token for each of up to `size` requests. Its inputs never move, so a CUDA graph can replay it."""
 
-    def __init__(self, model: Llama, cache: Tensor, size: int, graphs: bool) -> None:
-        self.model, self.cache, self.size = model, cache, size
-        most_blocks = min(cache.shape[2], model.max_length // BLOCK_SIZE + 1)
+    def __init__(self, model: Llama, caches: list[Tensor], kv_format: KvFormat | None, size: int, graphs: bool) -> None:
+        self.model, self.caches, self.kv_format, self.size = model, caches, kv_format, size
+        most_blocks = min(caches[0].shape[1], model.max_length // BLOCK_SIZE + 1)
         self.block_table = torch.zeros(size, most_blocks, dtype=torch.int32, device=model.device)
         self.inputs = torch.zeros(3, size, dtype=torch.int32, device=model.device)
         self.launch = captured(self.forward, model.device) if graphs else self.forward
@@ -75,7 +85,8 @@ class Decoder:
         tokens, kv_lens, deltas = self.inputs
         batch = PagedBatch(self.block_table, kv_lens)
         positions, slots = batch.locate(self.size, BLOCK_SIZE)
-        return self.model(self.model.embed(tokens), Step(batch, positions + deltas, slots), self.cache, slice(None))
+        step = Step(batch, positions + deltas, slots, self.kv_format)
+        return self.model(self.model.embed(tokens), step, self.caches, slice(None))
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         requests = [chunk.request for chunk in chunks]

@@ -13,6 +13,7 @@ from opreg.cli.model_file import ACTIVATIONS, model_in
 from opreg.core.dtypes import FLOAT8, dtype_name
 from opreg.core.errors import InvalidInputError, unknown
 from opreg.core.workload import Workload
+from opreg_reference.formats import FORMATS
 
 MOST_TOKENS = 2**20
 CACHE_DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT8}
@@ -46,11 +47,16 @@ def model(
     intermediate_size: Annotated[int | None, _option("By default 14336.", min=1, max=2**18)] = None,
     activation: Annotated[str | None, _option("The gate's: silu, gelu or gelu_tanh.")] = None,
     value_size: Annotated[int | None, _option("Of a value head. By default the head size.", min=1, max=1024)] = None,
+    kv_format: Annotated[str | None, _option(f"The cache's: {', '.join(FORMATS)}.")] = None,
 ) -> Model:
     if activation and activation.lower() not in ACTIVATIONS:
         raise InvalidInputError(unknown("activation", activation, ACTIVATIONS))
     if cache_dtype and cache_dtype.lower() not in CACHE_DTYPES:
         raise InvalidInputError(unknown("cache dtype", cache_dtype, CACHE_DTYPES))
+    if kv_format and kv_format.lower() not in FORMATS:
+        raise InvalidInputError(unknown("cache format", kv_format, FORMATS))
+    if kv_format and cache_dtype:
+        raise InvalidInputError("give --kv-format or --cache-dtype, not both")
     if layout.upper() not in ("NHD", "HND"):
         raise InvalidInputError(unknown("layout", layout, ("NHD", "HND")))
     given: dict[str, Any] = {
@@ -65,6 +71,7 @@ def model(
         "window": window,
         "sinks": sinks,
         "cache_dtype": cache_dtype and CACHE_DTYPES[cache_dtype.lower()],
+        "kv_format": kv_format and kv_format.lower(),
         "layout": layout.upper(),
         "block_size": block_size,
         "context": context,
@@ -77,6 +84,8 @@ def model(
     if soft_cap is not None:
         given["soft_cap"] = soft_cap or None
     base = model_in(model_config, head_size[0] if head_size else None, rotary_dim) if model_config else Model()
+    if kv_format and (latent_size or any(layer.latent_size for layer in base.layers)):
+        raise InvalidInputError("--kv-format is not for MLA, whose cache is smaller already; try --cache-dtype")
 
     def overridden(layers: Sequence[Workload]) -> list[Workload]:
         resized = (_resized(layer, size) for layer in layers for size in head_size or [layer.head_size])

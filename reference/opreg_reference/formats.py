@@ -32,13 +32,20 @@ class Coding:
         """Sixteen levels cannot hold an outlier and the other elements too, so a rotation spreads it over the row."""
         return self.bits == 4
 
+    @property
+    def width(self) -> int:
+        """The bytes of four codes. It is a cache's last dimension, which so tells the codings apart."""
+        return self.bits // 2
+
+    def row_bytes(self, size: int) -> int:
+        return size * self.bits // 8 + HEADER_BYTES
+
     def row_shape(self, size: int) -> tuple[int, int]:
-        """A cache's last two dimensions, in bytes. The last, which holds four codes, tells the codings apart."""
-        width = self.bits // 2
-        return size // 4 + HEADER_BYTES // width, width
+        """A cache's last two dimensions."""
+        return self.row_bytes(size) // self.width, self.width
 
     def size_of(self, cache_shape: Sequence[int]) -> int:
-        return (cache_shape[-2] - HEADER_BYTES // (self.bits // 2)) * 4
+        return (cache_shape[-2] - HEADER_BYTES // self.width) * 4
 
     def split(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         """Views `[blocks, block_size, H, bytes]` of the codes and the headers. A block's head has its codes first."""

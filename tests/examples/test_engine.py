@@ -185,7 +185,24 @@ def test_narrow_types_stay_near_transformers_float32_logits(family, cache_dtype,
         expected = source(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 39:]
         errors = (engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)
         assert errors.isfinite().all() and errors.median() < bound  # a token may go to another expert
-    assert engine.runner.cache.dtype == cache_dtype
+    assert {cache.dtype for cache in engine.runner.caches} == {cache_dtype}
+
+
+@pytest.mark.parametrize(("kv_format", "bound"), [("int8", 0.02), ("k8v4", 0.15), ("int4", 0.3)])
+def test_a_small_cache_stays_near_transformers_logits(kv_format, bound, device):
+    source = random_model("qwen3").to(device)
+    engine = Watched(model_of(source), 8, max_batch=2, max_step_tokens=24, kv_format=kv_format)
+    prompt = random_tokens(40)
+    for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
+        engine.generate([request])
+        expected = source(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 39:]
+        assert ((engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)).max() < bound
+    assert {cache.dtype for cache in engine.runner.caches} == {torch.uint8}
+
+
+def test_mla_refuses_a_cache_format():
+    with pytest.raises(ValueError, match="MLA"):
+        Engine(model_of(random_model("deepseek_v3")), 8, kv_format="int8")
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen2_vl", "deepseek_v3"])

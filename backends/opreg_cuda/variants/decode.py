@@ -32,7 +32,11 @@ def declines(call: Call) -> str | None:
         return f"is slower than `hopper` on a mid-sized batch under a window of up to {SHORT_WINDOW}"
     if extent.head_size not in HEAD_SIZES:
         return f"has kernels for head sizes {', '.join(map(str, HEAD_SIZES))}, not {extent.head_size}"
-    if any(stride >= 2**31 for name in limits.stored(extent) for stride in call.tensors[name].strides[-3:]):
+    if any(
+        stride >= 2**31
+        for name in limits.stored(extent)
+        for stride in _strides_in_32_bits(call.tensors[name].strides, extent)
+    ):
         return "needs the keys of a block or sequence to be under 2**31 elements apart"
     if extent.tokens * (extent.keys // CHUNK + 16) > 2**29:
         return "counts a batch's work in 32 bits, and the batch has room for too many keys"
@@ -70,17 +74,22 @@ def _for_runs(call: Call) -> prefixes.RunKernel:
     return general.for_runs(call) if hopper.declines(call) else hopper.for_runs(call)
 
 
+def _strides_in_32_bits(strides: tuple[int, ...], extent: Extent) -> tuple[int, ...]:
+    return strides if extent.kv_format else strides[-3:]
+
+
 def _tiling(call: Call, extent: Extent) -> dict[str, int]:
-    """With more warps, or more chunks in flight, registers would spill."""
+    """With more warps, or more chunks in flight, registers would spill. Packed chunks are small, so there are two."""
     rows = _rows(call, extent)
     elements = rows * int(extent.head_size)
     warps = 8 if elements <= 512 else 6 if elements <= 1024 else 4
-    return {"rows": rows, "warps": warps, "depth": 2 if extent.kv_format and extent.head_size <= 128 else 1}
+    return {"rows": rows, "warps": warps, "depth": 2 if extent.kv_format else 1}
 
 
 def _rows(call: Call, extent: Extent) -> int:
-    """Of a tile. The registers allow 16 only up to a head size of 128, and `hopper` is faster on so many."""
-    return 8 if _is_hopper(call) or extent.head_size > 128 or extent.longest_query * extent.group <= 8 else 16
+    """Of a tile. The registers allow 16 only up to a head size of 128. On floats, `hopper` is faster on so many."""
+    may_have_16 = extent.head_size <= 128 and (extent.kv_format or not _is_hopper(call))
+    return 16 if may_have_16 and extent.longest_query * extent.group > 8 else 8
 
 
 def _is_hopper(call: Call) -> bool:

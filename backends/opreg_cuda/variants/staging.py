@@ -15,7 +15,7 @@ from opreg_native import formats
 
 SOURCE = "attention/staging/staging.cu"
 MOST_SCRATCH_BYTES = 2**28
-FEWEST_ROWS = 3072  # that see one key. A tile saves a fifth of its time, and a copy takes as long as two tiles
+FEWEST_ROWS = 2048  # that see one key. A tile saves a fifth of its time, and a copy takes as long as two tiles
 FEWEST_FLOPS = 1e11  # without the causal mask. Less is over too soon to repay two more launches
 
 
@@ -50,7 +50,8 @@ def pays(call: Call) -> bool:
     if min(extent.longest_query, window) * extent.group < FEWEST_ROWS or extent.keys > MOST_KEYS // 2:
         return False
     products = extent.tokens * min(extent.longest_seen, window) * extent.kv_heads * extent.group
-    return bool(products > 0 and 2 * products * (extent.head_size + extent.value_size) >= FEWEST_FLOPS)
+    channels = max(extent.head_size + extent.value_size, 256)  # smaller heads take nearly as long
+    return bool(products > 0 and 2 * products * channels >= FEWEST_FLOPS)
 
 
 def changes_for_scratch(call: Call) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 import opreg
+from opreg.kit import KvFormat
 
-from ..layers import MLP, Layer, Linear, RMSNorm, Step
+from ..layers import MLP, Cache, Layer, Linear, RMSNorm, Step
 from .llama import Llama
 
 
@@ -30,7 +31,7 @@ class LatentAttention:
         self.key_up, self.value_up = up.split([source.qk_nope_head_dim, source.v_head_dim], dim=1)
         self.out = Linear(source.o_proj)
 
-    def __call__(self, x: Tensor, step: Step, cache: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: Cache) -> Tensor:
         rope, norm, (rows,) = self.rope, self.latent_norm, cache
         heads, nope_size, latent_size = self.key_up.shape
         q = x
@@ -78,9 +79,13 @@ class MoE:
 
 
 class DeepseekV3(Llama):
-    @property
-    def cache_shape(self) -> tuple[int, ...]:
-        return 1, self.config.kv_lora_rank + self.rope.head_size
+    def empty_caches(
+        self, blocks: int, block_size: int, dtype: torch.dtype, kv_format: KvFormat | None
+    ) -> list[Tensor]:
+        if kv_format:
+            raise ValueError(f"{kv_format} is not for MLA, whose cache is smaller already; try float8")
+        shape = len(self.layers), blocks, block_size, self.config.kv_lora_rank + self.rope.head_size
+        return [torch.empty(shape, dtype=dtype, device=self.device)]
 
     def layer(self, source: Any) -> Layer:
         return Layer(

@@ -28,7 +28,7 @@ class Gemma2(Llama):
         x = super().embed(tokens)
         return x * x.new_full((), x.shape[1] ** 0.5)  # the model was trained with this factor rounded to its dtype
 
-    def __call__(self, x: Tensor, step: Step, cache: Tensor, rows: Tensor | slice) -> Tensor:
-        logits = super().__call__(x, step, cache, rows)
+    def __call__(self, x: Tensor, step: Step, caches: list[Tensor], rows: Tensor | slice) -> Tensor:
+        logits = super().__call__(x, step, caches, rows)
         cap: float | None = self.config.final_logit_softcapping
         return (logits / cap).tanh() * cap if cap else logits

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 import opreg
+from opreg.kit import KvFormat
 
-from ..layers import MLP, Layer, Linear, RMSNorm, Step
+from ..layers import MLP, Cache, Layer, Linear, RMSNorm, Step
 
 
 def window_of(source: Any) -> int | None:
@@ -27,16 +28,17 @@ class Attention:
         self.q_norm = source.q_norm.weight.data if config.model_type == "qwen3" else None
         self.k_norm = source.k_norm.weight.data if config.model_type == "qwen3" else None
 
-    def __call__(self, x: Tensor, step: Step, cache: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, cache: Cache) -> Tensor:
         rope, (keys, values) = self.rope, cache
         q, k, v = self.qkv(x).view(len(x), -1, rope.head_size).split(self.heads, dim=1)
         opreg.rope_kv_write(
             step.positions, q, k, v, rope.head_size, rope.cos_sin_cache, keys, values, step.slots,
-            sections=rope.sections, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps,
+            sections=rope.sections, q_norm=self.q_norm, k_norm=self.k_norm, eps=self.eps, kv_format=step.kv_format,
         )  # fmt: skip
         heads = opreg.paged_attention(
-            q, keys, values, step.batch, scale=self.scale, window=self.window, soft_cap=self.soft_cap
-        )
+            q, keys, values, step.batch,
+            scale=self.scale, window=self.window, soft_cap=self.soft_cap, kv_format=step.kv_format,
+        )  # fmt: skip
         return self.out(heads.flatten(1))
 
 
@@ -52,10 +54,13 @@ class Llama:
         self.layers = [self.layer(each) for each in decoder.layers]
         self.final_norm, self.lm_head = self.norm(decoder.norm), Linear(source.lm_head)
 
-    @property
-    def cache_shape(self) -> tuple[int, ...]:
-        """What a layer stores for a token: here a key and a value."""
-        return 2, self.config.num_key_value_heads, self.rope.head_size
+    def empty_caches(
+        self, blocks: int, block_size: int, dtype: torch.dtype, kv_format: KvFormat | None
+    ) -> list[Tensor]:
+        """What the layers store, each `[layers, blocks, ...]`: here keys and values."""
+        sizes = len(self.layers) * blocks, block_size, self.config.num_key_value_heads, self.rope.head_size
+        caches = opreg.empty_kv_cache(*sizes, kv_format=kv_format, dtype=dtype, device=self.device)
+        return [cache.unflatten(0, (len(self.layers), blocks)) for cache in caches]
 
     def norm(self, source: Any) -> RMSNorm:
         return RMSNorm.of(source)
@@ -71,10 +76,10 @@ class Llama:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens)
 
-    def __call__(self, x: Tensor, step: Step, cache: Tensor, rows: Tensor | slice) -> Tensor:
+    def __call__(self, x: Tensor, step: Step, caches: list[Tensor], rows: Tensor | slice) -> Tensor:
         """Cache the tokens whose embeddings are `x`, [T, hidden], and return the logits after those in `rows`."""
         residual = torch.zeros_like(x)
-        for layer, own_cache in zip(self.layers, cache, strict=True):
-            x, residual = layer(x, residual, step, own_cache)
+        for number, layer in enumerate(self.layers):
+            x, residual = layer(x, residual, step, tuple(cache[number] for cache in caches))
         x, _ = self.final_norm.after_adding(x[rows], residual[rows])
         return self.lm_head(x)

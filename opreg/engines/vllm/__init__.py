@@ -3,6 +3,7 @@
 vLLM asks `choose_platform` in each of its processes. `platform` is its CUDA platform with other defaults:
 
 - `attention` and `mla` are the attention backends, with their cache writes.
+- `formats` lays the caches of 8 and 4 bits into vLLM's pages.
 - `kernels` implements the operators of vLLM's IR: the norms, and RoPE with any table.
 - `layers` serves the layers that do not go through the IR.
 - `declines` says which of these a model leaves to vLLM.
@@ -37,6 +38,7 @@ def replace_layers() -> None:
     """The other entry point. vLLM calls it once it has imported itself, and before it builds a model."""
     if _is_on() and type(import_module("vllm.platforms").current_platform).__module__.startswith(__name__):
         import_module(f"{__name__}.layers")
+        import_module(f"{__name__}.formats").register()
 
 
 def make_platform() -> object:

@@ -16,7 +16,9 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.registry import register_backend
 
 from opreg.core.batch import PagedBatch
+from opreg.engines.vllm import formats
 from opreg.runtime import operators
+from opreg_reference.formats import SIZE_MULTIPLE
 
 FLOAT8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 ENCODERS = AttentionType.ENCODER, AttentionType.ENCODER_ONLY  # they have no cache, and see all their tokens
@@ -140,6 +142,8 @@ class Impl(AttentionImpl):
 
     def _caches(self, layer: Any, kv_cache: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """vLLM's is `[blocks, H, block_size, Dk + Dv]`, with float8 as bytes. Kept views would stop it being freed."""
+        if kv_format := formats.NAMES.get(self.kv_cache_dtype):
+            return *formats.caches_in(kv_cache, kv_format, self.head_size), {"kv_format": kv_format}
         storage: dict[str, Any] = {"layout": "HND"}
         if float8 := FLOAT8.get(self.kv_cache_dtype):
             kv_cache = kv_cache.view(float8)
@@ -183,13 +187,16 @@ class Claims(AttentionBackend):
             return f"a {kv_cache_dtype} cache needs a {kv_cache_dtype} model"
         if kv_cache_dtype in FLOAT8 and device_capability.major != HOPPER:
             return "a float8 cache is served only on Hopper"
+        if kv_cache_dtype in formats.NAMES and head_size % SIZE_MULTIPLE:
+            return f"a {kv_cache_dtype} cache needs a head size that is a multiple of {SIZE_MULTIPLE}"
         return None
 
 
 class Backend(Claims):
     forward_includes_kv_cache_update = False
     supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FLOAT8]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *FLOAT8, *formats.NAMES]
+    customize_spec = staticmethod(formats.with_page_size)
 
     @staticmethod
     def get_name() -> str:

@@ -52,15 +52,10 @@ def empty_kv_cache(
         need(dtype is None or dtype in (*FLOATS, *FLOAT8, torch.uint8), "dtype", dtype, "a float type or float8")
         need(kv_format or dtype != torch.uint8, "kv_format", None, "given for a uint8 cache")
         need(not kv_format or dtype not in FLOAT8, "dtype", dtype, f"None: {kv_format!r} holds integers")
-        for name, size in sizes.items() if kv_format else ():
-            need(size % SIZE_MULTIPLE == 0, name, size, f"a multiple of {SIZE_MULTIPLE} for {kv_format!r}")
+        pairs = zip(sizes.values(), codings(kv_format), strict=True)
+        shapes = [shape_of_cache(blocks, block_size, heads, size, layout, coding) for size, coding in pairs]
     key_cache, value_cache = (
-        torch.zeros(
-            shape_of_cache(blocks, block_size, heads, size, layout, coding),
-            dtype=torch.uint8 if coding else dtype,
-            device=device,
-        )
-        for size, coding in zip(sizes.values(), codings(kv_format), strict=True)
+        torch.zeros(shape, dtype=torch.uint8 if kv_format else dtype, device=device) for shape in shapes
     )
     return key_cache, value_cache
 
@@ -69,6 +64,7 @@ def shape_of_cache(
     blocks: int, block_size: int, heads: int, size: int, layout: str | None, coding: Coding | None
 ) -> tuple[int, ...]:
     if coding:
+        need(size % SIZE_MULTIPLE == 0, "a head's size", size, f"a multiple of {SIZE_MULTIPLE} with a kv_format")
         return blocks, heads, block_size, *coding.row_shape(size)
     return (blocks, heads, block_size, size) if layout == "HND" else (blocks, block_size, heads, size)
 

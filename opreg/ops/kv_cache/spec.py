@@ -51,7 +51,7 @@ def validate_caches(call: Call, heads: int | str, key_size: int | str, value_siz
 
 
 def _need_packed(name: str, cache: TensorInfo, coding: Coding, outer: Sequence[int | str], size: int | str) -> None:
-    is_packed = cache.dtype == torch.uint8 and cache.ndim == 5 and cache.shape[-1] == coding.row_shape(0)[-1]
+    is_packed = cache.dtype == torch.uint8 and cache.ndim == 5 and cache.shape[-1] == coding.width
     need(is_packed, name, cache, "a cache that opreg.empty_kv_cache has made in this format")
     size = coding.size_of(cache.shape) if isinstance(size, str) else size
     needed = f"for heads whose size is a multiple of {SIZE_MULTIPLE}, not {{}}"

@@ -42,11 +42,11 @@ def run(switch, options, folder):
     return json.loads(result.read_text())
 
 
-def on_and_off(family, options, folder):
+def on_and_off(family, options, folder, only_on=()):
     models.save(family, folder / "model")
     options = models.engine_options(family) | SMALL | options | {"model": str(folder / "model")}
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda switch: run(switch, options, folder), "10"))
+        return list(pool.map(run, "10", [options | dict(only_on), options], [folder] * 2))
 
 
 def count_agreeing(ours, theirs, tolerance):
@@ -69,6 +69,18 @@ def test_greedy_tokens_and_logprobs_are_vllms_own(name, tmp_path):
     assert on["answers"][-1]["cached"] >= 256
     assert set(on["served"]) >= {f"{op} cuda" for op in operators.split()}
     assert off["served"] == []
+
+
+@pytest.mark.parametrize(
+    ("cache", "tolerance"), [("int8_per_token_head", 0.1), ("k8v4", 1), ("int4_per_token_head", 2)]
+)
+def test_a_small_cache_stays_near_vllms_own_16_bits(cache, tolerance, tmp_path):
+    on, off = on_and_off("qwen3", GRAPHS, tmp_path, {"kv_cache_dtype": cache})
+    agreeing = [count_agreeing(*pair, tolerance) for pair in zip(on["answers"], off["answers"], strict=True)]
+    print(cache, "agreeing tokens:", agreeing)
+    assert sum(agreeing) >= 8
+    assert on["answers"][-1]["cached"] >= 256
+    assert {"kv_cache_write cuda", "paged_attention cuda"} <= set(on["served"])
 
 
 def test_rollouts_read_their_prefixes_once_and_give_vllms_tokens(tmp_path, monkeypatch):

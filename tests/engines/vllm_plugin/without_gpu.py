@@ -34,8 +34,8 @@ class Model:
     def attach(self, name, layer):
         spec = None
         if cache := layer.get_kv_cache_config(self.config):
-            spec = cache.spec
-            width = spec.head_size + (0 if layer.get_attn_backend().is_mla() else spec.head_size_v)
+            spec = layer.get_attn_backend().customize_spec(cache.spec)
+            width = spec.state_content_size_bytes // spec.dtype.itemsize
             layer.bind_kv_cache(torch.zeros(64, BLOCK, spec.num_kv_heads, width, dtype=spec.dtype).transpose(1, 2))
         return layer.get_attn_backend().get_builder_cls()(spec, [name], self.config, torch.device("cpu"))
 
@@ -74,6 +74,38 @@ def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_deco
     model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
     for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
         assert_close(model.step(texts, spans, padding=3), model.expected(texts, spans), share)
+
+
+@pytest.mark.parametrize(
+    ("cache", "share"), [("int8_per_token_head", 0.04), ("k8v4", 0.3), ("int4_per_token_head", 0.5)]
+)
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_a_decoder_on_a_small_cache_stays_near_transformers(family, cache, share, tmp_path):
+    model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
+    for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
+        assert_close(model.step(texts, spans, padding=3), model.expected(texts, spans), share)
+
+
+@pytest.mark.parametrize("cache", ["int8_per_token_head", "int4_per_token_head"])
+def test_a_small_cache_has_the_page_size_of_vllms_own(cache, tmp_path):
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+    model = Model("qwen3", tmp_path, kv_cache_dtype=cache)
+    for layer in model.layers.values():
+        spec = layer.get_kv_cache_config(model.config).spec
+        assert layer.get_attn_backend().get_name() == "OPREG"
+        assert layer.get_attn_backend().customize_spec(spec) == TritonAttentionBackend.customize_spec(spec)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3)])
+def test_the_keys_and_values_of_a_page_fill_just_its_bytes(order):
+    from opreg.engines.vllm import formats
+
+    layers = torch.zeros(2, *((5, 3, BLOCK, 68 + 36)[dim] for dim in order), dtype=torch.uint8)
+    pages = layers[1].permute(order)
+    for cache in formats.caches_in(pages, "k8v4", 64):
+        cache[2] += 1
+    assert (pages[2] == 1).all() and layers.sum() == pages[2].numel()
 
 
 @pytest.mark.parametrize(

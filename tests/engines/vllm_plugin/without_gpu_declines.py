@@ -25,7 +25,8 @@ def is_served(layer):
 @pytest.mark.parametrize(
     ("needs", "sm", "cause"),
     [
-        ({"kv_cache_dtype": "int8_per_token_head"}, 9, "kv_cache_dtype not supported"),
+        ({"kv_cache_dtype": "fp8_per_token_head"}, 9, "kv_cache_dtype not supported"),
+        ({"kv_cache_dtype": "int8_per_token_head", "head_size": 80}, 9, "a multiple of 32"),
         ({"kv_cache_dtype": "float16"}, 9, "a float16 cache needs a float16 model"),
         ({"kv_cache_dtype": "fp8"}, 8, "only on Hopper"),
         ({"head_size": 512}, 9, "head_size not supported"),

@@ -27,9 +27,11 @@ __device__ uint32_t and_xor(uint32_t word) {
   return word;
 }
 
-// a * b + c, of pairs of float16.
-__device__ inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+// a * b + c, of pairs of float16 or of bfloat16.
+template <class T>
+__device__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, float16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (std::is_same_v<T, bfloat16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 

@@ -3,7 +3,7 @@
 // Attention never undoes it on a key or a value. It rotates the query instead, and unrotates the sum of the values.
 #pragma once
 
-#include "arch/numbers.cuh"
+#include "arch/sm80.cuh"
 #include "arch/warp.cuh"
 #include "format.h"
 
@@ -79,24 +79,20 @@ __device__ void rotate_queries(OctetAt octet_at) {
   }
 }
 
-// By a whole warp, of an MMA's accumulator: element 4 j + 2 r + c of lane t is channel 8 j + 2 t + c of a quad's row r.
-// The transform does not mind in which order it meets the bits of a channel's number.
+// By a whole warp, of a row of an MMA's accumulator: element 2 j + c of lane t is channel 8 j + 2 t + c of its quad's
+// row. The transform does not mind in which order it meets the bits of a channel's number.
 template <class T, int N>
-__device__ void unrotate_sums(float (&sums)[N]) {
+__device__ void unrotate_sums(float (&row)[N]) {
   if constexpr (T::Values::kRotated) {
     constexpr int kPart = T::Values::rotation_size(T::kValueSize);
+    const int shift = fresh_thread_index() % 4 * 2;
 #pragma unroll
-    for (int part = 0; part < 2 * T::kValueSize / kPart; ++part) {
-      const int first = part / 2 * kPart;
-      const auto sum = [&](int i) -> float& { return sums[first / 2 + i / 2 * 4 + part % 2 * 2 + i % 2]; };
-      float x[kPart / 4];
-#pragma unroll
-      for (int i = 0; i < kPart / 4; ++i) x[i] = sum(i);
+    for (int first = 0; first < T::kValueSize; first += kPart) {
+      auto& x = reinterpret_cast<float (&)[kPart / 4]>(row[first / 4]);
       hadamard<4>(x, kAllLanes);
 #pragma unroll
-      for (int i = 0; i < kPart / 4; ++i) {
-        sum(i) = negated_if(signs_from(first + i / 8 * 32) >> threadIdx.x % 4 * 2, i % 8 / 2 * 8 + i % 2, x[i]);
-      }
+      for (int i = 0; i < kPart / 4; ++i)
+        x[i] = negated_if(signs_from(first + i / 8 * 32) >> shift, i % 8 / 2 * 8 + i % 2, x[i]);
     }
   }
 }

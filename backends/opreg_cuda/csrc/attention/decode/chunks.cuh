@@ -49,6 +49,10 @@ class BlockLookup {
   TableEntry entry_;
 };
 
+struct Place {
+  int block, row;
+};
+
 // The rows of one chunk of one KV head. A row that no query sees may hold NaN, so the nearest seen row stands in.
 template <class T>
 class Chunk {
@@ -68,18 +72,14 @@ class Chunk {
     return cache.at(block, 0, head_) + int64_t{row} * static_cast<int>(cache.inner_stride);
   }
 
-  // The same in a packed cache, whose rows have kBytes. Any code is finite, so an unseen row needs no stand-in.
-  template <int kBytes>
-  __device__ const Stored* codes(const Heads<Stored>& cache, int i) const {
-    return T::kHasSmallBlocks ? row(cache, i) : cache.at(block_, 0, head_) + int64_t{row_} * kBytes + i * kBytes;
+  // By a whole warp. In a packed cache any code is finite, so an unseen row needs no stand-in, and the rows of a whole
+  // chunk follow its first.
+  __device__ Place place_of(int i) const {
+    if (!T::kHasSmallBlocks) return own_place();
+    return {__shfl_sync(kAllLanes, block_, i), __shfl_sync(kAllLanes, row_, i)};
   }
 
-  // That of key `lane % 16`.
-  template <int kBytes>
-  __device__ const Stored* own_header(const Heads<Stored>& cache) const {
-    const int row = T::kHasSmallBlocks ? row_ : row_ + threadIdx.x % kChunkKeys;
-    return cache.at(block_, 0, head_) + cache.inners * kBytes + int64_t{row} * kHeaderBytes;
-  }
+  __device__ Place own_place() const { return {block_, row_}; }
 
   // By a whole warp, two lanes to a row.
   __device__ void prefetch_to_l2(const Params<T>& p) const {
@@ -94,7 +94,10 @@ class Chunk {
       if (kKey == kLarger || at < kKey) prefetch(key + at);
       if (kValue == kLarger || at < kValue) prefetch(value + at);
     }
-    if (T::kPacked) prefetch(lane < kChunkKeys ? own_header<kKey>(p.key) : own_header<kValue>(p.value));
+    if constexpr (T::kPacked) {
+      const Heads<Stored>& cache = lane < kChunkKeys ? p.key : p.value;
+      prefetch(header_of(cache, cache.at(block_, row_, head_), row_));
+    }
   }
 
  private:

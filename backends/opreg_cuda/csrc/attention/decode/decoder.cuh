@@ -60,6 +60,8 @@ struct Decoder : Combiner<T, kRows, kWarps> {
     const Tile& tile = segment.tile;
     int chunk = segment.first_chunk + uniform(own_thread() / 32);
     BlockLookup<T, kWarps> blocks(p, tile.sequence, chunk, segment.stop_chunk);
+    const typename KeyFragments<T>::Source key_source(p, tile.kv_head);
+    const typename ValueFragments<T>::Source value_source(p, tile.kv_head);
     int held[T::kDepth];  // the blocks of the chunks in flight
     KeyFragments<T> keys[T::kDepth] =
         {};  // left undefined, they would hold their registers throughout the caller's loop
@@ -67,8 +69,8 @@ struct Decoder : Combiner<T, kRows, kWarps> {
 #pragma unroll
     for (int d = 0, own = chunk; d < T::kDepth; ++d, own += kWarps) {
       held[d] = blocks.next(p, tile.sequence, own, segment.stop_chunk);
-      keys[d].load(p, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
-      values[d].load(p, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
+      keys[d].load(key_source, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
+      values[d].load(value_source, chunk_of(tile, own, held[d]), own < segment.stop_chunk);
     }
     constexpr int kAhead = T::kDepth * kWarps;
     int next_block = blocks.next(p, tile.sequence, chunk + kAhead, segment.stop_chunk);
@@ -89,9 +91,9 @@ struct Decoder : Combiner<T, kRows, kWarps> {
         const bool has_next = chunk + kAhead < segment.stop_chunk;
         float products[2][4] = {};
         attention.multiply(scratch.queries, keys[d], products);
-        keys[d].load(p, next, has_next);
+        keys[d].load(key_source, next, has_next);
         attention.accumulate(p, chunk, products, values[d]);
-        values[d].load(p, next, has_next);
+        values[d].load(value_source, next, has_next);
       }
     }
     attention.add_offsets();

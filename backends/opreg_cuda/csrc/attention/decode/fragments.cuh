@@ -27,16 +27,26 @@ struct QueryFragments {
   }
 };
 
+// What fragments work out once for a segment.
+template <class T>
+struct PlainSource {
+  const Params<T>& p;
+
+  __device__ PlainSource(const Params<T>& p, int) : p(p) {}
+};
+
 template <class T, bool kPacked = T::kPacked>
 struct KeyFragments {
   static_assert(T::kHeadSize % 32 == 0);
   Vector<typename T::Stored, 8> vectors[2][T::kHeadSize / 32];
 
+  using Source = PlainSource<T>;
+
   // By a whole warp. Only the loads depend on `reads`: with a shuffle beside them, ptxas would wait for each at once.
-  __device__ void load(const Params<T>& p, const Chunk<T>& chunk, bool reads) {
+  __device__ void load(const Source& source, const Chunk<T>& chunk, bool reads) {
     const typename T::Stored* rows[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) rows[i] = chunk.row(p.key, threadIdx.x % 32 / 4 + 8 * i) + threadIdx.x % 4 * 8;
+    for (int i = 0; i < 2; ++i) rows[i] = chunk.row(source.p.key, threadIdx.x % 32 / 4 + 8 * i) + threadIdx.x % 4 * 8;
     if (!reads) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -55,11 +65,13 @@ struct ValueFragments {
   static constexpr int kParts = ceil_div(T::kValueSize, 64);  // where the last has 32 elements, it is read twice over
   Vector<typename T::Stored, 8> vectors[4][kParts];
 
-  __device__ void load(const Params<T>& p, const Chunk<T>& chunk, bool reads) {
+  using Source = PlainSource<T>;
+
+  __device__ void load(const Source& source, const Chunk<T>& chunk, bool reads) {
     const typename T::Stored* rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      rows[i] = chunk.row(p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
+      rows[i] = chunk.row(source.p.value, threadIdx.x % 4 * 2 + i % 2 + i / 2 * 8) + threadIdx.x % 32 / 4 * 8;
     if (!reads) return;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

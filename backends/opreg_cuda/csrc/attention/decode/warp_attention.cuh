@@ -49,6 +49,10 @@ struct WarpAttention {
 
   __device__ void multiply(const QueryFragments<T, kRows>& queries, const KeyFragments<T>& keys,
                            float (&products)[2][4]) {
+    if constexpr (T::kPacked) {  // raw codes are too large by half of their range
+#pragma unroll
+      for (int i = 0; i < 4 * kEights; ++i) products[i % 2][i / 2] = query_sum[i / 4] * -(1 << (T::Keys::kBits - 1));
+    }
     if constexpr (T::kPacked && kEights == 1) {
       multiply_folded(queries, keys, products);
     } else {
@@ -62,7 +66,6 @@ struct WarpAttention {
 
   __device__ void accumulate(const Params<T>& p, int chunk, const float (&products)[2][4],
                              const ValueFragments<T>& values) {
-    const int t = threadIdx.x % 4;
     Header value_headers[4];
     if constexpr (T::kPacked) {
 #pragma unroll
@@ -71,16 +74,24 @@ struct WarpAttention {
 #pragma unroll
     for (int e = 0; e < kEights; ++e) {
       float scores[4], lifted[4];
-      Header headers[4];  // that of an unseen value may be NaN
+      Header headers[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float scaled = scaled_product(products[i / 2][2 * e + i % 2], e, i);
-        const bool is_visible = visible[e].contains(chunk * kChunkKeys + 2 * t + i % 2 + i / 2 * 8);
-        lifted[i] = scores[i] = !is_visible ? -INFINITY : score_of(p, scaled);
-        if constexpr (T::kPacked) {
-          lifted[i] += log2_fast(fmaxf(value_headers[i].step(), 0x1p-60f));
-          headers[i] = {is_visible ? value_headers[i].word : 0};
+        lifted[i] = scores[i] = !T::kPacked && !sees(e, chunk, i) ? -INFINITY : score_of(p, scaled);
+      }
+      if constexpr (T::kPacked) {
+        const KeyRange own = visible[e].relative_to(chunk * kChunkKeys);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) headers[i] = value_headers[i];
+        if (__any_sync(kAllLanes, own.first > 0 || own.last < kChunkKeys - 1)) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (!sees(e, chunk, i)) scores[i] = -INFINITY, headers[i] = {};  // which may have been NaN
+          }
         }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) lifted[i] = scores[i] + log2_fast(fmaxf(value_headers[i].step(), 0x1p-60f));
       }
       const float largest = fmaxf(fmaxf(lifted[0], lifted[1]), fmaxf(lifted[2], lifted[3]));
       if (__any_sync(kAllLanes, largest > row_max[e])) raise_max(e, fmaxf(row_max[e], quad_max(largest)));
@@ -152,6 +163,11 @@ struct WarpAttention {
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) products[i / 2][i % 2] += odd[i / 2][2 + i % 2];
+  }
+
+  __device__ bool sees(int e, int chunk, int i) const {
+    const int t = threadIdx.x % 4;
+    return visible[e].contains(chunk * kChunkKeys + 2 * t + i % 2 + i / 2 * 8);
   }
 
   __device__ float scaled_product(float product, int e, int i) const {

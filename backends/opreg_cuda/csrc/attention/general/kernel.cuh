@@ -24,7 +24,6 @@ __device__ bool attend_to_keys(const Plan<T>& p, const Job& job, const JobMask<T
     if (has_rows) rows.accumulate(scores, values);
   }
   cp_async_wait<0>();  // for the queries of a job without keys
-  if (has_rows) rows.unrotate();
   return loader.lacks_a_block();
 }
 

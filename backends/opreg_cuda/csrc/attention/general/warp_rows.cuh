@@ -74,12 +74,6 @@ class WarpRows {
     }
   }
 
-  // After the last keys.
-  __device__ void unrotate() {
-#pragma unroll
-    for (auto& sums : accumulator_) unrotate_sums<T>(sums);
-  }
-
   // Through the queries' shared memory, so that each lane stores 16 bytes at a time.
   __device__ void store_result() {
     __syncwarp();
@@ -104,11 +98,14 @@ class WarpRows {
 
   __device__ void store_partial(bool is_invalid) const {
     for_accumulated_rows([&](int f, int r, int row, float row_sum) {
-      if (first_row() + row >= job_.rows) return;
-      const PartialRow result = p_.partial_row(job_, first_row() + row);
-      if (threadIdx.x % 4 == 0) *result.max_and_sum = {softmax_[f].row_max[r], is_invalid ? NAN : row_sum};
+      const bool exists = first_row() + row < job_.rows;
+      if (!exists && !T::Values::kRotated) return;
+      const PartialRow result = p_.partial_row(job_, exists ? first_row() + row : 0);
+      if (exists && threadIdx.x % 4 == 0) *result.max_and_sum = {softmax_[f].row_max[r], is_invalid ? NAN : row_sum};
       auto* pairs = reinterpret_cast<float2*>(result.quads);
-      for_own_pairs(f, r, [&](int channel, float low, float high) { pairs[channel / 2] = {low, high}; });
+      for_own_pairs(f, r, [&](int channel, float low, float high) {
+        if (exists) pairs[channel / 2] = {low, high};
+      });
     });
   }
 
@@ -160,13 +157,15 @@ class WarpRows {
     }
   }
 
+  // By a whole warp if the values are rotated.
   template <class Visit>
   __device__ void for_own_pairs(int f, int r, Visit visit) const {
+    float row[T::kValueSize / 4];
 #pragma unroll
-    for (int channel = 0; channel < T::kValueSize; channel += 8) {
-      const int i = channel / 2 + 2 * r;
-      visit(channel + threadIdx.x % 4 * 2, accumulator_[f][i], accumulator_[f][i + 1]);
-    }
+    for (int i = 0; i < T::kValueSize / 4; ++i) row[i] = accumulator_[f][i / 2 * 4 + 2 * r + i % 2];
+    unrotate_sums<T>(row);
+#pragma unroll
+    for (int j = 0; j < T::kValueSize / 8; ++j) visit(8 * j + threadIdx.x % 4 * 2, row[2 * j], row[2 * j + 1]);
   }
 
   const Plan<T>& p_;

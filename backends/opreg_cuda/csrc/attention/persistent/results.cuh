@@ -7,11 +7,11 @@
 
 namespace opreg::persistent {
 
-// What a thread holds of one row: number r of its two. `sums` start at `first_channel`.
+// What a thread holds of one row: of every 8 channels from `first_channel` on, two.
 template <class T, int N>
 struct RowSums {
-  const float (&sums)[N];
-  int r, first_channel;
+  float sums[N];
+  int first_channel;
   float max, sum;
 
   __device__ void store(const JobParams<T>& p, const Job& job, int row) const {
@@ -23,7 +23,7 @@ struct RowSums {
   }
 
  private:
-  static constexpr int kChannels = std::min(2 * N, T::kValueSize);
+  static constexpr int kChannels = std::min(4 * N, T::kValueSize);
 
   __device__ void store_result(const JobParams<T>& p, const Job& job, int row) const {
     const int t = fresh_thread_index() & 3;
@@ -32,7 +32,7 @@ struct RowSums {
     const int token = p.token_of(job, real_row);
     const float factor = finish_row(p, job.sequence, token, p.head_of(job, real_row), max, sum, stores_lse);
     store_row<kChannels>(row < job.rows, p.row_of(p.out, job, real_row) + first_channel,
-                         [&](int i) { return result_of<T>(sums[i + 2 * r], factor); });
+                         [&](int i) { return result_of<T>(sums[i / 4 * 2 + i % 2], factor); });
   }
 
   __device__ void store_partial(PartialRow result, bool is_invalid) const {
@@ -40,7 +40,7 @@ struct RowSums {
     if (t == 0 && first_channel == 0) *result.max_and_sum = {max, is_invalid ? NAN : sum};
     float2* to = reinterpret_cast<float2*>(result.quads) + first_channel / 2 + t;
 #pragma unroll
-    for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[4 * j + 2 * r], sums[4 * j + 2 * r + 1]});
+    for (int j = 0; 8 * j < kChannels; ++j) __stwb(to + 4 * j, float2{sums[2 * j], sums[2 * j + 1]});
   }
 };
 
@@ -49,7 +49,6 @@ struct RowSums {
 template <class T, int N>
 __device__ void finish_strip(const Batch<T>& p, const QueuedJob<T>& job, int row, int first_channel, float (&sums)[N],
                              float2 (&max_and_sum)[2], unsigned position, bool ends_job) {
-  unrotate_sums<T>(sums);
   if constexpr (T::kStripSteps > 0) {
     if (row < job.rows) StripStack<T, N>(p, sums, max_and_sum).push(job, position / T::kStripSteps, ends_job);
     __syncwarp();
@@ -57,7 +56,11 @@ __device__ void finish_strip(const Batch<T>& p, const QueuedJob<T>& job, int row
   }
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    RowSums<T, N>{sums, r, first_channel, max_and_sum[r].x, max_and_sum[r].y}.store(p, job, row + 8 * r);
+    RowSums<T, N / 2> own{{}, first_channel, max_and_sum[r].x, max_and_sum[r].y};
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) own.sums[i] = sums[i / 2 * 4 + 2 * r + i % 2];
+    unrotate_sums<T>(own.sums);  // of a copy, or ptxas would serialise the wgmmas
+    own.store(p, job, row + 8 * r);
   }
 }
 

@@ -17,9 +17,10 @@ uint32_t and_xor(uint32_t word) {
   return (word & kAnd) ^ kXor;
 }
 
-inline uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
-  const Vector<float16, 8> all{{a, b, c}};
-  return pack<float16>(std::fma(all[0], all[2], all[4]), std::fma(all[1], all[3], all[5]));
+template <class T>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const Vector<T, 8> all{{a, b, c}};
+  return pack<T>(std::fma(all[0], all[2], all[4]), std::fma(all[1], all[3], all[5]));
 }
 
 template <class T>
