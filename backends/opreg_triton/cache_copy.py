@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opreg import Call
 from opreg.kit import CACHE_DTYPES, BlockViews, CacheShape, KvFormat, skip_mark
-from opreg_reference.cache_copy import empty_rows
+from opreg_reference.cache_copy import empty_rows, result_dtype
 from opreg_triton import claims, target
 from opreg_triton.rows import TILE_ELEMENTS, RowKernel
 from opreg_triton.tiling import power_of_two
@@ -20,7 +20,7 @@ implement = partial(claims.implement, dtypes=CACHE_DTYPES, same_bits=True)
 
 
 def _declines_read(call: Call) -> str | None:
-    return target.declines(call, call.arguments["dtype"])
+    return target.declines(call, result_dtype(call.dtype, call.arguments["dtype"]))
 
 
 def _prepare_read(call: Call) -> RowKernel:

@@ -79,11 +79,12 @@ def _strides_in_32_bits(strides: tuple[int, ...], extent: Extent) -> tuple[int, 
 
 
 def _tiling(call: Call, extent: Extent) -> dict[str, int]:
-    """With more warps, or more chunks in flight, registers would spill. Packed chunks are small, so there are two."""
+    """With more warps, or more chunks in flight, registers would spill. Packed chunks are small, so two may fit."""
     rows = _rows(call, extent)
     elements = rows * int(extent.head_size)
     warps = 8 if elements <= 512 else 6 if elements <= 1024 else 4
-    return {"rows": rows, "warps": warps, "depth": 2 if extent.kv_format else 1}
+    has_two = extent.kv_format and extent.head_size <= 128 and limits.has_whole_chunks(extent)
+    return {"rows": rows, "warps": warps, "depth": 2 if has_two else 1}
 
 
 def _rows(call: Call, extent: Extent) -> int:

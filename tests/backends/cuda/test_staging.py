@@ -58,6 +58,14 @@ def test_a_staged_float8_cache_keeps_each_heads_scales(options, kernel):
     assert kernel.staged(arguments) == [0]
 
 
+@pytest.mark.parametrize("kv_format", ["k8v4", "int4"])
+@pytest.mark.parametrize("variant", ["hopper", "general"])
+def test_a_packed_prompt_is_staged_beside_a_decode(variant, kv_format, kernel):
+    kernel.variant = variant
+    arguments = kernel.batch((300, 90, 50), (200, 2, 30), sizes=(96, 64), block_size=5, padding=3, kv_format=kv_format)
+    assert kernel.staged(arguments) == [0, 2]
+
+
 def test_a_window_stages_only_what_it_shows(kernel):
     assert kernel.staged(kernel.batch((2000, 900), (150, 300), block_size=1, window=70)) == [0, 1]
 

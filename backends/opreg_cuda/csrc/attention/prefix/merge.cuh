@@ -104,18 +104,19 @@ __device__ void finish_padding(const Params<T>& p) {
 
 // By all threads of a kernel, before all else. Returns whether that was all of the call's work. A kernel that cannot
 // leave out the sequences that the plan has served does not merge unless those are all.
+// Without `uniform`, ptxas gives up its uniform registers for the rest of the kernel, and hot loops spill.
 template <bool kLeavesOut, class T>
 __device__ bool merge(const Params<T>& p) {
   if constexpr (T::kRole == kPartner) {
-    if (!p.sharing.is_in_use()) return false;
+    if (!uniform(p.sharing.is_in_use())) return false;
     await_inputs();
     const Header& header = *p.sharing.header;
-    if (!p.sharing.is_in_use() || (!kLeavesOut && header.has_long_query)) return false;
+    if (uniform(!p.sharing.is_in_use() || (!kLeavesOut && header.has_long_query))) return false;
     // Few rows have many slots each, and so get whole warps.
     const int64_t teams = int64_t{header.tokens} * p.query.count * Merger<T, 32>::kTeamsPerRow;
     teams <= gridDim.x*(blockDim.x / 32) ? Merger<T, 32>(p).run() : Merger<T, 8>(p).run();
     finish_padding(p);
-    return !header.has_long_query;
+    return !kLeavesOut || !uniform(header.has_long_query);
   }
   return false;
 }
