@@ -24,6 +24,7 @@ from opreg.ops.attention.cases import backward, dense, paged
 from opreg.runtime.state import state
 from opreg_cuda import attention_backward, nvcc, preamble
 from opreg_cuda.variants import decode, general, hopper, jobs, latent, prefixes, staging
+from opreg_native import formats
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
@@ -51,6 +52,12 @@ ATTENTION_BUILDS = {
     ),
     "decode of small heads": (decode, "h100", bfloat16, 1, {"sizes": (64, 64), "block_size": 1}),
     "decode from e5m2": (decode, "a100", float16, 1, {"cache_dtype": float8_e5m2, "block_size": 1}),
+    "decode from int8": (decode, "h100", bfloat16, 1, {"kv_format": "int8"}),
+    "decode of 16 rows from k8v4": (decode, "a100", float16, 8, {"kv_format": "k8v4"}),
+    "decode from int4": (decode, "rtx5090", bfloat16, 1, {"kv_format": "int4", "block_size": 1}),
+    "hopper from int8": (hopper, "h100", bfloat16, 9, {"kv_format": "int8"}),
+    "hopper from int4": (hopper, "h100", bfloat16, 9, {"kv_format": "int4"}),
+    "general from int4": (general, "a100", float16, 9, {"kv_format": "int4", "block_size": 5}),
     "hopper": (hopper, "h100", bfloat16, 200, {}),
     "hopper, dense": (hopper, "h100", float16, 200, {"keys": 300, "sizes": (256, 256)}),
     "hopper, one tile": (hopper, "h100", bfloat16, 9, {"cache_dtype": float8_e4m3fn}),
@@ -79,6 +86,7 @@ PREAMBLE_BUILDS = [
     ("mrope", "interleaved GPT-J", RopeKernel, "90a"),
     ("kv_cache_write", "e4m3", WriteKernel, "80"),
     ("rope_kv_write", "e4m3 with norms", RopeWriteKernel, "90a"),
+    ("rope_kv_write", "k8v4", RopeWriteKernel, "80"),
 ]
 
 
@@ -93,6 +101,7 @@ OTHER_BUILDS = [
     ("mla_cache_write", "plain", bfloat16, "a100"),
     ("rope_mla_write", "float32 norm, e4m3", bfloat16, "h100"),
     ("kv_cache_read", "scales", float8_e4m3fn, "a100"),
+    ("kv_cache_read", "int4", torch.uint8, "a100"),
     ("copy_blocks", "plain", bfloat16, "h100"),
 ]
 
@@ -140,8 +149,9 @@ def test_warmups_draft_tokens_reach_the_build_for_one_tile(op, heads):
     assert any(build["reads_once"] for build in builds)
 
 
+@pytest.mark.parametrize("storage", [{"cache_dtype": float8_e4m3fn}, {"kv_format": "k8v4"}], ids=["float8", "k8v4"])
 @pytest.mark.parametrize("heads", [(32, 8, 128), (4, 1, 64), (16, 2, 256)])
-def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, monkeypatch):
+def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, storage, monkeypatch):
     spec, builds = state.catalog.spec("paged_attention"), set()
     monkeypatch.setattr(nvcc, "load", lambda _, *build: builds.add(repr(build)))
 
@@ -153,11 +163,23 @@ def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, monkeypatch):
                 next(each for each in (decode, hopper) if not each.declines(call)).prepare(call)
         return set(builds)
 
-    inputs, layer = Inputs("meta", bfloat16), Workload(*heads, cache_dtype=float8_e4m3fn)
+    inputs, layer = Inputs("meta", bfloat16), Workload(*heads, **storage)
     warmed = [replace(layer, tokens=tokens) for tokens in (1, 2048)]
     warmed += [replace(layer, tokens=t, queries=q, shared_context=SHARED_CONTEXT) for t, q in LARGE_STEPS]
-    steps = [[1], [5], [700], [1] * 200, [4] * 100, [900] + [1] * 50, [5000, 1, 1, 1, 1]]
-    options = {"heads": heads[:2], "sizes": (heads[2],) * 2, "cache_dtype": float8_e4m3fn, "hints": True}
+    steps = [
+        [1],
+        [2],
+        [4],
+        [5],
+        [700],
+        [1] * 200,
+        [2] * 100,
+        [4] * 100,
+        [8] * 100,
+        [900] + [1] * 50,
+        [5000, 1, 1, 1, 1],
+    ]
+    options = {"heads": heads[:2], "sizes": (heads[2],) * 2, "hints": True, **storage}
     served = (paged.call(inputs, [max(keys, *q)] * len(q), q, **options) for q in steps for keys in (300, 60_000))
     assert builds_of(served) <= builds_of(spec.workload(inputs, each) for each in warmed)
 
@@ -264,7 +286,7 @@ def hot_loops(opcodes):
     [
         *product(ATTENTION_BUILDS, ["usual"]),
         *product(RUN_BUILDS, ["runs"]),
-        *product(["decode", "hopper, one tile", "latent", "general from e4m3"], ["partner"]),
+        *product(["decode", "decode from int8", "hopper, one tile", "latent", "general from e4m3"], ["partner"]),
         ("hopper from e4m3", "scratch"),
     ],
 )
@@ -308,9 +330,12 @@ def test_the_other_kernels_compile_and_spill_no_register(op, case, dtype, gpu, i
     assert not {name for name, opcodes in instructions(*builds[0]).items() if spills(opcodes)}
 
 
-@pytest.mark.parametrize(("stored", "size", "keys"), [(float8_e4m3fn, 128, 160), (bfloat16, 256, 80)])
+@pytest.mark.parametrize(
+    ("stored", "size", "keys"),
+    [((float8_e4m3fn,), 128, 160), ((bfloat16,), 256, 80), ((torch.uint8, "k8v4"), 128, 160)],
+)
 def test_staging_compiles_and_spills_no_register(stored, size, keys, instructions):
-    macros = {"dtype": bfloat16, "cache_dtype": stored, "head_size": size, "value_size": size, "keys": keys}
+    macros = {"dtype": bfloat16, "head_size": size, "value_size": size, "keys": keys} | formats.defines(*stored)
     assert list(map(spills, instructions(staging.StageKernel, staging.SOURCE, "90a", macros).values())) == [0]
 
 

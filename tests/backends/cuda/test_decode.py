@@ -72,3 +72,11 @@ def test_the_emulator_finds_a_fault_in_the_combine(right, wrong, complaint, tmp_
     combiner.write_text(combiner.read_text().replace(right, wrong))
     with pytest.raises(ParityError) if complaint is ParityError else pytest.raises(RuntimeError, match=complaint):
         error(torch.device("cpu"), [600], heads=(7, 1))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("kv_format", ["int8", "k8v4", "int4"])
+@pytest.mark.parametrize(("q_lens", "heads"), [(None, (7, 1)), ([2, 4, 1, 3], (8, 2))], ids=["8 rows", "16 rows"])
+def test_a_packed_caches_splits_are_combined_with_large_scores_too(kv_format, q_lens, heads, device):
+    options = {"kv_format": kv_format, "scale": 1.0, "window": 700, "sinks": True, "hints": True}
+    assert error(device, [3, 900, 1, 200], q_lens, heads, **options) < 0.05

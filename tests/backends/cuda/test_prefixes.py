@@ -256,3 +256,10 @@ def test_many_sequences_and_a_long_context(samples, keys):
     attend = registry.get("paged_attention", backend="cuda")
     torch.testing.assert_close(attend(**arguments), attend(**arguments, batch_invariant=True), rtol=2e-2, atol=2e-3)
     assert any(plan.prefixes[0] for plan in arguments["batch"].unchecked_plans.values())
+
+
+@pytest.mark.parametrize("kv_format", ["int8", "int4"])
+@pytest.mark.parametrize("variant", ["decode", "general", "hopper"])
+def test_a_packed_prefix_is_read_once(kv_format, kernel):
+    kernel.sizes = 64, 64
+    assert kernel.shares(kernel.fan((1, 1600), (10, 9), kv_format=kv_format, sinks=True))

@@ -59,6 +59,10 @@ __device__ void finish_strip(const Batch<T>& p, const QueuedJob<T>& job, int row
     RowSums<T, N / 2> own{{}, first_channel, max_and_sum[r].x, max_and_sum[r].y};
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) own.sums[i] = sums[i / 2 * 4 + 2 * r + i % 2];
+    if constexpr (T::Values::kRotated) {  // the next wgmma ignores them, but would keep their registers in use
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) sums[i / 2 * 4 + 2 * r + i % 2] = 0;
+    }
     unrotate_sums<T>(own.sums);  // of a copy, or ptxas would serialise the wgmmas
     own.store(p, job, row + 8 * r);
   }

@@ -87,7 +87,7 @@ struct Rows {
   // By the whole block. float8 stays exact, and codes become what `kv_cache_read` gives.
   __device__ void copy(typename T::Element* to) const {
     constexpr int kVectors = T::kKeys * kSize / 8;
-    constexpr int kAtOnce = sizeof(Octet) < 16 ? 10 : 5;
+    constexpr int kAtOnce = T::kFloat8 ? 10 : 5;
 #pragma unroll 1
     for (int first = threadIdx.x; first < kVectors; first += kAtOnce * kThreads) {
       const auto row_of = [&](int at) { return at < kVectors ? rows[at / (kSize / 8)] : nullptr; };
