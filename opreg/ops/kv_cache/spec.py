@@ -147,7 +147,7 @@ def _values_are_keys(arguments: Arguments) -> bool:
     first, second = arguments["k_scale"], arguments["v_scale"]
     has_tensors = isinstance(first, Tensor) or isinstance(second, Tensor)
     scales_agree = first is second if has_tensors else first == second
-    is_alike = scales_agree and not arguments["kv_format"]
+    is_alike = scales_agree and (not arguments["kv_format"] or pairs[1][0].shape == pairs[1][1].shape)
     return is_alike and all((a.data_ptr(), a.stride()) == (b.data_ptr(), b.stride()) for a, b in pairs)
 
 
