@@ -49,6 +49,7 @@ nav:
       - Attention: attention.md
       - Norms and the gate: norms-and-gate.md
       - Managing a cache: managing-a-cache.md
+      - Caches of 8, 6 and 4 bits: small-caches.md
       - Errors and accuracy: errors-and-accuracy.md
       - API reference: api.md
   - Guides:

@@ -14,7 +14,6 @@ from benchmarks.peers import Peer
 from benchmarks.rows import LLAMA, Row, preamble
 from benchmarks.steps import Step, even, label
 from opreg.kit import CacheShape, KvFormat
-from opreg.tuning.timing import Thunk
 from opreg_reference.formats import FORMATS
 
 LONG_DECODES = DECODE, even(8, 32768)
@@ -31,12 +30,12 @@ def in_16_bits(a: SimpleNamespace) -> dict[str, Any]:
     return {"key_cache": key_cache, "value_cache": value_cache, "kv_format": None, "k_scale": None, "v_scale": None}
 
 
-def _on_16_bits(peer: Peer, op: str, a: SimpleNamespace) -> Thunk | None:
-    return peer(op, SimpleNamespace(**vars(a) | in_16_bits(a)))
+def _on_16_bits(peer: Peer) -> Peer:
+    return lambda op, a: peer(op, SimpleNamespace(**vars(a) | in_16_bits(a)))
 
 
 def _against_fa3(name: str, step: Step) -> Row:
-    peers = {peer: [partial(_on_16_bits, each) for each in kernels] for peer, kernels in attention_peers.FA3.items()}
+    peers = {peer: list(map(_on_16_bits, kernels)) for peer, kernels in attention_peers.FA3.items()}
     return step.row(f"{name} {LONG_DECODE} {label(step.lengths)}", peers, kind=f"{name} {LONG_DECODE}")
 
 

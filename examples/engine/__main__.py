@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from opreg import OpregError, registry
+from opreg.kit import KvFormat
 
 from . import Engine, Request, load, model_of
 from .prompts import encode, encode_with_image
@@ -24,12 +25,6 @@ class Dtype(StrEnum):
     float32 = "float32"
     float16 = "float16"
     bfloat16 = "bfloat16"
-
-
-class Format(StrEnum):
-    int8 = "int8"
-    k8v4 = "k8v4"
-    int4 = "int4"
 
 
 def serve(engine: Engine, requests: list[Request], title: str) -> float:
@@ -64,10 +59,12 @@ def main(
     graphs: Annotated[bool, typer.Option(help="On a GPU, decode from CUDA graphs.")] = True,
     blocks: Annotated[int | None, typer.Option(min=1, max=2**31, help="Of 16 tokens. By default, enough.")] = None,
     float8: Annotated[bool, typer.Option(help="Keep the cache in float8.")] = False,
-    kv_format: Annotated[Format | None, typer.Option(case_sensitive=False, help="Of a smaller cache.")] = None,
+    kv_format: Annotated[KvFormat | None, typer.Option(case_sensitive=False, help="Of a smaller cache.")] = None,
     speculate: Annotated[int, typer.Option(min=0, help="Guess up to this many tokens ahead, by prompt lookup.")] = 0,
 ) -> None:
     """Answer each prompt; then print the backends that ran, and the speed."""
+    if float8 and kv_format:
+        sys.exit("error: give --float8 or --kv-format, not both")
     texts = prompt or ["What is the capital of France?", "In two sentences, why is the sky blue?"]
     transformers.logging.set_verbosity_error()
     try:
@@ -99,7 +96,7 @@ def main(
             max_batch=min(len(requests), 64),
             speculate=speculate,
             cache_dtype=torch.float8_e4m3fn if float8 else None,
-            kv_format=kv_format and kv_format.value,
+            kv_format=kv_format,
             graphs=graphs,
         )
         serve(engine, warm_up, "Building kernels")
