@@ -65,9 +65,9 @@ SAMPLES = {
     "runtime/test_(autograd|compile|compiled_views|fastpath|staging|transforms).py": 1,
     "scenarios/test_2": 16,
     "scenarios/test_3": 48,
-    "test_benchmarks.py::test_a_decoder_layer": 0,
+    "test_benchmarks.py::test_(a_decoder_layer|the_quality)": 0,
     "test_benchmarks.py": 4,
-    "test_docs.py::test_a_pages_python.*(attention|integration|mla|transformers|tutorial).md": 0,
+    "test_docs.py::test_a_pages_python.*(attention|integration|mla|small-caches|transformers|tutorial).md": 0,
 }
 
 

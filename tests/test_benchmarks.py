@@ -10,8 +10,22 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import attention, attention_peers, backward, decoder, drawn, measure, report, rows, sample, steps
+from benchmarks import (
+    attention,
+    attention_peers,
+    backward,
+    decoder,
+    drawn,
+    measure,
+    quality,
+    report,
+    rows,
+    sample,
+    steps,
+)
 from benchmarks.steps import Dense, Lengths, Step
+from checkpoints import random_model
+from examples.engine import model_of
 from opreg import ParityError, registry
 from opreg.core.call import map_tensors
 from opreg.runtime.state import state
@@ -57,6 +71,12 @@ def test_a_suites_rows_are_valid_at_full_size(suite, monkeypatch):
         for changes in ({}, row.baseline(SimpleNamespace(**arguments)) if row.baseline else {}):
             on_meta = map_tensors(lambda x: x.to("meta"), arguments | changes)
             assert spec.describe(on_meta).dtype.is_floating_point, row.name
+
+
+def test_the_quality_of_a_cache_falls_with_its_bits():
+    with registry.use(prefer=["torch"]):
+        found = quality.losses(model_of(random_model("qwen3")), torch.randint(5, 100, (2, 40)))
+    assert 0 < found["int8"][0] < found["k8v4"][0] < found["int4"][0]
 
 
 def test_rows_of_a_suite_have_different_names():

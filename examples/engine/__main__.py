@@ -5,7 +5,7 @@ import sys
 import time
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 import transformers
@@ -59,7 +59,7 @@ def main(
     graphs: Annotated[bool, typer.Option(help="On a GPU, decode from CUDA graphs.")] = True,
     blocks: Annotated[int | None, typer.Option(min=1, max=2**31, help="Of 16 tokens. By default, enough.")] = None,
     float8: Annotated[bool, typer.Option(help="Keep the cache in float8.")] = False,
-    kv_format: Annotated[KvFormat | None, typer.Option(case_sensitive=False, help="Of a smaller cache.")] = None,
+    kv_format: Annotated[str | None, typer.Option(help="For a smaller cache: int8, k8v4 or int4.")] = None,
     speculate: Annotated[int, typer.Option(min=0, help="Guess up to this many tokens ahead, by prompt lookup.")] = 0,
 ) -> None:
     """Answer each prompt; then print the backends that ran, and the speed."""
@@ -96,7 +96,7 @@ def main(
             max_batch=min(len(requests), 64),
             speculate=speculate,
             cache_dtype=torch.float8_e4m3fn if float8 else None,
-            kv_format=kv_format,
+            kv_format=cast(KvFormat | None, kv_format and kv_format.lower()),
             graphs=graphs,
         )
         serve(engine, warm_up, "Building kernels")

@@ -219,6 +219,9 @@ def test_after_warmup_a_new_process_compiles_nothing(device, gemma, tmp_path):
         ("bench --backend nobody", "unknown backend"),
         ("warmup --op attention_backward", "nothing was built"),
         ("warmup --cache-dtype int4", "unknown cache dtype"),
+        ("warmup --kv-format int3", "unknown cache format"),
+        ("warmup --kv-format int8 --cache-dtype float8_e4m3fn", "not both"),
+        ("explain paged_attention --kv-format int8 --head-size 80", "multiple of 32"),
     ],
 )
 def test_a_mistake_is_one_line_and_status_2(opreg_command, command, cause):

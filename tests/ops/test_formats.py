@@ -19,6 +19,12 @@ each_backend = pytest.mark.parametrize(("backend", "device"), targets("kv_cache_
 DIGESTS = {"int8": "093c613de144099c", "k8v4": "78a6f5b31ae6a0d9", "int4": "bfd4bc84b3b995c4"}
 
 
+@pytest.fixture(autouse=True)
+def without_builds():
+    with opreg.registry.use(prefer=["torch"]):
+        yield
+
+
 def written(rows, kv_format, block_size=4, values=None):
     """Caches that hold `rows`, `[T, H, D]`, from slot 0 on."""
     tokens, heads, size = rows.shape
@@ -87,8 +93,7 @@ def test_every_backend_writes_the_pinned_bytes(kv_format, backend, device):
 @pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e30])
 def test_a_rows_error_is_in_proportion_to_the_row(kv_format, errors, magnitude):
     rows = Inputs("cpu", torch.float64).normal(64, 2, 128)
-    with only("torch"):
-        read = round_trip((rows * magnitude).float(), kv_format)
+    read = round_trip((rows * magnitude).float(), kv_format)
     for own, bound in zip(read, errors, strict=True):
         assert (own.double() / magnitude - rows).norm() < bound * rows.norm()
 
@@ -164,8 +169,9 @@ def test_a_compiled_layer_equals_an_eager_one(is_one_pool, device):
         return write.in_one_pool(Inputs(device, torch.bfloat16), a) if is_one_pool else a
 
     batch, eager, compiled = PagedBatch.from_lists([[0]], [7], [7], device=device), arguments(), arguments()
-    results = torch.compile(layer, fullgraph=True, backend="aot_eager")(compiled, batch)
-    torch.testing.assert_close(results, layer(eager, batch), rtol=0, atol=0)
+    with opreg.registry.use(prefer=["cuda", "cpp"]):
+        results = torch.compile(layer, fullgraph=True)(compiled, batch)
+        torch.testing.assert_close(results, layer(eager, batch), rtol=0, atol=0)
     assert all(torch.equal(compiled[name], eager[name]) for name in ("key_cache", "value_cache"))
 
 
