@@ -28,7 +28,7 @@ MODELS = {
 }
 # Each `--kv-cache-dtype`, with its share of bfloat16's bytes, so that all engines hold as many tokens.
 CACHES = {"auto": 1.0, "fp8": 0.5, "int8_per_token_head": 0.52, "k8v4": 0.4, "int4_per_token_head": 0.27}
-CACHE_BYTES = 15 << 30
+CACHE_BYTES = 426 << 20  # of each layer
 LOGPROB_TOLERANCE = 0.1
 
 Requests = list[tuple[list[int], int]]  # each prompt, and the length of its answer
@@ -79,13 +79,13 @@ def serve(switch: str, options: dict[str, Any], pipe: Connection) -> None:
     engine.llm_engine.engine_core.shutdown()  # or this process would wait for that one for ever
 
 
-def compare(options: dict[str, Any], ours: list[str], theirs: list[str], match: str) -> None:
+def compare(options: dict[str, Any], cache_bytes: int, ours: list[str], theirs: list[str], match: str) -> None:
     """Each engine's ratio is over the first of `theirs`."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name, switch, caches in (("vLLM", "0", theirs), ("opreg", "1", ours)):
         for cache in caches:
             pipes[f"{name}, {cache}"], its_end = context.Pipe()
-            storage = {"kv_cache_dtype": cache, "kv_cache_memory_bytes": int(CACHE_BYTES * CACHES[cache])}
+            storage = {"kv_cache_dtype": cache, "kv_cache_memory_bytes": int(cache_bytes * CACHES[cache])}
             context.Process(target=serve, args=(switch, options | storage, its_end)).start()
             its_end.close()
     try:
@@ -117,17 +117,19 @@ def main(
     match: Annotated[str, typer.Option(help="Only the workloads whose names hold this.")] = "",
     ours: Annotated[list[str] | None, typer.Option(help=f"A cache for the plug-in: {', '.join(CACHES)}.")] = None,
     theirs: Annotated[list[str] | None, typer.Option(help="The same for vLLM alone. Both may be repeated.")] = None,
+    layers: Annotated[int | None, typer.Option(min=1, help="Fewer than the model's, so that more engines fit.")] = None,
 ) -> None:
     if strangers := {*(ours or ()), *(theirs or ())} - set(CACHES):
         raise typer.BadParameter(unknown("cache", strangers.pop(), CACHES))
     with tempfile.TemporaryDirectory() as folder:
-        config = transformers.AutoConfig.for_model(model, **MODELS[model])
+        shape = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
+        config = transformers.AutoConfig.for_model(model, **shape)
         config.architectures = [f"{model.capitalize()}ForCausalLM"]
         config.save_pretrained(folder)
         options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         options |= {"dtype": "bfloat16", "max_model_len": 20480, "max_num_seqs": 128}
         options |= {"gpu_memory_utilization": 0.1} | ({} if compiled else {"compilation_config": {"mode": 0}})
-        compare(options, ours or ["auto"], theirs or ["auto"], match)
+        compare(options, CACHE_BYTES * shape["num_hidden_layers"], ours or ["auto"], theirs or ["auto"], match)
 
 
 if __name__ == "__main__":
