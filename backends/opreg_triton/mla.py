@@ -19,6 +19,7 @@ def _prepare(op: str, call: Call) -> Plan:
         "head_size": call.key_pe.shape[1],
         "value_cache": replace(call.cache, shape=(*call.cache.shape[:2], 1, call.latent.shape[1])),
         "layout": "NHD",
+        "kv_format": None,
     }
     return Plan(replace(call, arguments={**call.arguments, **as_kv_write}), op)
 

@@ -112,6 +112,8 @@ class OpSpec:
         allocate: Takes the arguments by name, and returns empty results; by default torch.compile runs `reference`.
         out_sets_dtype: Given the arguments or their metadata, whether the result would have another dtype without
             `out`. This needs `allocate`.
+        later_options: Options that came after the operator's release. They go last in `torch.ops.opreg.NAME`, behind
+            what opreg adds there for `out` and for bundles, so that recorded programs still run.
         apart: Has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
             overlap and, under torch.compile, those that are views of one tensor.
         caches_agree: Given the arguments, whether caches that overlap get the same values wherever they do.
@@ -147,6 +149,7 @@ class OpSpec:
     compact: Callable[[Arguments], Arguments] | None = None
     allocate: Callable[..., Any] | None = None
     out_sets_dtype: Callable[[Mapping[str, Any]], bool] | None = None
+    later_options: Sequence[str] = ()
     apart: Callable[[Run, Arguments], None] | None = None
     caches_agree: Callable[[Arguments], bool] | None = None
     may_alias: Sequence[str] = ()
@@ -211,7 +214,7 @@ def check_declaration(spec: OpSpec) -> None:
         ("primary", [spec.primary], parameters),
         ("written argument", spec.writes, parameters),
         ("cache", spec.caches, spec.writes),
-        ("argument", [*spec.anywhere, *spec.may_alias], parameters),
+        ("argument", [*spec.anywhere, *spec.may_alias, *spec.later_options], parameters),
     ):
         if strangers := [name for name in names if name not in known]:
             raise ConfigError(f"{spec.name}: {unknown(role, strangers[0], known)}")

@@ -132,7 +132,7 @@ class LibraryOp:
     def _call_op(self, backend: str | None, arguments: Arguments, options: Mapping[str, object] | None) -> Any:
         """Results that only `options` ask for are not returned."""
         spec, given = self._spec, {**arguments, **(options or {})}
-        values = [*self.schema.flatten(given), *(_token_of(arguments[name]) for name in self.schema.bundles)]
+        values = self.schema.flatten(given, _token_of)
         written = [arguments[name] for name in spec.writes]
         if not torch.compiler.is_dynamo_compiling() and any(
             x is not None and transforms.is_functional(x) for x in written
@@ -180,6 +180,7 @@ class LibraryOp:
                 raise InvalidInputError(f"{spec.name}: under vmap, {slot.name} must be mapped too, since it is written")
         if info.batch_size == 0:
             raise InvalidInputError(f"{spec.name}: vmap's dimension is empty, but must have at least one element")
+        slots = [(slot, None, None) if slot.is_token else (slot, x, dim) for slot, x, dim in slots]  # no shared plan
         calls = [
             self.schema.unflatten([x.select(dim, index) if type(dim) is int else x for _, x, dim in slots])
             for index in range(info.batch_size)

@@ -4,7 +4,7 @@ import functools
 import operator
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -29,6 +29,7 @@ class Slot(NamedTuple):
     member: str | None
     type: str
     is_split: bool  # it may be a tensor or not, and has a slot for each
+    is_token: bool = False  # of a bundle; see `PagedBatch`
 
     @property
     def is_tensor(self) -> bool:
@@ -44,18 +45,24 @@ _OUT_DTYPE = Slot(OUT, "dtype", "ScalarType", is_split=False)
 
 
 class Schema:
-    """`out` and `inplace` have no slots: results are always new. Where `out` sets their dtype, that has the last."""
+    """`out` and `inplace` have no slots: results are always new. Where `out` sets their dtype, that has one.
+
+    Recorded programs pass the slots by position, so a released slot keeps its place.
+    """
 
     def __init__(self, spec: OpSpec) -> None:
-        self.bundles = {name: hint for name, hint in spec.annotations.items() if _is_bundle(hint)}
+        self._bundles = {name: hint for name, hint in spec.annotations.items() if _is_bundle(hint)}
         self._fixed, self._allocate = switched_off(spec), spec.allocate
         returned = typing.get_type_hints(spec.reference).get("return")
         if typing.get_origin(returned) is tuple and len(typing.get_args(returned)) > len(spec.results):
             raise Inexpressible("its spec must name each of its `results`")
         annotations = {name: hint for name, hint in spec.annotations.items() if name not in self._fixed}
-        self.slots = [*_slots(annotations), *([_OUT_DTYPE] if spec.out_sets_dtype else [])]
+        tokens = [Slot(name, "token", "Tensor", is_split=False, is_token=True) for name in self._bundles]
+        slots = [*_slots(annotations), *([_OUT_DTYPE] if spec.out_sets_dtype else []), *tokens]
+        self.slots = sorted(slots, key=lambda slot: slot.argument in spec.later_options)
+        self._sets_dtype = spec.out_sets_dtype is not None
         # The last slots have defaults, so that a program exported before an option was added still runs.
-        defaults = (spec.defaults[slot.argument] for slot in reversed(self.slots))
+        defaults = (None if slot.is_token else spec.defaults[slot.argument] for slot in reversed(self.slots))
         found = list(takewhile(lambda value: value is None or value is False, defaults))[::-1]
         last = self.slots[len(self.slots) - len(found) :]
         self._defaults = [None if slot.is_tensor else value for slot, value in zip(last, found, strict=True)]
@@ -66,18 +73,21 @@ class Schema:
         slots = [f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots]
         for number, default in enumerate(self._defaults, start=len(slots) - len(self._defaults)):
             slots[number] += f"={default}"
-        return ", ".join([*slots, *(f"Tensor? {name}_token=None" for name in self.bundles)])
+        return ", ".join(slots)
 
-    def flatten(self, arguments: Arguments) -> list[Any]:
+    def flatten(self, arguments: Arguments, token_of: Callable[[Bundle], Tensor | None] | None = None) -> list[Any]:
         values = []
         for slot in self.slots:
             value = arguments[slot.argument]
-            value = getattr(value, slot.member) if slot.member and value is not None else value
+            if slot.is_token:
+                value = token_of(value) if token_of else None
+            elif slot.member and value is not None:
+                value = getattr(value, slot.member)
             values.append(None if slot.is_split and isinstance(value, Tensor) != slot.is_tensor else value)
         return values
 
     def unflatten(self, values: Sequence[Any]) -> Arguments:
-        """The bundles' tokens may follow the slots' values, or torch may leave out the last that are defaults."""
+        """torch may leave out the last values that are defaults."""
         if missing := max(len(self.slots) - len(values), 0):
             values = [*values, *self._defaults[-missing:]]
         arguments: Arguments = {slot.argument: {} for slot in self.slots if slot.member}
@@ -85,12 +95,13 @@ class Schema:
             home, name = (arguments[slot.argument], slot.member) if slot.member else (arguments, slot.argument)
             if home.get(name) is None:
                 home[name] = value
-        bundles = {name: kind(**arguments[name]) for name, kind in self.bundles.items()}
-        for bundle, token in zip(bundles.values(), values[len(self.slots) :], strict=False):
+        for name, kind in self._bundles.items():
+            token = arguments[name].pop("token")
+            arguments[name] = kind(**arguments[name])
             if token is not None:
-                vars(bundle)["_token"] = [token]
-        dtype = arguments[OUT].get("dtype") if self.slots[-1] is _OUT_DTYPE else None
-        arguments |= bundles | self._fixed
+                vars(arguments[name])["_token"] = [token]
+        dtype = arguments[OUT]["dtype"] if self._sets_dtype else None
+        arguments |= self._fixed
         if dtype is not None and self._allocate:
             usual = as_tuple(self._allocate(**arguments))[0]
             arguments[OUT] = torch.empty_like(usual, dtype=dtype)

@@ -26,7 +26,8 @@ class Watched(Engine):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         with torch.inference_mode():
-            self.runner.cache.copy_(torch.tensor(torch.nan))
+            for cache in self.runner.caches:
+                cache.view(torch.uint8).fill_(255)
         self.seen, self.steps, run = defaultdict(dict), [], self.runner.run
 
         def recording(chunks):

@@ -233,6 +233,7 @@ PAGED_ATTENTION = OpSpec(
     ),
     head_dims=lambda arguments: HEAD_DIMS | {"q_scale": 0} | kv_cache.cache_head_dims(arguments),
     bundles={"batch": PagedBatch},
+    later_options=["kv_format"],
     symbolic=True,
 )
 
