@@ -9,6 +9,7 @@ from torch import float32
 
 from opreg import Inputs, registry
 from opreg.ops.attention.cases import dense, paged
+from opreg_reference.formats import codings
 from opreg_reference.mask import Mask, part
 
 
@@ -34,8 +35,13 @@ def random_batch(seed, dtype=float32, **traits):
 
 
 def spoil_unseen(arguments):
-    batch, is_nhd = arguments["batch"], arguments["layout"] == "NHD"
-    caches = [arguments[name] if is_nhd else arguments[name].transpose(1, 2) for name in ("key_cache", "value_cache")]
+    def by_token(cache, coding):
+        if coding:
+            return coding.split(cache)[1].view(torch.bfloat16)
+        return cache if arguments["layout"] == "NHD" else cache.transpose(1, 2)
+
+    batch, pair = arguments["batch"], (arguments["key_cache"], arguments["value_cache"])
+    caches = list(map(by_token, pair, codings(arguments.get("kv_format"))))
     blocks, size = caches[0].shape[:2]
     for table, keys, ends in zip(batch.block_table, batch.kv_lens.tolist(), pairwise(batch.cu_seqlens_q), strict=True):
         own = (part(arguments.get(name), slice(*ends)) for name in ("key_range", "tree_mask"))

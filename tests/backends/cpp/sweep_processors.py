@@ -35,7 +35,9 @@ def build_with(scratch_registry, monkeypatch):
 
 @pytest.mark.parametrize("name", FLAGS)
 @pytest.mark.parametrize(
-    "traits", [{}, {"sizes": (40, 24), "cache_dtype": float8_e5m2, "soft_cap": 2.0}], ids=["plain", "e5m2"]
+    "traits",
+    [{}, {"sizes": (40, 24), "cache_dtype": float8_e5m2, "soft_cap": 2.0}, {"sizes": (64, 96), "kv_format": "k8v4"}],
+    ids=["plain", "e5m2", "k8v4"],
 )
 def test_bfloat16_gives_the_references_result(build_with, name, traits):
     build_with(FLAGS[name])
