@@ -10,8 +10,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from opreg import registry
 from opreg.kit import kernel
 from opreg.runtime.state import state
+from opreg_reference.formats import FORMATS
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 from checkpoints import FAMILIES, IMAGE, STRETCHED, VOCABULARY, greedy, random_model, random_tokens
 
 # isort: split
@@ -189,15 +190,20 @@ def test_narrow_types_stay_near_transformers_float32_logits(family, cache_dtype,
     assert {cache.dtype for cache in engine.runner.caches} == {cache_dtype}
 
 
-@pytest.mark.parametrize(("kv_format", "bound"), [("int8", 0.02), ("k8v4", 0.15), ("int4", 0.3)])
-def test_a_small_cache_stays_near_transformers_logits(kv_format, bound, device):
+@pytest.mark.parametrize("kv_format", FORMATS)
+def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_format, device):
+    class Rounding(transformers.DynamicCache):
+        def update(self, key, value, *_, **__):
+            return [own.decode(*own.encode(rows)) for own, rows in zip(FORMATS[kv_format], (key, value), strict=True)]
+
     source = random_model("qwen3").to(device)
     engine = Watched(model_of(source), 8, max_batch=2, max_step_tokens=24, kv_format=kv_format)
     prompt = random_tokens(40)
     for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
         engine.generate([request])
-        expected = source(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 39:]
-        assert ((engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)).max() < bound
+        tokens = torch.tensor([request.tokens[:-1]], device=device)
+        expected = source(tokens, past_key_values=Rounding()).logits[0, 39:]
+        assert (engine.logits(request) - expected).norm() < 0.01 * expected.norm()  # a last bit may tip a code
     assert {cache.dtype for cache in engine.runner.caches} == {torch.uint8}
 
 
