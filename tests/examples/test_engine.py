@@ -12,7 +12,9 @@ from opreg.kit import kernel
 from opreg.runtime.state import state
 from opreg_reference.formats import FORMATS
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
+from transformers import DynamicCache
+
 from checkpoints import FAMILIES, IMAGE, STRETCHED, VOCABULARY, greedy, random_model, random_tokens
 
 # isort: split
@@ -192,7 +194,7 @@ def test_narrow_types_stay_near_transformers_float32_logits(family, cache_dtype,
 
 @pytest.mark.parametrize("kv_format", FORMATS)
 def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_format, device):
-    class Rounding(transformers.DynamicCache):
+    class Rounding(DynamicCache):
         def update(self, key, value, *_, **__):
             return [own.decode(*own.encode(rows)) for own, rows in zip(FORMATS[kv_format], (key, value), strict=True)]
 
@@ -202,7 +204,7 @@ def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_f
     for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
         engine.generate([request])
         tokens = torch.tensor([request.tokens[:-1]], device=device)
-        expected = source(tokens, past_key_values=Rounding()).logits[0, 39:]
+        expected = source(tokens, cache=Rounding()).logits[0, 39:]
         assert (engine.logits(request) - expected).norm() < 0.01 * expected.norm()  # a last bit may tip a code
     assert {cache.dtype for cache in engine.runner.caches} == {torch.uint8}
 
