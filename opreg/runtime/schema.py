@@ -97,9 +97,10 @@ class Schema:
                 home[name] = value
         for name, kind in self._bundles.items():
             token = arguments[name].pop("token")
-            arguments[name] = kind(**arguments[name])
+            bundle: Bundle = kind(**arguments[name])
+            arguments[name] = bundle
             if token is not None:
-                vars(arguments[name])["_token"] = [token]
+                vars(bundle)["_token"] = [token]
         dtype = arguments[OUT]["dtype"] if self._sets_dtype else None
         arguments |= self._fixed
         if dtype is not None and self._allocate:
