@@ -13,9 +13,8 @@ implement = partial(claims.implement, dtypes=CACHE_DTYPES, same_bits=True)
 
 def declines_read(call: Call) -> str | None:
     blocks, block_size, heads, key_size = CacheShape.of_keys(call.arguments)
-    pieces = heads * (
-        -(-key_size // 4) + -(-CacheShape.of_values(call.arguments).head_size // 4)
-    )  # of a token, at most
+    value_size = CacheShape.of_values(call.arguments).head_size
+    pieces = heads * (-(-key_size // 4) + -(-value_size // 4))  # of a token, at most
     if blocks * block_size > claims.MOST_THREADS or call.slot_mapping.shape[0] * pieces > claims.MOST_THREADS:
         return "takes fewer than 2**31 slots, and reads fewer than 2**33 elements"
     return claims.declines_packed_rows(call)

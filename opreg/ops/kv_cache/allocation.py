@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opreg.core import validation
-from opreg.core.dtypes import FLOAT8, FLOATS
+from opreg.core.dtypes import CACHE_DTYPES, FLOAT8
 from opreg.core.validation import need
 from opreg_reference.formats import SIZE_MULTIPLE, Coding, KvFormat, codings
 
@@ -49,7 +49,7 @@ def empty_kv_cache(
         validation.check_options(counts | {"kv_format": kv_format, "layout": layout}, _ANNOTATIONS)
         for name, count in counts.items():
             need(count > 0, name, count, "positive")
-        need(dtype is None or dtype in (*FLOATS, *FLOAT8, torch.uint8), "dtype", dtype, "a float type or float8")
+        need(dtype is None or dtype in CACHE_DTYPES, "dtype", dtype, "a float type or float8")
         need(kv_format or dtype != torch.uint8, "kv_format", None, "given for a uint8 cache")
         need(not kv_format or dtype not in FLOAT8, "dtype", dtype, f"None: {kv_format!r} holds integers")
         pairs = zip(sizes.values(), codings(kv_format), strict=True)
