@@ -147,7 +147,7 @@ def build(row: Row, backends: Collection[str]) -> None:
 
 def _entrants(problem: Problem, backends: Collection[str], left_out: Collection[str]) -> list[Entrant]:
     row = problem.row
-    entrants = [Entrant(backend, partial(ours, backend), problem) for backend in backends]
+    entrants = [Entrant(backend, partial(ours, backend), problem, row.tolerance) for backend in backends]
     if row.baseline:
         baseline = problem.baseline()
         entrants += [Entrant(baseline_of(backend), partial(ours, backend), baseline) for backend in backends]

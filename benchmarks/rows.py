@@ -35,6 +35,7 @@ class Row:
     kind: str = ""  # the rows of one kind get a summary of their own
     most_sets: int = 64  # of inputs, for a row that holds much more memory than it reads
     layers: int = 0  # the calls of one step, if what the first plans for all should count once for so many
+    tolerance: Tolerance = TOLERANCE
     peer_tolerance: Tolerance = TOLERANCE
     # For a call that changes no input: the reference's `outputs`, computed more cheaply than by the whole call.
     expected: Callable[[SimpleNamespace], list[Tensor]] | None = None

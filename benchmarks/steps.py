@@ -19,6 +19,7 @@ MOST_BYTES = 16 * 2**30  # that all of a row's caches may hold
 LAYERS = 32  # that share one plan
 MOST_LAYER_PRODUCTS = 10**10  # in a larger call, the plan's share is small anyway
 FLOAT8_TOLERANCE = Tolerance(rtol=2**-3)  # FA3 rounds the softmax's weights to float8
+PACKED_TOLERANCE = Tolerance(rtol=2**-5)  # the operator's own bound on a small cache, in bfloat16
 CAP_TOLERANCE = Tolerance(rtol=2**-4)  # the peers' approximate tanh shows on large scores
 
 
@@ -104,6 +105,7 @@ class Step:
             kind=kind,
             most_sets=max(2, MOST_BYTES // (key_bytes * sum(each.keys for each in self.lengths))),
             layers=LAYERS * (scores * model.query_heads * sizes < MOST_LAYER_PRODUCTS),
+            tolerance=PACKED_TOLERANCE if self.kv_format else TOLERANCE,
             peer_tolerance=FLOAT8_TOLERANCE if self.float8 else CAP_TOLERANCE if is_saturated else TOLERANCE,
             expected=sample.expected,
         )

@@ -193,18 +193,18 @@ def test_narrow_types_stay_near_transformers_float32_logits(family, cache_dtype,
 
 
 @pytest.mark.parametrize("kv_format", FORMATS)
-def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_format, device):
-    class Rounding(DynamicCache):
-        def update(self, key, value, *_, **__):
-            return [own.decode(*own.encode(rows)) for own, rows in zip(FORMATS[kv_format], (key, value), strict=True)]
+def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_format, device, monkeypatch):
+    def rounded(cache, key, value, *_, **__):
+        return [own.decode(*own.encode(rows)) for own, rows in zip(FORMATS[kv_format], (key, value), strict=True)]
 
+    monkeypatch.setattr(DynamicCache, "update", rounded)
     source = random_model("qwen3").to(device)
     engine = Watched(model_of(source), 8, max_batch=2, max_step_tokens=24, kv_format=kv_format)
     prompt = random_tokens(40)
     for request in (Request(prompt, 16), Request(prompt, 16)):  # the second copies a block
         engine.generate([request])
         tokens = torch.tensor([request.tokens[:-1]], device=device)
-        expected = source(tokens, cache=Rounding()).logits[0, 39:]
+        expected = source(tokens, use_cache=True).logits[0, 39:]
         assert (engine.logits(request) - expected).norm() < 0.01 * expected.norm()  # a last bit may tip a code
     assert {cache.dtype for cache in engine.runner.caches} == {torch.uint8}
 

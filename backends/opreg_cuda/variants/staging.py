@@ -47,11 +47,12 @@ def pays(call: Call) -> bool:
     if not call.batch.cu_seqlens_q or call.key_range or call.tree_mask or call.batch_invariant:
         return False
     window = MOST_KEYS if call.window is None else call.window
-    if min(extent.longest_query, window) * extent.group < FEWEST_ROWS or extent.keys > MOST_KEYS // 2:
+    gain = 2 if extent.kv_format else 1  # codes take longer to widen, so a tile saves two fifths
+    if gain * min(extent.longest_query, window) * extent.group < FEWEST_ROWS or extent.keys > MOST_KEYS // 2:
         return False
     products = extent.tokens * min(extent.longest_seen, window) * extent.kv_heads * extent.group
     channels = max(extent.head_size + extent.value_size, 256)  # smaller heads take nearly as long
-    return bool(products > 0 and 2 * products * channels >= FEWEST_FLOPS)
+    return bool(products > 0 and gain * 2 * products * channels >= FEWEST_FLOPS)
 
 
 def changes_for_scratch(call: Call) -> dict[str, Any]:

@@ -81,8 +81,11 @@ def validate_hints(**hints: int | None) -> None:
 
 
 def _epsilon(call: Call) -> float:
-    """float32 kernels sum many terms, and cannot keep float32's own."""
-    return max(torch.finfo(result_of(call)).eps, 5e-5)
+    """float32 kernels sum many terms, and cannot keep float32's own.
+
+    A packed cache's values are no 16-bit numbers, so a kernel that multiplies in 16 bits rounds them too.
+    """
+    return max(torch.finfo(result_of(call)).eps * (2 if call.arguments.get("kv_format") else 1), 5e-5)
 
 
 def tolerance(call: Call, output: str) -> Tolerance:

@@ -227,6 +227,8 @@ def test_decode_leaves_only_a_mid_sized_batch_under_a_short_window_to_hopper(cha
         ({"tokens": 4096, "cache_dtype": float8_e4m3fn}, True),
         ({"tokens": 4096, "block_size": 1, "query_heads": 4, "kv_heads": 4, "shared_context": SHARED_CONTEXT}, True),
         ({"tokens": 4096}, False),
+        ({"tokens": 512, "context": 8192, "kv_format": "int8"}, True),
+        ({"tokens": 512, "context": 8192, "cache_dtype": float8_e4m3fn}, False),
         ({"tokens": 300, "context": 2**16, "cache_dtype": float8_e4m3fn}, False),
         ({"tokens": 8192, "window": 128, "block_size": 1}, False),
     ],
