@@ -25,7 +25,7 @@ def declines(call: Call) -> str | None:
     if option := next((name for name in MASKS if call.arguments.get(name)), None):
         return f"has no option {option}"
     extent = Extent.of(call)
-    rows = _rows(call, extent)
+    rows = 16 if extent.kv_format else _rows(call, extent)  # to read codes twice is quicker than to widen them
     if extent.longest_query * extent.group > rows and not (_is_hopper(call) and _is_tiny(extent)):
         return f"takes up to {rows} rows (query tokens times query heads) for each KV head"
     if _is_hopper(call) and _has_one_step_each(call, extent):
