@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from benchmarks import attention, drawn, forests, formats, layer, masks, measure, mla, report, rows
+from benchmarks import attention, drawn, forests, formats, layer, masks, measure, mla, recurrent, report, rows
 from opreg.core.errors import unknown
 from opreg.tuning.profile import versions
 
@@ -24,6 +24,8 @@ def all_suites(seed: int) -> dict[str, list[rows.Row]]:
         "mla": mla.rows(seed),
         "masks": masks.rows(seed),
         "formats-drawn": formats.drawn_rows(seed),
+        "recurrent": recurrent.ROWS,
+        "recurrent-drawn": recurrent.drawn_rows(seed),
     }
     return WITH_TRITON | attention.WIDE_SUITES | forests.SUITES | {"formats": formats.rows()} | seeded
 

@@ -20,6 +20,8 @@ from opreg.core.spec import Arguments
 from opreg.core.workload import Workload
 from opreg.ops.attention.cases import forests, paged
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
+from opreg.ops.recurrent.cases import delta_rule
+from opreg.ops.recurrent.cases.batches import Step
 from opreg.ops.rope import cases as rope
 from opreg.runtime.state import state
 from opreg.tuning.timing import Thunk
@@ -153,6 +155,21 @@ def table() -> Iterator[Row]:
     )
 
 
+def recurrent() -> Iterator[Row]:
+    """Against transformers' functions, which take and return whole states, by key."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    functions = {1024: qwen.torch_chunk_gated_delta_rule, 1: qwen.torch_recurrent_gated_delta_rule}
+    for dtype, (tokens, function) in product(DTYPES, functions.items()):
+        arguments = delta_rule.call(Inputs("cpu", dtype), Step([tokens], spare_slots=0), (16, 32), (128, 128))
+        rows = [arguments[name][None] for name in ("query", "key", "value", "log_decay", "beta")]
+        options = {"initial_state": arguments["state"].mT.contiguous(), "use_qk_l2norm_in_kernel": True}
+        theirs = partial(function, *rows, **options, output_final_state=True)
+        entrants: dict[str, Thunk] = {"cpp": on("cpp", "gated_delta_rule", arguments), "transformers": theirs}
+        title = f"the delta rule on {tokens} tokens, {dtype_name(dtype)}"
+        yield title, in_turn(entrants, rounds=5 if tokens > 1 else 200)
+
+
 def generate(name: str, tokens: int = 32) -> Iterator[Row]:
     from transformers import AutoModelForCausalLM
 
@@ -211,7 +228,10 @@ def main(
     model: Annotated[str, typer.Option(help="For generate and engine.")] = MODEL,
 ) -> None:
     known: dict[str, Callable[[], Iterator[Row]]] = {
-        **{rows.__name__: rows for rows in (preamble, prefill, decode, formats, prefixes, mixed, steps, table)},
+        **{
+            rows.__name__: rows
+            for rows in (preamble, prefill, decode, formats, prefixes, mixed, steps, table, recurrent)
+        },
         "generate": partial(generate, model),
         "engine": partial(engine, model),
     }

@@ -19,16 +19,17 @@ import opreg.transformers
 from benchmarks.eager import DEVICE
 from opreg.core import machine
 
-ROUNDS, BATCH, NEW_TOKENS = 3, 4, 32  # one more round comes first, and is not counted
+ROUNDS, NEW_TOKENS = 3, 32  # one more round comes first, and is not counted
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+SHAPES = {"llama": LLAMA_3_8B, "qwen3_5_text": {}}  # transformers' default for the second is Qwen3.5 9B
 BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION") if DEVICE.type == "cuda" else ()
 
 Entrant = tuple[Any, Callable[[], AbstractContextManager[Any]]]  # a model, and what it runs under
 
 
-def prompts(length: int, is_padded: bool) -> dict[str, Tensor]:
+def prompts(batch: int, length: int, is_padded: bool) -> dict[str, Tensor]:
     """Padded ones have from all to half of the length, and their padding on the left."""
-    padding = torch.linspace(0, length // 2 if is_padded else 0, BATCH)
+    padding = torch.linspace(0, length // 2 if is_padded else 0, batch)
     mask = (torch.arange(length) >= padding[:, None]).long()
     return {"input_ids": torch.randint(100, 10000, mask.shape).to(DEVICE), "attention_mask": mask.to(DEVICE)}
 
@@ -66,27 +67,31 @@ def times(entrants: dict[str, Entrant], work: Callable[..., Any], rounds: list[d
 @torch.inference_mode()
 def main(
     model: Annotated[
-        str | None, typer.Option(help="A checkpoint. The default is 8 layers of Llama 3 8B's shape.")
-    ] = None,
+        str, typer.Option(help=f"A checkpoint; or one of {', '.join(SHAPES)}, for 8 random layers.")
+    ] = "llama",
+    batch: Annotated[int, typer.Option(help="The number of prompts.")] = 4,
     length: Annotated[int, typer.Option(help="Of the prompts.")] = 2048,
 ) -> None:
     kind, dtype = transformers.AutoModelForCausalLM, torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
     with DEVICE:
-        config = transformers.AutoConfig.for_model("llama", num_hidden_layers=8, **LLAMA_3_8B)
-        load: Any = partial(kind.from_pretrained, model) if model else partial(kind.from_config, config)
+        load: Any = partial(kind.from_pretrained, model)
+        if model in SHAPES:
+            load = partial(
+                kind.from_config, transformers.AutoConfig.for_model(model, num_hidden_layers=8, **SHAPES[model])
+            )
         theirs = load(dtype=dtype, attn_implementation="sdpa").eval()
     ours = opreg.transformers.apply(copy.deepcopy(theirs))
     entrants: dict[str, Entrant] = {"opreg": (ours, nullcontext), "its own choice": (theirs, nullcontext)}
     entrants |= {name: (theirs, partial(sdpa_kernel, getattr(SDPBackend, name))) for name in BACKENDS}
 
-    actual, expected = map(partial(prefill, inputs=prompts(length, is_padded=True)), (ours, theirs))
-    print(f"{machine.hardware(DEVICE)}, {BATCH} prompts of {length}, {dtype}; milliseconds")
+    actual, expected = map(partial(prefill, inputs=prompts(batch, length, is_padded=True)), (ours, theirs))
+    print(f"{machine.hardware(DEVICE)}, {batch} prompts of {length}, {dtype}; milliseconds")
     print(f"the last logits differ by {(actual - expected).norm() / expected.norm():.1e}\n")
     print("| Work | Padded | Lengths | opreg | Fastest `sdpa` | Ratio |\n|---|---|---|--:|--:|--:|")
     unseen = iter(range(length + 1, 2 * length + 100))
-    for work, is_padded, is_new in product((prefill, generate), (False, True), (False, True)):
+    for work, is_padded, is_new in product((prefill, generate), (False, True)[:batch], (False, True)):
         found = times(
-            entrants, work, [prompts(next(unseen) if is_new else length, is_padded) for _ in range(ROUNDS + 1)]
+            entrants, work, [prompts(batch, next(unseen) if is_new else length, is_padded) for _ in range(ROUNDS + 1)]
         )
         own, best = found.pop("opreg"), min(found, key=found.__getitem__)
         row = work.__name__, "yes" if is_padded else "no", "new" if is_new else "seen", f"{own:.0f}"

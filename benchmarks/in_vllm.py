@@ -25,6 +25,7 @@ SHAPE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 
 MODELS = {
     "llama": SHAPE | {"num_hidden_layers": 32, "intermediate_size": 14336, "vocab_size": 128256},  # Llama 3 8B
     "qwen3": SHAPE | {"num_hidden_layers": 36, "intermediate_size": 12288, "vocab_size": 151936},  # Qwen3 8B
+    "qwen3_5_text": {"num_hidden_layers": 32},  # Qwen3.5 9B, which is transformers' default
 }
 # Each `--kv-cache-dtype`, with its share of bfloat16's bytes, so that all engines hold as many tokens.
 CACHES = {"auto": 1.0, "fp8": 0.5, "int8_per_token_head": 0.52, "k8v4": 0.4, "int4_per_token_head": 0.27}
@@ -124,7 +125,7 @@ def main(
     with tempfile.TemporaryDirectory() as folder:
         shape = MODELS[model] | ({"num_hidden_layers": layers} if layers else {})
         config = transformers.AutoConfig.for_model(model, **shape)
-        config.architectures = [f"{model.capitalize()}ForCausalLM"]
+        config.architectures = [f"{model.removesuffix('_text').capitalize()}ForCausalLM"]
         config.save_pretrained(folder)
         options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         options |= {"dtype": "bfloat16", "max_model_len": 20480, "max_num_seqs": 128}

@@ -19,13 +19,16 @@ from opreg.core.marks import check_writes
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, mrope_positions, reshape_and_cache
 from opreg.ops.kv_cache.allocation import empty_kv_cache
+from opreg.ops.recurrent.batch import StateBatch
 from opreg.runtime.operators import (
     act_and_mul,
     act_and_mul_backward,
     add_rms_norm,
     attention,
     attention_backward,
+    causal_conv1d,
     copy_blocks,
+    gated_delta_rule,
     kv_cache_read,
     kv_cache_write,
     merge_attention,
@@ -56,6 +59,7 @@ __all__ = [
     "PagedBatch",
     "ParityError",
     "RotaryEmbedding",
+    "StateBatch",
     "Tolerance",
     "UnknownOpError",
     "act_and_mul",
@@ -63,9 +67,11 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_backward",
+    "causal_conv1d",
     "check_writes",
     "copy_blocks",
     "empty_kv_cache",
+    "gated_delta_rule",
     "get_rope",
     "kv_cache_read",
     "kv_cache_write",

@@ -39,6 +39,16 @@ DEEPSEEK = {
     "num_experts_per_tok": 3,
     "rope_scaling": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+}
 # name: (model_type, keys). Caps and windows are small enough to matter.
 FAMILIES = {
     "llama": (
@@ -54,6 +64,7 @@ FAMILIES = {
     ),
     "qwen2_vl": ("qwen2_vl", {"rope_scaling": {"rope_type": "default", "mrope_section": [4, 6, 6]}}),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
     "moonlight": ("deepseek_v3", DEEPSEEK | {"q_lora_rank": None, "rope_scaling": None, "rope_interleave": False}),
 }
 
@@ -67,9 +78,9 @@ def random_model(family):
         keys = {"text_config": keys, "vision_config": tower, "image_token_id": IMAGE, "video_token_id": IMAGE - 1}
         loader = transformers.AutoModelForImageTextToText
     model = loader.from_config(transformers.AutoConfig.for_model(model_type, **keys), attn_implementation="eager")
-    for weight in model.state_dict().values():
+    for name, weight in model.state_dict().items():
         if weight.dim() == 1:
-            weight += 0.2 * torch.randn_like(weight)
+            weight += 0.2 * torch.randn_like(weight) - 4 * name.endswith("A_log")  # so that a state lasts
     return model.eval()
 
 

@@ -22,7 +22,7 @@ SAMPLES = {
     "backends/cuda/test_prefixes.py": 1,
     "backends/cuda/test_builds.py::test_attention_compiles": 1,
     "backends/cuda/test_builds.py::.*_no_register": 0,
-    "backends/cuda/test_emulated.py::.*-latent-": 0,
+    "backends/cuda/test_emulated.py::.*(-latent-|delta|conv)": 0,
     "backends/test_lost_writes.py::.*interpreted": 1,
     "backends/test_native_extremes.py": 0,
     "backends/test_promises.py::test_torch_attends": 0,
@@ -37,6 +37,8 @@ SAMPLES = {
     "engines/test_compile.py::test_an_exported": 0,
     "engines/test_flash_attn.py::test_(every_function_compiles|numpys|packed_sequences_read)": 0,
     "engines/test_layers.py::test_a_(copy|float32_norm)": 0,
+    "engines/test_recurrent.py::test_(generate_on|packing_is)": 1,
+    "engines/test_recurrent.py": 0,
     "engines/test_transformers.py::test_(a_compiled_model|a_real_model|an_image|autocast|pixtral|the_tokens_of)": 0,
     "engines/test_(batching|flash_attn|layers|masks|transformers).py::(?!.*refused)": 2,
     "examples/test_engine.py::test_(a_decode_step|a_small_cache|images|narrow_types|warmup)": 0,
@@ -50,6 +52,8 @@ SAMPLES = {
     "ops/test_formats.py::(test_a_compiled|test_an_invariant|.*(cpp|triton))": 0,
     "ops/test_invalid_input.py::.*cpp": 0,
     "ops/test_masks.py::(test_a_bad_mask|test_a_graph|test_an_invariant_token|.*triton)": 0,
+    "ops/test_norm_and_gate.py::test_a_(gated|clamped)": 0,
+    "ops/test_recurrent.py::test_(100_000|a_prompt|rejected)": 0,
     "ops/test_(extreme_options|norm_and_gate).py": 1,
     "parity/test_matrix.py::.*-torch-cpu-float32-": ALL,
     "parity/test_matrix.py::.*-cuda:": 8,
@@ -67,7 +71,7 @@ SAMPLES = {
     "scenarios/test_3": 48,
     "test_benchmarks.py::test_(a_decoder_layer|the_quality)": 0,
     "test_benchmarks.py": 4,
-    "test_docs.py::test_a_pages_python.*(attention|integration|mla|small-caches|transformers|tutorial).md": 0,
+    "test_docs.py::test_a_pages_python.*(attention|integration|mla|recurrent|small-c|transformers|tutorial)": 0,
 }
 
 

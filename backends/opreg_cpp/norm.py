@@ -5,11 +5,11 @@ from collections.abc import Callable
 from opreg import Call
 from opreg_cpp import compiler, limits
 from opreg_cpp.claims import implement
-from opreg_native.rows import NORM_FEATURES, NormKernel, add_rms_norm, norm_dtypes, rms_norm
+from opreg_native.rows import NORM_FEATURES, NormKernel, add_rms_norm, norm_defines, rms_norm
 
 
 def load(call: Call) -> Callable[..., None]:
-    return limits.with_threads(compiler.load(NormKernel, "norm.cpp", norm_dtypes(call), fuses=False))
+    return limits.with_threads(compiler.load(NormKernel, "norm.cpp", norm_defines(call), fuses=False))
 
 
 for function in (rms_norm, add_rms_norm):

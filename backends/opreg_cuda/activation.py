@@ -5,7 +5,7 @@ import math
 from opreg import Call
 from opreg_cuda import nvcc
 from opreg_cuda.claims import MOST_THREADS, implement
-from opreg_native.rows import GateKernel, act_and_mul
+from opreg_native.rows import GateKernel, act_and_mul, gate_defines
 
 
 def declines(call: Call) -> str | None:
@@ -15,8 +15,7 @@ def declines(call: Call) -> str | None:
 
 
 def load(call: Call) -> GateKernel:
-    defines = {"dtype": call.dtype, "activation": call.activation}
-    return nvcc.load(GateKernel, "activation/activation.cu", nvcc.architecture(call.device), defines)
+    return nvcc.load(GateKernel, "activation/activation.cu", nvcc.architecture(call.device), gate_defines(call))
 
 
 implement("act_and_mul", features=["strided"], declines=declines, prepare=load)(act_and_mul)

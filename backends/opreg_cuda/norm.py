@@ -3,7 +3,7 @@
 from opreg import Call
 from opreg_cuda import nvcc
 from opreg_cuda.claims import MOST_THREADS, implement
-from opreg_native.rows import NORM_FEATURES, NormKernel, add_rms_norm, norm_dtypes, rms_norm
+from opreg_native.rows import NORM_FEATURES, NormKernel, add_rms_norm, norm_defines, rms_norm
 
 WIDEST = 2**24
 
@@ -16,7 +16,7 @@ def declines(call: Call) -> str | None:
 
 
 def load(call: Call) -> NormKernel:
-    defines = norm_dtypes(call) | {"size": int(call.x.shape[-1])}
+    defines = norm_defines(call) | {"size": int(call.x.shape[-1])}
     return nvcc.load(NormKernel, "norm/norm.cu", nvcc.architecture(call.device), defines)
 
 

@@ -44,6 +44,7 @@ class RopeWriteKernel(Protocol):
         q_norm: Tensor | None,
         k_norm: Tensor | None,
         eps: float,
+        weight_offset: float,
         mark: int,  # the address of `kit.skip_mark`
         threads: int = 1,  # of the CPU
         /,
@@ -90,6 +91,7 @@ def rope_kv_write(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
+    weight_offset: float = 0.0,
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
@@ -111,5 +113,6 @@ def rope_kv_write(
         q_norm,
         k_norm,
         eps,
+        weight_offset,
         mark,
     )

@@ -67,6 +67,7 @@ def rope_kv_write(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
+    weight_offset: float = 0.0,
     layout: str = "NHD",
     k_scale: Scale = None,
     v_scale: Scale = None,
@@ -77,7 +78,9 @@ def rope_kv_write(
     for heads, weight in ((query, q_norm), (key, k_norm)):
         lanes = heads.float()
         if weight is not None:
-            lanes = lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * weight
+            lanes = (
+                lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * (weight.float() + weight_offset)
+            )
             heads.copy_(lanes)
         rope.rotate(lanes, cos_sin, is_neox, out=heads)
     value = rope.as_heads(value, 1, head_size_of(value_cache, codings(kv_format)[1]))

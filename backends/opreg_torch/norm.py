@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from opreg_reference.norm import activated
 from opreg_torch.claims import implement
 
-FEATURES = ["strided", "many_strides", "float32_residual", "weight_dtype"]
+FEATURES = ["strided", "many_strides", "float32_residual", "weight_dtype", "no_weight"]
 
 
 def _inverse_rms(rows: Tensor, eps: float) -> Tensor:
@@ -18,14 +19,33 @@ def _float_rows(x: Tensor) -> Tensor:
 
 
 @implement("rms_norm", features=FEATURES)
-def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0) -> Tensor:
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
+) -> Tensor:
     rows = _float_rows(x)
-    return rows.mul_(_inverse_rms(rows, eps)).mul_(weight.float() + weight_offset).to(x.dtype)
+    rows *= _inverse_rms(rows, eps)
+    if weight is not None:
+        rows *= weight.float() + weight_offset
+    if gate is not None:
+        rows *= activated(gate, gate_activation)
+    return rows.to(x.dtype)
 
 
 @implement("add_rms_norm", features=FEATURES)
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
     summed = residual.add_(x) if inplace else (x + residual).contiguous()
     normed = rms_norm(summed, weight, eps, weight_offset=weight_offset)

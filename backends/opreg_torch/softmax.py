@@ -24,7 +24,7 @@ class Scoring:
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
         """Capped, but not masked: [Hk, Tq, group, keys], from `by_kv_head`'s query and a key [keys, Hk, D]."""
-        scores = _product(query.flatten(1, 2) * self.scale, key.permute(1, 2, 0))
+        scores = product(query.flatten(1, 2) * self.scale, key.permute(1, 2, 0))
         if self.soft_cap:
             scores.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
         return scores.view(*query.shape[:3], len(key))
@@ -107,11 +107,11 @@ def add_gradients(mask: Mask, scoring: Scoring, by_query: list[Tensor], by_key: 
             scores = scoring.scores(query, key)
             slope = scoring.scale * (1 - (scores / scoring.soft_cap).square()) if scoring.soft_cap else scoring.scale
             weights = tile.finish(scores, scoring.alibi_slopes).sub_(lse).exp_()
-            grad_weights = _product(grad_output.flatten(1, 2), value.permute(1, 2, 0)).view_as(weights)
+            grad_weights = product(grad_output.flatten(1, 2), value.permute(1, 2, 0)).view_as(weights)
             grad_scores = (weights * (grad_weights - delta) * slope).flatten(1, 2)
-            grad_query += _product(grad_scores, key.transpose(0, 1)).view_as(grad_query)
-            grad_key += _product(grad_scores.mT, query.flatten(1, 2)).transpose(0, 1)
-            grad_value += _product(weights.flatten(1, 2).mT, grad_output.flatten(1, 2)).transpose(0, 1)
+            grad_query += product(grad_scores, key.transpose(0, 1)).view_as(grad_query)
+            grad_key += product(grad_scores.mT, query.flatten(1, 2)).transpose(0, 1)
+            grad_value += product(weights.flatten(1, 2).mT, grad_output.flatten(1, 2)).transpose(0, 1)
 
 
 def _weighted(scores: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -120,7 +120,7 @@ def _weighted(scores: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
     weights = scores.sub_(row_max).exp_()
     row_sum = weights.sum(dim=-1, keepdim=True)
     parts = zip(weights.flatten(1, 2).split(KEYS_IN_ONE_SUM, dim=2), value.split(KEYS_IN_ONE_SUM), strict=True)
-    products = (_product(some, values.transpose(0, 1)) for some, values in parts)
+    products = (product(some, values.transpose(0, 1)) for some, values in parts)
     out = sum(products, start=next(products)).unflatten(1, scores.shape[1:3]) / row_sum
     lse = row_max + row_sum.log()
     return out.transpose(0, 1).flatten(1, 2), lse.transpose(0, 1).flatten(1)
@@ -132,6 +132,6 @@ def _by_kv_head(rows: Tensor, kv_heads: int) -> Tensor:
     return grouped.transpose(0, 1)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor) -> Tensor:
     """With `out=`, it is exempt from autocast."""
     return torch.bmm(a, b, out=a.new_empty(*a.shape[:2], b.shape[2]))

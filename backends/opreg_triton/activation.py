@@ -1,4 +1,4 @@
-"""`act_and_mul` and its backward pass."""
+"""`act_and_mul` and its backward pass. Their options are compiled in."""
 
 from functools import partial
 
@@ -16,11 +16,22 @@ implement = partial(claims.implement, features=["strided"])
 
 def _prepare(name: str, call: Call) -> RowKernel:
     size = int(call.x.shape[-1]) // 2
-    return RowKernel(call.device, name, size, call.x.ndim - 1, WIDEST, activation=call.activation)
+    options = {name: call.arguments[name] for name in ("activation", "limit", "alpha", "up_offset", "interleaved")}
+    return RowKernel(call.device, name, size, call.x.ndim - 1, WIDEST, **options)
 
 
 @implement("act_and_mul", prepare=partial(_prepare, "gate"))
-def act_and_mul(kernel: RowKernel, x: Tensor, activation: str = "silu", *, out: Tensor | None = None) -> Tensor:
+def act_and_mul(
+    kernel: RowKernel,
+    x: Tensor,
+    activation: str = "silu",
+    *,
+    out: Tensor | None = None,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
     rows = x.shape[:-1]
     if out is None:
         out = x.new_empty((*rows, kernel.traits.size))
@@ -29,7 +40,17 @@ def act_and_mul(kernel: RowKernel, x: Tensor, activation: str = "silu", *, out: 
 
 
 @implement("act_and_mul_backward", prepare=partial(_prepare, "gate_backward"))
-def act_and_mul_backward(kernel: RowKernel, x: Tensor, grad_output: Tensor, activation: str = "silu") -> Tensor:
+def act_and_mul_backward(
+    kernel: RowKernel,
+    x: Tensor,
+    grad_output: Tensor,
+    activation: str = "silu",
+    *,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    interleaved: bool = False,
+) -> Tensor:
     rows = x.shape[:-1]
     grad_x = x.new_empty(x.shape)
     arguments = (rows_of(x), rows_of(grad_output), rows_of(grad_x))

@@ -56,6 +56,7 @@ def rope_kv_write(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 1e-6,
+    weight_offset: float = 0.0,
     layout: str = "NHD",
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,

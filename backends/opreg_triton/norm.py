@@ -8,33 +8,37 @@ from torch import Tensor
 from opreg import Call
 from opreg_triton import claims, target
 from opreg_triton.rows import RowKernel
-from opreg_triton.views import rows_of, vector
+from opreg_triton.views import optional_vector, rows_of, vector
 
 WIDEST = 16384  # elements of a row that a program keeps in registers. The forward pass reads a longer row twice.
 BACKWARD_PROGRAMS_PER_SM = 2  # each leaves a row of partial sums for the weights' gradient
 
-implement = partial(claims.implement, features=["strided", "float32_residual", "weight_dtype"])
+implement = partial(claims.implement, features=["strided", "float32_residual", "weight_dtype", "no_weight"])
 _new = partial(torch.empty_like, memory_format=torch.contiguous_format)
 
 
 def _prepare(name: str, call: Call) -> RowKernel:
-    return RowKernel(call.device, name, int(call.x.shape[-1]), call.x.ndim - 1, WIDEST)
+    activation = call.gate_activation if call.arguments.get("gate") else ""
+    return RowKernel(call.device, name, int(call.x.shape[-1]), call.x.ndim - 1, WIDEST, activation=activation)
 
 
 @implement("rms_norm", same_bits=True, prepare=partial(_prepare, "norm"))
 def rms_norm(
     kernel: RowKernel,
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
     out: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_activation: str = "silu",
 ) -> Tensor:
     if out is None:
         out = _new(x)
     rows = x.shape[:-1]
-    arguments = (rows_of(x), None, vector(weight), rows_of(out), None, float(eps), float(weight_offset))
+    gates = None if gate is None else rows_of(gate)
+    arguments = (rows_of(x), None, optional_vector(weight), gates, rows_of(out), None, float(eps), float(weight_offset))
     kernel.launch(kernel.count_tiles(rows), rows, arguments)
     return out
 
@@ -44,7 +48,7 @@ def add_rms_norm(
     kernel: RowKernel,
     x: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
@@ -52,7 +56,7 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     normed, summed = (x, residual) if inplace else (_new(x), _new(residual))
     rows = x.shape[:-1]
-    tensors = (rows_of(x), rows_of(residual), vector(weight), rows_of(normed), rows_of(summed))
+    tensors = (rows_of(x), rows_of(residual), optional_vector(weight), None, rows_of(normed), rows_of(summed))
     kernel.launch(kernel.count_tiles(rows), rows, (*tensors, float(eps), float(weight_offset)))
     return normed, summed
 

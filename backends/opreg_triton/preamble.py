@@ -26,6 +26,11 @@ class Part(NamedTuple):
     scale: Scale = UNSCALED
 
 
+class Norm(NamedTuple):
+    eps: float
+    weight_offset: float
+
+
 class Plan:
     """Serves calls of any token count and stride. What the kernel does follows from which arguments the call has."""
 
@@ -39,7 +44,7 @@ class Plan:
         head_size = int(call.key.shape[-1] if positions is None else call.head_size)
         self._query_heads = self._heads_in(given.get("query"), head_size)
         self._kv_heads = self._heads_in(call.key, head_size)
-        self._eps = float(given.get("eps", 0))
+        self._norm = Norm(float(given.get("eps", 0)), float(given.get("weight_offset", 0)))
 
         most_heads = max(self._query_heads, self._kv_heads)
         program_heads = min(power_of_two(most_heads), _heads_per_program(head_size))
@@ -92,7 +97,7 @@ class Plan:
             rotation = (positions, strides[-1], Matrix(table, *table.stride()))
             counts = (strides[0], strides[-2] if has_outer else 0, shape[-1], table.shape[0], mapped, cache_blocks)
         heads = self._query_heads, self._kv_heads
-        arguments = (query, key, value, *heads, self._eps, *rotation, *indices(slots), self._mark)
+        arguments = (query, key, value, *heads, self._norm, *rotation, *indices(slots), self._mark)
         self._kernel.launch(tokens * self._programs, arguments, counts)
 
     def _heads_in(self, rows: TensorInfo | None, head_size: int) -> int:

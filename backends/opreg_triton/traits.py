@@ -32,7 +32,11 @@ class RowTraits(NamedTuple):
     dims: int  # that count rows, up to 3
     rows: int  # of a tile
     channels: int
-    activation: str = ""  # only for the gate
+    activation: str = ""  # of act_and_mul, or of a norm's gate
+    limit: float | None = None  # these four only for act_and_mul
+    alpha: float = 1.0
+    up_offset: float = 0.0
+    interleaved: bool = False
     key_size: int = 0  # these five only for reading a cache
     value_size: int = 0
     block_size: int = 1

@@ -92,7 +92,7 @@ def main(
     try:
         engine = Engine(
             ours,
-            blocks or unshared - shared * (samples - 1),
+            blocks or unshared - shared * (samples - 1) * (not ours.has_states),
             max_batch=min(len(requests), 64),
             speculate=speculate,
             cache_dtype=torch.float8_e4m3fn if float8 else None,

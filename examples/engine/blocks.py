@@ -11,8 +11,9 @@ from .request import Request
 
 
 class BlockPool:
-    def __init__(self, count: int, size: int, copy: Callable[[int, int], None]) -> None:
-        self.size, self.copy = size, copy
+    def __init__(self, count: int, size: int, copy: Callable[[int, int], None], shares: bool = True) -> None:
+        """A model with recurrent layers shares nothing, since no block holds its state after a prefix."""
+        self.size, self.copy, self.shares = size, copy, shares
         self.users = [0] * count
         self.free = dict.fromkeys(range(count))  # an ordered set, with the longest unused first
         self.forget_prefixes()
@@ -59,7 +60,7 @@ class BlockPool:
 
     def publish(self, request: Request, start: int) -> None:
         """Offer others the tokens that `request` has cached from `start` on."""
-        for index in range(start, request.cached):
+        for index in range(start, request.cached) if self.shares else ():
             prefix, block = request.prefixes[index], request.blocks[index // self.size]
             if prefix not in self.block_of:
                 self.block_of[prefix] = block

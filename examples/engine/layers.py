@@ -23,6 +23,7 @@ class Step:
     positions: Tensor  # [T], or [3, T] with images
     slots: Tensor  # [T]
     kv_format: KvFormat | None = None  # of the caches
+    states: opreg.StateBatch | None = None  # for recurrent layers
 
 
 class Linear:

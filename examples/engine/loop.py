@@ -43,8 +43,11 @@ class Engine:
             raise ValueError("blocks, max_batch and max_step_tokens must be positive, and speculate at least 0")
         self.model, self.capacity = model, blocks * BLOCK_SIZE
         graphs = graphs and model.device.type == "cuda"
-        self.runner = Runner(model, blocks, max_batch, cache_dtype or model.embedding.dtype, kv_format, graphs)
-        self.pool = BlockPool(blocks, BLOCK_SIZE, self.runner.copy_block)
+        caches = model.empty_caches(blocks, BLOCK_SIZE, cache_dtype or model.embedding.dtype, kv_format)
+        self.runner = Runner(
+            model, caches + model.empty_states(max_batch * (1 + speculate)), max_batch, kv_format, graphs
+        )
+        self.pool = BlockPool(blocks, BLOCK_SIZE, self.runner.copy_block, shares=not model.has_states)
         self.scheduler = Scheduler(self.pool, max_batch, max_step_tokens, speculate)
 
     def add(self, request: Request) -> None:

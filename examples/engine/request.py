@@ -34,6 +34,7 @@ class Request:
         self.prefixes: list[bytes] = []  # for each token, a hash of it and of all that comes before
         self.blocks: list[int] = []
         self.cached = 0  # how many of the tokens have their keys and values in those blocks
+        self.states: list[int] = []  # its slots for recurrent layers. The first holds the state after those tokens
         for token in prompt:
             self.append(token)
 

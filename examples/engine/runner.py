@@ -1,13 +1,14 @@
 """From a step's chunks to tensors, through the model, to logits."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 import opreg
-from opreg import PagedBatch
+from opreg import PagedBatch, StateBatch
 from opreg.kit import KvFormat
 
 from .layers import Step
@@ -15,20 +16,14 @@ from .models import Llama
 from .request import Chunk
 
 BLOCK_SIZE = 16
+PADDING = 0, 0, 0, -1  # a row of a `Decoder` without keys or a state, which reads and writes nothing
 
 
 class Runner:
     def __init__(
-        self,
-        model: Llama,
-        blocks: int,
-        max_batch: int,
-        cache_dtype: torch.dtype,
-        kv_format: KvFormat | None,
-        graphs: bool,
+        self, model: Llama, caches: list[Tensor], max_batch: int, kv_format: KvFormat | None, graphs: bool
     ) -> None:
-        self.model, self.kv_format = model, kv_format
-        self.caches = model.empty_caches(blocks, BLOCK_SIZE, cache_dtype, kv_format)
+        self.model, self.caches, self.kv_format = model, caches, kv_format
         sizes = {min(2**power, max_batch) for power in range(max_batch.bit_length() + 1)}
         self.decoders = [Decoder(model, self.caches, kv_format, size, graphs) for size in sorted(sizes)]
 
@@ -56,9 +51,25 @@ class Runner:
                 place_images(chunk, own_x, own_positions)
         ends = zip(chunks, accumulate(q_lens), strict=True)
         rows = [row for chunk, end in ends for row in range(end - len(chunk.draft) - 1, end)]
-        return self.model(
-            x, Step(batch, positions, slots, self.kv_format), self.caches, torch.tensor(rows, device=device)
-        )
+        states = state_batch(chunks, batch) if self.model.has_states else None
+        step = Step(batch, positions, slots, self.kv_format, states)
+        return self.model(x, step, self.caches, torch.tensor(rows, device=device))
+
+
+def state_batch(chunks: list[Chunk], batch: PagedBatch) -> StateBatch:
+    """The state after each guess is saved too, so that the scheduler can go on from the last one that was right."""
+    on_device = partial(torch.tensor, device=batch.kv_lens.device)
+    saves = [
+        slot
+        for chunk in chunks
+        for slot in [-1] * (len(chunk.tokens) - 1) + chunk.request.states[: 1 + len(chunk.draft)]
+    ]
+    return StateBatch(
+        on_device([chunk.request.states[0] for chunk in chunks]),
+        batch.cu_seqlens_q,
+        has_state=on_device([chunk.request.cached > 0 for chunk in chunks]),
+        save_slots=on_device(saves) if any(chunk.draft for chunk in chunks) else None,
+    )
 
 
 def place_images(chunk: Chunk, x: Tensor, positions: Tensor) -> None:
@@ -78,23 +89,23 @@ class Decoder:
         self.model, self.caches, self.kv_format, self.size = model, caches, kv_format, size
         most_blocks = min(caches[0].shape[1], model.max_length // BLOCK_SIZE + 1)
         self.block_table = torch.zeros(size, most_blocks, dtype=torch.int32, device=model.device)
-        self.inputs = torch.zeros(3, size, dtype=torch.int32, device=model.device)
+        self.inputs = torch.tensor([PADDING] * size, dtype=torch.int32, device=model.device).T.contiguous()
         self.launch = captured(self.forward, model.device) if graphs else self.forward
 
     def forward(self) -> Tensor:
-        tokens, kv_lens, deltas = self.inputs
+        tokens, kv_lens, deltas, states = self.inputs
         batch = PagedBatch(self.block_table, kv_lens)
         positions, slots = batch.locate(self.size, BLOCK_SIZE)
-        step = Step(batch, positions + deltas, slots, self.kv_format)
+        step = Step(batch, positions + deltas, slots, self.kv_format, StateBatch(states))
         return self.model(self.model.embed(tokens), step, self.caches, slice(None))
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         requests = [chunk.request for chunk in chunks]
         rows = [
-            (each.tokens[each.cached], each.cached + 1, each.images.delta if each.images else 0) for each in requests
+            (each.tokens[each.cached], each.cached + 1, each.images.delta if each.images else 0, each.states[0])
+            for each in requests
         ]
-        padding = [(0, 0, 0)] * (self.size - len(rows))  # a row without keys reads and writes nothing
-        self.inputs.copy_(torch.tensor(rows + padding).T)
+        self.inputs.copy_(torch.tensor(rows + [PADDING] * (self.size - len(rows))).T)
         table = PagedBatch.from_lists([each.blocks for each in requests], [row[1] for row in rows]).block_table
         self.block_table[: len(rows), : table.shape[1]] = table
         return self.launch()[: len(rows)]

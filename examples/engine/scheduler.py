@@ -14,6 +14,8 @@ class Scheduler:
         self.pool, self.max_batch, self.max_step_tokens, self.speculate = pool, max_batch, max_step_tokens, speculate
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # the oldest first, so decodes come before a prefill
+        # A running request has a slot for its recurrent state, and one for the state after each guess.
+        self.free_states = [[*range(number, max_batch * (1 + speculate), max_batch)] for number in range(max_batch)]
         self.counts: Counter[str] = Counter()
 
     def schedule(self) -> list[Chunk]:
@@ -37,23 +39,31 @@ class Scheduler:
         if self.can_soon_share(self.waiting[0]) or not self.pool.admit(self.waiting[0]):
             return False
         self.counts["shared tokens"] += self.waiting[0].cached
+        self.waiting[0].states = self.free_states.pop()
         self.running.append(self.waiting.popleft())
         return True
+
+    def release(self, request: Request) -> None:
+        self.running.remove(request)
+        self.pool.release(request)
+        self.free_states.append(request.states)
 
     def can_soon_share(self, request: Request) -> bool:
         """Whether a running request is about to fill the first block that `request` would have to fill itself."""
         prefixes = request.prefixes[:-1]
         end = (self.pool.longest_match(prefixes)[1] // self.pool.size + 1) * self.pool.size
         wanted = prefixes[end - 1 : end]
-        return bool(wanted) and any(
-            each.cached < end and each.prefixes[end - 1 : end] == wanted for each in self.running
+        return (
+            self.pool.shares
+            and bool(wanted)
+            and any(each.cached < end and each.prefixes[end - 1 : end] == wanted for each in self.running)
         )
 
     def make_room(self, chunk: Chunk) -> bool:
         """Preempt the youngest requests until the chunk has its blocks. False if its own request had to go."""
         while not self.pool.grow(chunk.request, chunk.kv_len):
-            youngest = self.running.pop()
-            self.pool.release(youngest)  # it keeps its tokens, and will prefill those that are evicted meanwhile
+            youngest = self.running[-1]
+            self.release(youngest)  # it keeps its tokens, and will prefill those that are evicted meanwhile
             self.waiting.appendleft(youngest)
             self.counts["preemptions"] += 1
             if youngest is chunk.request:
@@ -71,10 +81,11 @@ class Scheduler:
                     break  # the keys of the remaining guesses lie beyond `cached`, and will be overwritten
                 request.cached += 1
                 self.counts["guessed tokens"] += 1
+        states, accepted = request.states, request.cached - start - len(chunk.tokens)
+        states[0], states[accepted] = states[accepted], states[0]
         self.pool.publish(request, start)
         if request.is_done:
-            self.running.remove(request)
-            self.pool.release(request)
+            self.release(request)
 
 
 def look_up_draft(tokens: list[int], most: int) -> list[int]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from opreg.cli import shared
-from opreg.core.workload import Workload
+from opreg.core.workload import Recurrence, Workload
 
 ATTENTION = ("attention", "paged_attention", "merge_attention")
+RECURRENT = ("causal_conv1d", "gated_delta_rule")
 NORMS = ("rms_norm", "add_rms_norm")
 
 
@@ -32,6 +33,7 @@ class Model:
     common: Workload = field(default_factory=Workload)  # the hidden size and the activation
     gate_sizes: Sequence[int] = (Workload.intermediate_size,)  # of its MLPs and experts
     norm_sizes: Sequence[int] = ()  # beside the hidden size
+    recurrence: Recurrence | None = None  # of its layers with the delta rule
     unserved: Sequence[Unserved] = ()
     unknown: Sequence[str] = ()  # the flags of a workload that the config leaves open
 
@@ -41,8 +43,11 @@ class Model:
     def at(self, op: str, tokens: int, queries: int = 1) -> list[Workload]:
         """One workload for each different call of `op` in a step."""
         layers = [*self.layers, *(() if op in ATTENTION else self.sparse_layers)]
-        if op in NORMS:
-            layers = [self.common]
+        recurrent = [replace(self.common, recurrence=self.recurrence)] if self.recurrence else []
+        if op in RECURRENT:
+            layers = recurrent
+        elif op in NORMS:
+            layers = [self.common, *(recurrent if op == "rms_norm" else ())]
         elif op == "act_and_mul":
             layers = [replace(self.common, intermediate_size=size) for size in self.gate_sizes]
         return [replace(layer, tokens=tokens, queries=queries) for layer in dict.fromkeys(layers)]

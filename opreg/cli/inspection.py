@@ -102,7 +102,8 @@ def explain(
         whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, layers)]
     unserved = model.unserved if spec.name in ATTENTION or not whys else ()
     if not (whys or unserved):
-        raise InvalidInputError(f"this model never calls {spec.name}; mrope needs --sections, and MLA --latent-size")
+        hint = "mrope needs --sections, MLA --latent-size, and the delta rule a --model-config that has it"
+        raise InvalidInputError(f"this model never calls {spec.name}; {hint}")
     if as_json:
         nothing = Explanation(spec.name, str(place), dtype_name(model.dtypes(dtype)[0]), None, {})
         shared.print_json([*map(asdict, whys), *(asdict(nothing) | asdict(each) for each in unserved)])

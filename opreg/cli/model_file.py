@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from opreg.cli.calls import Model, Unserved
 from opreg.cli.skeleton import Skeleton, skeleton_of
 from opreg.core.errors import ConfigError
-from opreg.core.workload import Workload
+from opreg.core.workload import Recurrence, Workload
 from opreg.layers.config_file import opened, parsed_text, text_keys
 from opreg.layers.families import FULL, SLIDING, family_of
 from opreg.layers.fields import Count, Keys, NoRopeError, Positive, Whole, stated, validated
@@ -24,7 +24,7 @@ from opreg.layers.table import RopeSpec
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"} | dict.fromkeys(
     ("gelu_tanh", "gelu_pytorch_tanh", "gelu_new"), "gelu_tanh"
 )
-RECURRENT = "opreg has no operator for recurrent layers (linear attention, Mamba) or convolutions"
+RECURRENT = "opreg has no operator for recurrent layers (such as Mamba) or convolutions, other than the delta rule's"
 SPARSE = "opreg has no operator for sparse attention, over keys that an indexer selects or compresses"
 # How layer types and, where there are none, other keys show such layers.
 RECURRENT_TYPE = re.compile("linear|mamba|conv|recurrent|hybrid")
@@ -32,6 +32,11 @@ SPARSE_TYPE = re.compile("indexed|sparse|compressed")
 RECURRENT_KEY = re.compile(r"(^|_)(mamba|ssm|kda|conv_kernel|conv_l_cache|linear_attn|lru|hybrid_override)(_|$)")
 SPARSE_KEY = re.compile(r"index_topk|indexer_|sparse_attention|sparse_config")
 FLAG_KEYS = {"sinks": re.compile(r"(^|_)sinks?(_|$)"), "qk_norm": re.compile(r"qk_(layer_?)?norm$")}
+KIMI_KEYS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+}
 PREFIXES = {SLIDING: "swa_", FULL: "global_"}  # of the keys that hold for one type of layer
 
 
@@ -57,6 +62,30 @@ class _Mlp(BaseModel):
     def sizes(self) -> list[int]:
         shared = self.shared_expert_intermediate_size or self.n_shared_experts * self.moe_intermediate_size
         return [size for size in (self.intermediate_size, self.moe_intermediate_size, shared) if size]
+
+
+class _DeltaRule(BaseModel):
+    """Qwen's keys; or Kimi's, for a gate on each channel."""
+
+    linear_num_key_heads: Count | None = None
+    linear_num_value_heads: Count | None = None
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_heads: Count | None = None
+    linear_head_dim: Count = 128
+    linear_conv_kernel_dim: Count = 4
+
+    def recurrence(self) -> Recurrence | None:
+        if key_heads := self.linear_num_key_heads:
+            heads, sizes = (
+                (key_heads, self.linear_num_value_heads or key_heads),
+                (self.linear_key_head_dim, self.linear_value_head_dim),
+            )
+            return Recurrence(heads, sizes, self.linear_conv_kernel_dim)
+        if count := self.linear_num_heads:
+            size = self.linear_head_dim
+            return Recurrence((count, count), (size, size), self.linear_conv_kernel_dim, gates_channels=True)
+        return None
 
 
 class _Attention(BaseModel):
@@ -109,6 +138,7 @@ class _Reader:
         common: Keys = {"hidden_size": whole.hidden_size, "intermediate_size": gates[0], "activation": activation}
 
         recurrent = self._unserved(RECURRENT, skeleton.recurrent, RECURRENT_TYPE, RECURRENT_KEY)
+        recurrence = self._recurrence()
         sparse = self._unserved(SPARSE, skeleton.sparse, SPARSE_TYPE, SPARSE_KEY)
         dense: dict[Workload, None] = {}
         others: dict[Workload, None] = {}
@@ -125,9 +155,16 @@ class _Reader:
             common=Workload(**common),
             gate_sizes=list(dict.fromkeys(gates)),
             norm_sizes=list(dict.fromkeys(skeleton.norm_sizes)),
-            unserved=list(filter(None, (recurrent, sparse, rope))),
+            recurrence=recurrence,
+            unserved=list(filter(None, (None if recurrence else recurrent, sparse, rope))),
             unknown=unknown + (["is_neox"] if self.rope and not self.rope.is_known else []),
         )
+
+    def _recurrence(self) -> Recurrence | None:
+        kimis = self.keys.get("linear_attn_config")  # as its checkpoints have it
+        kimis = kimis if isinstance(kimis, dict) and "kda_layers" in kimis else {}
+        renamed = {ours: kimis[theirs] for theirs, ours in KIMI_KEYS.items() if theirs in kimis}
+        return validated(_DeltaRule, self.keys | renamed).recurrence()
 
     def _is_stated(self, flag: str) -> bool:
         return any(value is True and FLAG_KEYS[flag].search(key) for key, value in self.keys.items())

@@ -158,10 +158,15 @@ def _further(op: str, model: Model) -> Iterator[list[Workload]]:
 
 
 def _warm(step: Step) -> Report:
-    """In place and not, and MRoPE on text alone too, since those are different kernels."""
+    """In place and not, MRoPE on text alone, and the delta rule on finished gates too. Each is a different kernel."""
     calls = step.calls()
     calls += [call | {"positions": call["positions"][0]} for call in calls if call.get("sections")]
     calls += [call | {INPLACE: not call[INPLACE]} for call in calls if INPLACE in call]
+    calls += [
+        call | {"log_decay": call["log_decay"].float(), "a_log": None, "dt_bias": None, "sigmoid_beta": False}
+        for call in calls
+        if "a_log" in call
+    ]
     return registry.warmup((step.spec.name, call) for call in calls)
 
 

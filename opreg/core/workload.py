@@ -9,6 +9,21 @@ from opreg_reference.formats import KvFormat
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """The convolution and the gated delta rule that a layer has in place of attention."""
+
+    heads: tuple[int, int] = 16, 32  # of the keys and of the values
+    sizes: tuple[int, int] = 128, 128  # likewise
+    conv_width: int = 4
+    gates_channels: bool = False
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution, which takes the queries, the keys and the values."""
+        return 2 * self.heads[0] * self.sizes[0] + self.heads[1] * self.sizes[1]
+
+
+@dataclass(frozen=True)
 class Workload:
     """One kind of decoder layer, in a step of `tokens` tokens."""
 
@@ -39,6 +54,7 @@ class Workload:
     is_rotated: bool = True  # False for a layer without RoPE
     shared_context: int = 0  # further keys before `context`, which all sequences have in common
     kv_format: KvFormat | None = None
+    recurrence: Recurrence | None = None
 
     @property
     def sizes(self) -> tuple[int, int]:

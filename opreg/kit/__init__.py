@@ -15,6 +15,7 @@ from opreg.kit.modules import import_modules
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
 from opreg.ops.cache_copy.shapes import BlockViews
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
+from opreg.ops.recurrent.shapes import Sequences, store_states
 from opreg_reference.formats import Coding, KvFormat, codings
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Extent",
     "Gpu",
     "KvFormat",
+    "Sequences",
     "TensorInfo",
     "Toolchain",
     "aligned",
@@ -46,5 +48,6 @@ __all__ = [
     "missing_device",
     "output_of",
     "skip_mark",
+    "store_states",
     "use_native_call_path",
 ]

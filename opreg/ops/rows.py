@@ -29,4 +29,4 @@ def validate_rows(call: Call, width: int, *names: str) -> None:
 
 def sharded_dims(arguments: Arguments) -> dict[str, int]:
     """Rows are independent, so a DTensor may be sharded by its heads or, without heads, by its tokens."""
-    return dict.fromkeys(("x", "residual", "out"), -2) if arguments["x"].dim() > 1 else {}
+    return dict.fromkeys(("x", "residual", "gate", "out"), -2) if arguments["x"].dim() > 1 else {}

@@ -159,6 +159,14 @@ class ActAndMulBackward(Operator):
     __call__ = staticmethod(reference.act_and_mul_backward)
 
 
+class CausalConv1d(Operator):
+    __call__ = staticmethod(reference.causal_conv1d)
+
+
+class GatedDeltaRule(Operator):
+    __call__ = staticmethod(reference.gated_delta_rule)
+
+
 class Choice(TypedDict, total=False):
     backend: str | None
     variant: str | None
@@ -204,6 +212,10 @@ class TypedRegistry(Registry):
         @overload
         def get(self, op: Literal["act_and_mul_backward"], **choice: Unpack[Choice]) -> ActAndMulBackward: ...
         @overload
+        def get(self, op: Literal["causal_conv1d"], **choice: Unpack[Choice]) -> CausalConv1d: ...
+        @overload
+        def get(self, op: Literal["gated_delta_rule"], **choice: Unpack[Choice]) -> GatedDeltaRule: ...
+        @overload
         def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
         def get(self, op: str, **choice: Unpack[Choice]) -> Operator: ...
 
@@ -227,3 +239,5 @@ add_rms_norm: AddRmsNorm = built_in("add_rms_norm")
 rms_norm_backward: RmsNormBackward = built_in("rms_norm_backward")
 act_and_mul: ActAndMul = built_in("act_and_mul")
 act_and_mul_backward: ActAndMulBackward = built_in("act_and_mul_backward")
+causal_conv1d: CausalConv1d = built_in("causal_conv1d")
+gated_delta_rule: GatedDeltaRule = built_in("gated_delta_rule")

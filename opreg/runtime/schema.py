@@ -62,17 +62,20 @@ class Schema:
         self.slots = sorted(slots, key=lambda slot: slot.argument in spec.later_options)
         self._sets_dtype = spec.out_sets_dtype is not None
         # The last slots have defaults, so that a program exported before an option was added still runs.
-        defaults = (None if slot.is_token else spec.defaults[slot.argument] for slot in reversed(self.slots))
-        found = list(takewhile(lambda value: value is None or value is False, defaults))[::-1]
-        last = self.slots[len(self.slots) - len(found) :]
-        self._defaults = [None if slot.is_tensor else value for slot, value in zip(last, found, strict=True)]
+        defaults = {slot: None if slot.is_token else spec.defaults[slot.argument] for slot in self.slots}
+
+        def has_default(slot: Slot) -> bool:
+            return defaults[slot] is None or defaults[slot] is False or slot.argument in spec.later_options
+
+        last = list(takewhile(has_default, reversed(self.slots)))[::-1]
+        self._defaults = [None if slot.is_tensor else defaults[slot] for slot in last]
 
     def declaration(self, writes: Sequence[str]) -> str:
         """Every slot is optional, so that the operator's own checks are the ones that complain."""
         alias = {name: f"(a{number}!)" for number, name in enumerate(writes)}
         slots = [f"{slot.type}{alias.get(slot.name, '')}? {slot.name}" for slot in self.slots]
         for number, default in enumerate(self._defaults, start=len(slots) - len(self._defaults)):
-            slots[number] += f"={default}"
+            slots[number] += f"={default!r}"
         return ", ".join(slots)
 
     def flatten(self, arguments: Arguments, token_of: Callable[[Bundle], Tensor | None] | None = None) -> list[Any]:

@@ -6,6 +6,7 @@ from opreg_reference.cache_copy import copy_blocks, kv_cache_read
 from opreg_reference.kv_cache import kv_cache_write
 from opreg_reference.mla import mla_cache_write, rope_mla_write
 from opreg_reference.norm import add_rms_norm, rms_norm, rms_norm_backward
+from opreg_reference.recurrent import causal_conv1d, gated_delta_rule
 from opreg_reference.rope import mrope, rope
 from opreg_reference.rope_kv_write import rope_kv_write
 
@@ -15,7 +16,9 @@ __all__ = [
     "add_rms_norm",
     "attention",
     "attention_backward",
+    "causal_conv1d",
     "copy_blocks",
+    "gated_delta_rule",
     "kv_cache_read",
     "kv_cache_write",
     "merge_attention",

@@ -1,23 +1,37 @@
 """RMSNorm: float32 arithmetic, one rounding."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
+GateActivation = Literal["silu", "sigmoid"]
+
 
 def rms_norm(
-    x: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    out: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_activation: GateActivation = "silu",
 ) -> Tensor:
     """Divide each row by its root mean square, and multiply it by the weights.
 
     Args:
         x: `[..., D]`, such as hidden states `[T, D]` or heads `[T, H, D]`.
-        weight: `[D]`, in float32, float16 or bfloat16.
+        weight: `[D]`, in float32, float16 or bfloat16; or None, for a norm without weights.
         eps: Added to the mean square.
         weight_offset: Added to each weight, in float32. It is 1 for Gemma.
         out: Write the result here. It may be `x` itself.
+        gate: Like `x`. The result is multiplied by its activation, as after Qwen3.5's delta rule.
+        gate_activation: "silu", or "sigmoid".
 
     Returns:
-        `x / sqrt(mean(x * x) + eps) * (weight_offset + weight)`, like `x`. It has gradients for `x` and `weight`.
+        `x / sqrt(mean(x * x) + eps) * (weight_offset + weight)`, like `x`. It has gradients for `x`, `weight` and
+        `gate`.
 
     Examples:
         >>> import torch, opreg
@@ -26,12 +40,27 @@ def rms_norm(
         [[3.0, -5.0]]
     """
     rows = x.float()
-    normed = rows * torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps) * (weight_offset + weight.float())
+    normed = rows * torch.rsqrt(rows.square().mean(dim=-1, keepdim=True) + eps)
+    if weight is not None:
+        normed = normed * (weight_offset + weight.float())
+    if gate is not None:
+        normed = normed * activated(gate, gate_activation)
     return normed.to(x.dtype).contiguous() if out is None else out.copy_(normed)
 
 
+def activated(gate: Tensor, activation: str) -> Tensor:
+    wide = gate.float()
+    return wide * wide.sigmoid() if activation == "silu" else wide.sigmoid()
+
+
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6, *, weight_offset: float = 0.0, inplace: bool = False
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+    inplace: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Add a block's output to the residual stream, and apply the next block's RMSNorm, in one launch.
 
@@ -72,8 +101,8 @@ def rms_norm_backward(
 
     Args:
         x: As in the forward call.
-        weight: As in the forward call.
-        grad_output: The gradient of the normed result, like `x`.
+        weight: As in the forward call, or ones if that had none.
+        grad_output: The gradient of the normed result, before any gate; like `x`.
         grad_summed: The gradient of `summed`, in its shape and dtype; or None.
         residual: As in `add_rms_norm`; or None.
         eps: As in the forward call.

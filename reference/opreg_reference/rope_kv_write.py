@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from opreg_reference.formats import KvFormat, codings
 from opreg_reference.kv_cache import head_size_of, kv_cache_write
+from opreg_reference.norm import rms_norm
 from opreg_reference.rope import angles, rotate
 
 
@@ -32,6 +32,7 @@ def rope_kv_write(
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     kv_format: KvFormat | None = None,
+    weight_offset: float = 0.0,
 ) -> None:
     """Do all that comes before a layer's attention in one launch: per-head RMSNorm, RoPE, and the cache write.
 
@@ -57,6 +58,7 @@ def rope_kv_write(
         k_scale: As for `kv_cache_write`.
         v_scale: As for `kv_cache_write`.
         kv_format: As for `kv_cache_write`.
+        weight_offset: Added to each of both norms' weights, in float32. It is 1 for Gemma 3 and Qwen3.5.
 
     Examples:
         >>> import torch, opreg
@@ -76,7 +78,7 @@ def rope_kv_write(
     def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
         elements = heads(x, head_size).float()
         if weight is not None:
-            elements = elements * torch.rsqrt(elements.square().mean(dim=-1, keepdim=True) + eps) * weight.float()
+            elements = rms_norm(elements, weight, eps, weight_offset=weight_offset)
         return rotate(elements, cos, sin, is_neox).to(x.dtype)
 
     query.copy_(prepared(query, q_norm).view(query.shape))

@@ -1,5 +1,7 @@
 """A write that a device loses is reported later, by name and once. Without a GPU, the kernels are emulated."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -70,6 +72,29 @@ def test_a_scale_that_destroys_the_rows_is_reported(op, way):
     for scale in (0.5, 1e-30, 0.0, -1.0, torch.inf, torch.nan):
         given = {"scale" if "mla" in op else "v_scale": torch.tensor([scale], device=arguments["slot_mapping"].device)}
         assert is_reported(way, op, arguments | given) == (scale not in (0.5, 1e-30)), scale
+
+
+@pytest.mark.parametrize("op", ["causal_conv1d", "gated_delta_rule"])
+@pytest.mark.parametrize(
+    ("field", "values", "is_lost"),
+    [
+        ("slots", [4, -1, -(2**40)], False),
+        ("slots", [4, 5, 0], True),
+        ("slots", [4, 2**32 + 1, 0], True),
+        ("save_slots", [-1] * 23 + [4], False),
+        ("save_slots", [-1] * 10 + [5] + [-1] * 13, True),
+        ("cu_seqlens_q", [0, 0, 20, 22], False),
+        ("cu_seqlens_q", [1, 1, 21, 24], True),
+        ("cu_seqlens_q", [0, 21, 2, 24], True),
+        ("cu_seqlens_q", [0, -9, 21, 2**33], True),
+    ],
+)
+def test_a_bad_slot_or_bound_of_a_state_batch_is_reported(op, field, values, is_lost, way):
+    if way in ("interpreted", "triton", "flashinfer"):
+        pytest.skip("that backend has no recurrent operators")
+    arguments = arguments_for(way, op)
+    batch = replace(arguments["batch"], **{field: torch.tensor(values, device=arguments["state"].device)})
+    assert is_reported(way, op, arguments | {"batch": batch}) == is_lost
 
 
 MANY = [[block, 200 + block] for block in range(200)]

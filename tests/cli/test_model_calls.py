@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -91,6 +92,41 @@ def test_the_gate_has_the_width_of_the_experts(saved):
         assert [call["x"].shape[1] for call in calls("act_and_mul", path)] == [192, 80]
 
 
+@pytest.mark.parametrize("has_transformers", [True, False])
+@pytest.mark.parametrize(
+    ("keys", "state", "gate"),
+    [
+        (
+            {
+                "model_type": "qwen3_next",
+                "linear_num_key_heads": 2,
+                "linear_num_value_heads": 6,
+                "linear_value_head_dim": 64,
+            },
+            (6, 64, 128),
+            (6,),
+        ),
+        (
+            {
+                "model_type": "kimi_linear",
+                "num_key_value_heads": 8,
+                "linear_attn_config": {"num_heads": 3, "head_dim": 32, "kda_layers": [1], "full_attn_layers": [2]},
+            },
+            (3, 32, 32),
+            (3, 32),
+        ),
+    ],
+    ids=["Qwen", "Kimi"],
+)
+def test_the_delta_rule_has_the_configs_heads(keys, state, gate, has_transformers, saved):
+    path = saved(keys)
+    with nullcontext() if has_transformers else without_transformers():
+        (rule,), (conv,), norms = (calls(op, path) for op in ("gated_delta_rule", "causal_conv1d", "rms_norm"))
+    assert (rule["state"].shape[1:], rule["log_decay"].shape[1:]) == (state, gate)
+    assert conv["weight"].shape == (2 * rule["key"][0].numel() + rule["value"][0].numel(), 4)
+    assert norms[-1]["gate"].shape == rule["value"].shape
+
+
 @pytest.mark.parametrize(
     ("keys", "lines", "is_served"),
     [
@@ -99,11 +135,11 @@ def test_the_gate_has_the_width_of_the_experts(saved):
             ["0, 3: .*recurrent"],
             True,
         ),
-        ({"model_type": "qwen3_next", "num_hidden_layers": 4}, ["0, 1, 2: .*recurrent"], True),
+        ({"model_type": "qwen3_next", "num_hidden_layers": 4}, [], True),
         ({"model_type": "deepseek_v32", "num_key_value_heads": 8}, ["0, 1: .*sparse"], False),
         (
             {"model_type": "glm5_next", "num_key_value_heads": 8, "num_hidden_layers": 4},
-            ["0, 1, 2: .*recurrent", "3: .*sparse"],
+            ["3: .*sparse"],
             False,
         ),
         ({"model_type": "alpaca", "index_topk": 2048}, ["this model: .*sparse.*index_topk"], False),

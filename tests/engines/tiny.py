@@ -44,6 +44,34 @@ OTHERS = {
     | {"head_dim": 32, "intermediate_size_mlp": 8, "num_local_experts": 2, "attention_chunk_size": 4}
     | {"no_rope_layers": [1, 0], "attn_temperature_tuning": True, "floor_scale": 2, "attn_scale": 1.0},
 }
+_DELTA = TINY | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+_DELTA |= {
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _EXPERTS,
+    "qwen3_next": _DELTA | _EXPERTS,
+    "qwen3_5": {
+        "text_config": _DELTA,
+        "vision_config": VISION | {"hidden_size": 32, "out_hidden_size": 128, "intermediate_size": 8},
+        "image_token_id": 99,
+        "vision_start_token_id": 98,
+    },
+    "kimi_linear": TINY
+    | {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense", "dense"]}
+    | {"num_key_value_heads": 4, "linear_num_heads": 2, "linear_head_dim": 32, "kv_lora_rank": 16}
+    | {"qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 32},
+}
 TOKENS, LENGTHS = torch.tensor([[8, 3, 21, 8, 3, 21, 40, 8, 3]]), [3, 6]
 _BOUNDS, _POSITIONS = {"cu_seq_lens_q": torch.tensor([0, 3, 9])}, {"position_ids": torch.tensor([[0, 1, 2, *range(6)]])}
 PACKINGS = {
@@ -60,8 +88,11 @@ def alone(model, tokens=TOKENS):
 
 
 def pair(model_type, device="cpu", **keys):
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy((MODELS | OTHERS)[model_type]) | keys)
-    kind = transformers.AutoModelForImageTextToText if model_type == "qwen2_vl" else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.for_model(
+        model_type, **copy.deepcopy((MODELS | OTHERS | HYBRIDS)[model_type]) | keys
+    )
+    has_tower = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
     eager = kind.from_config(config, attn_implementation="eager").to(device).eval()
     return eager, opreg.transformers.apply(copy.deepcopy(eager))
 

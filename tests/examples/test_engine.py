@@ -13,7 +13,7 @@ from opreg.runtime.state import state
 from opreg_reference.formats import FORMATS
 
 pytest.importorskip("transformers")
-from transformers import DynamicCache
+from transformers import DynamicCache, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 from checkpoints import FAMILIES, IMAGE, STRETCHED, VOCABULARY, greedy, random_model, random_tokens
 
@@ -76,7 +76,7 @@ def test_a_checkpoint_gives_transformers_logits_and_tokens(family, device, tmp_p
     assert [1, 1, 1] in engine.steps  # three decodes, padded to four
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen2_vl", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "qwen2_vl", "deepseek_v3", "qwen3_5"])
 def test_warmup_leaves_nothing_to_compile_for_a_model(family, device, opreg_command, tmp_path, monkeypatch):
     dtype = "bfloat16" if device.type == "cuda" else "float32"
     random_model(family).save_pretrained(tmp_path)
@@ -92,7 +92,7 @@ def test_warmup_leaves_nothing_to_compile_for_a_model(family, device, opreg_comm
     assert builds and set(builds) <= warmed, set(builds) - warmed
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "deepseek_v3", "qwen3_5"])
 def test_sharing_preemption_and_speculation_together_change_nothing(family, device):
     source, common = random_model(family).to(device), random_tokens(7) * 3
     engine = Watched(model_of(source), 5, max_batch=4, max_step_tokens=20, speculate=3)
@@ -100,7 +100,8 @@ def test_sharing_preemption_and_speculation_together_change_nothing(family, devi
     engine.generate(requests)
     for request in requests:
         engine.assert_equals(source, request)
-    assert engine.scheduler.counts["preemptions"] and engine.scheduler.counts["shared tokens"]
+    assert engine.scheduler.counts["preemptions"]
+    assert bool(engine.scheduler.counts["shared tokens"]) != engine.model.has_states
 
 
 def test_a_prefix_is_computed_once_and_its_partial_block_is_copied(llama):
@@ -138,18 +139,19 @@ def test_a_sample_follows_the_softmax_at_its_temperature_and_0_is_greedy():
     assert (drawn[1::2] == 2).all()
 
 
-def test_right_guesses_save_steps_and_wrong_ones_change_nothing(llama, monkeypatch):
-    prompt = random_tokens(10)
-    truth = prompt + greedy(llama, prompt, 20)[0]
+@pytest.mark.parametrize("family", ["qwen3_5", "llama"])
+def test_right_guesses_save_steps_and_wrong_ones_change_nothing(family, device, monkeypatch):
+    source, prompt = random_model(family).to(device), random_tokens(10)
+    truth = prompt + greedy(source, prompt, 20)[0]
 
     def two_right_then_wrong(tokens, most):
         ahead = truth[len(tokens) : len(tokens) + most]
         return ahead[:2] + [(token + 1) % VOCABULARY for token in ahead[2:]]
 
     monkeypatch.setattr("engine.scheduler.look_up_draft", two_right_then_wrong)
-    engine, request = Watched(model_of(llama), 2, max_batch=1, speculate=4), Request(prompt, 20)
+    engine, request = Watched(model_of(source), 2, max_batch=1, speculate=4), Request(prompt, 20)
     engine.generate([request])
-    engine.assert_equals(llama, request)
+    engine.assert_equals(source, request)
     assert len(engine.steps) == 7
 
 
@@ -209,12 +211,24 @@ def test_a_small_cache_gives_transformers_logits_on_rounded_keys_and_values(kv_f
     assert {cache.dtype for cache in engine.runner.caches} == {torch.uint8}
 
 
+def test_qwen3_5_is_loaded_without_its_tower_and_stays_near_in_bfloat16(device, tmp_path):
+    text = random_model("qwen3_5")
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 128}
+    whole = Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text.config.to_dict(), vision_config=tower))
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path)
+    engine = Watched(model_of(load(str(tmp_path), torch.bfloat16).to(device)), 16, max_step_tokens=100, speculate=2)
+    engine.generate([request := Request(random_tokens(75) * 2, 16)])
+    expected = text.to(device)(torch.tensor([request.tokens[:-1]], device=device)).logits[0, 149:]
+    assert ((engine.logits(request) - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
+
+
 def test_mla_refuses_a_cache_format():
     with pytest.raises(ValueError, match="MLA"):
         Engine(model_of(random_model("deepseek_v3")), 8, kv_format="int8")
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen2_vl", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["gemma2", "qwen2_vl", "deepseek_v3", "qwen3_5"])
 def test_a_decode_step_that_is_recorded_once_serves_every_later_step(family):
     """As under a CUDA graph, no Python runs again, and reading a tensor's value while recording is an error."""
     source = random_model(family)

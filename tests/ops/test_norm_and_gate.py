@@ -1,5 +1,7 @@
 """What the norms and the gate promise beyond their parity cases."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -74,6 +76,55 @@ def test_the_references_agree_with_torchs_own_functions():
     assert_close(reference.act_and_mul(x), functional.silu(gate) * up)
     assert_close(reference.act_and_mul(x, "gelu"), functional.gelu(gate) * up)
     assert_close(reference.act_and_mul(x, "gelu_tanh"), functional.gelu(gate, approximate="tanh") * up)
+
+
+@pytest.mark.parametrize("has_weight", [True, False])
+@pytest.mark.parametrize("activation", ["silu", "sigmoid"])
+def test_a_gated_norm_and_its_gradients_are_plain_torchs_eagerly_and_compiled(activation, has_weight, device):
+    def ours(x, gate, weight=None):
+        normed = opreg.rms_norm(x, weight, gate=gate, gate_activation=activation)
+        return opreg.add_rms_norm(normed, x, weight)[0]
+
+    def plain(x, gate, weight=None):
+        normed = functional.rms_norm(x, [64], weight, 1e-6) * getattr(functional, activation)(gate)
+        return functional.rms_norm(normed + x, [64], weight, 1e-6)
+
+    leaves = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in [(5, 64), (5, 64), (64,)][: 2 + has_weight]
+    ]
+    torch.compiler.reset()
+    results = [run(*leaves) for run in (plain, ours, torch.compile(ours, fullgraph=True, backend="aot_eager"))]
+    expected, *found = ((result, torch.autograd.grad(result.sin().sum(), leaves)) for result in results)
+    assert_close(found, [expected] * 2, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v4"])
+def test_a_clamped_gate_and_its_gradient_are_transformers(family, device):
+    source = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
+    experts = source.GptOssExperts if family == "gpt_oss" else source.DeepseekV4Experts
+    options = {"alpha": 1.702, "up_offset": 1.0, "interleaved": True} if family == "gpt_oss" else {}
+    x = (torch.randn(9, 64, device=device) * 6).requires_grad_()
+    theirs = experts._apply_gate(SimpleNamespace(limit=7.0, alpha=1.702, act_fn=functional.silu), x)
+    results = theirs, opreg.act_and_mul(x, limit=7.0, **options)
+    assert_close(*((result, torch.autograd.grad(result.square().sum(), x)) for result in results), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"limit": 0.0}, "limit"),
+        ({"limit": torch.nan}, "limit"),
+        ({"activation": "gelu", "alpha": 1.7}, "unless.*silu"),
+    ],
+)
+def test_a_gate_that_makes_no_sense_is_refused(options, words):
+    with pytest.raises(opreg.InvalidInputError, match=words):
+        opreg.act_and_mul(torch.ones(2, 8), **options)
+
+
+def test_an_offset_without_weights_is_refused():
+    with pytest.raises(opreg.InvalidInputError, match=r"weight_offset.* 0 without weight"):
+        opreg.rms_norm(torch.ones(2, 8), None, weight_offset=1.0)
 
 
 def test_gemmas_offset_is_added_before_the_weight_is_rounded(device):

@@ -32,14 +32,14 @@ def served(*qkv, **options):
 
 def test_importing_opreg_and_finding_its_backends_loads_nothing_heavy():
     script = "import sys, torch, opreg; opreg.registry.get('rope', device='cpu')"
-    script += "; print({'triton', 'flashinfer', 'transformers', 'tvm_ffi'} & set(sys.modules))"
+    script += "; print({'triton', 'fla', 'flashinfer', 'transformers', 'tvm_ffi'} & set(sys.modules))"
     script += "; print(torch.cuda.is_initialized())"
     assert python("-c", script).stdout.split() == ["set()", "False"]
 
 
 def test_a_plugin_comes_after_the_fast_backends_and_before_torch():
     add("mine")
-    assert list(state.catalog.backends()) == ["cuda", "triton", "flashinfer", "cpp", "mine", "torch"]
+    assert list(state.catalog.backends()) == ["cuda", "triton", "fla", "flashinfer", "cpp", "mine", "torch"]
 
 
 def test_an_option_that_a_function_lacks_never_reaches_it():

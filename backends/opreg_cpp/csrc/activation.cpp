@@ -6,13 +6,6 @@
 
 namespace opreg {
 
-static Floats exp_of_negative(Floats x) { return power_of_two(x * -1.4426950408889634f); }
-
-static Floats sigmoid_of(Floats x) {
-  const Floats decay = exp_of_negative(x < 0 ? -x : x);
-  return (x < 0 ? decay : all(1)) / (1 + decay);
-}
-
 // The normal distribution's function. Its tail, erfc(z) / 2, is exp(-z^2) times a polynomial in 1 / (1 + 0.46 z),
 // fitted by least squares to within 1e-8.
 static Floats normal_below(Floats x) {
@@ -26,10 +19,13 @@ static Floats normal_below(Floats x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+using Options = GateOptions<OPREG_ADJUSTED>;
+
 template <Activation kActivation>
-static Floats activated(Floats gate) {
+static Floats activated(Floats gate, const Options& options) {
   if (kActivation == Activation::gelu) return gate * normal_below(gate);
-  return gate * sigmoid_of(kActivation == Activation::silu ? gate : gate * (kGeluLinear + kGeluCubic * gate * gate));
+  return gate * sigmoid_of(kActivation == Activation::silu ? options.silu_logit(gate)
+                                                           : gate * (kGeluLinear + kGeluCubic * gate * gate));
 }
 
 static void run(const Arguments& arguments) {
@@ -37,15 +33,20 @@ static void run(const Arguments& arguments) {
   const auto out = Rows<OPREG_DTYPE>::of(arguments.out);
   const RowCounts rows(arguments.x);
   const int64_t size = arguments.out.size(-1);
+  const Options options = Options::of(arguments);
+  const int64_t stride = (1 + OPREG_INTERLEAVED) * x.element_stride;
+  const int64_t to_up = (OPREG_INTERLEAVED ? 1 : size) * x.element_stride;
   const int threads = threads_for(2 * rows.all * size, arguments.threads);
 
 #pragma omp parallel for num_threads(threads) if (threads > 1)
   for (int64_t number = 0; number < rows.all; ++number) {
     const RowIndex row = rows.index_of(number);
     for (int64_t first = 0; first < size; first += Span::kSize) {
-      Span gate = Span::of(x.at(row), x.element_stride, first, size);
-      Span up = Span::of(x.at(row) + size * x.element_stride, x.element_stride, first, size);
-      for (int i = 0; i < Span::kRegisters; ++i) up[i] *= activated<Activation::OPREG_ACTIVATION>(gate[i]);
+      Span gate = Span::of(x.at(row), stride, first, size);
+      Span up = Span::of(x.at(row) + to_up, stride, first, size);
+      for (int i = 0; i < Span::kRegisters; ++i) {
+        up[i] = options.up(up[i]) * activated<Activation::OPREG_ACTIVATION>(options.gate(gate[i]), options);
+      }
       up.store(out.at(row), out.element_stride, first, size);
     }
   }

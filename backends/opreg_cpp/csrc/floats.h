@@ -117,6 +117,13 @@ inline Floats power_of_two(Floats x) {
   return x < float{kFloor} ? Floats{} : series * bit_cast<Floats>(bit_cast<Words>(shifted) << 23);
 }
 
+inline Floats exp_of_negative(Floats x) { return power_of_two(x * -1.4426950408889634f); }
+
+inline Floats sigmoid_of(Floats x) {
+  const Floats decay = exp_of_negative(x < 0 ? -x : x);
+  return (x < 0 ? decay : all(1)) / (1 + decay);
+}
+
 // The quotient cancels near 0, where a large cap puts all scores.
 inline Floats tanh_of(Floats x) {
   const Floats size = x < 0 ? -x : x;

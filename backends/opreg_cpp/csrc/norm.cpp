@@ -12,6 +12,7 @@ namespace opreg {
 using Element = OPREG_DTYPE;
 using Sum = OPREG_SUM_DTYPE;  // of the residual too; without one, it is Element
 using Weight = OPREG_WEIGHT_DTYPE;
+constexpr NormGate kGate = NormGate::OPREG_GATE;
 
 static float sum_of_squares(const Sum* row, int64_t stride, int64_t size) {
   constexpr int64_t kRun = 64 * Span::kSize;  // summed apart, so that the error does not grow with a row's length
@@ -31,6 +32,7 @@ static void run(const Arguments& arguments) {
   const auto x = Rows<Element>::of(arguments.x);
   const auto residual = Rows<Sum>::of(arguments.residual);
   const auto weight = Rows<Weight>::of(arguments.weight);
+  const auto gate = Rows<Element>::of(arguments.gate);
   const auto out = Rows<Element>::of(arguments.out);
   const auto summed = Rows<Sum>::of(arguments.summed);
   const auto source = arguments.residual ? summed : Rows<Sum>::of(arguments.x);
@@ -52,8 +54,14 @@ static void run(const Arguments& arguments) {
     const float factor = 1 / std::sqrt(sum_of_squares(source.at(row), source.element_stride, size) / size + eps);
     for (int64_t first = 0; first < size; first += Span::kSize) {
       Span normed = Span::of(source.at(row), source.element_stride, first, size);
-      Span weights = Span::of(weight.data, weight.element_stride, first, size);
+      Span weights = OPREG_HAS_WEIGHT ? Span::of(weight.data, weight.element_stride, first, size) : Span{};
       for (int i = 0; i < Span::kRegisters; ++i) normed[i] = normed[i] * factor * (offset + weights[i]);
+      if constexpr (kGate != NormGate::none) {
+        Span gates = Span::of(gate.at(row), gate.element_stride, first, size);
+        for (int i = 0; i < Span::kRegisters; ++i) {
+          normed[i] *= kGate == NormGate::silu ? gates[i] * sigmoid_of(gates[i]) : sigmoid_of(gates[i]);
+        }
+      }
       normed.store(out.at(row), out.element_stride, first, size);
     }
   }

@@ -42,12 +42,12 @@ struct Angles {
 };
 
 template <int kSize, class Element>
-static void normalise(float* elements, const Weights<Element>& weights, float eps) {
+static void normalise(float* elements, const Weights<Element>& weights, float eps, float weight_offset) {
   float squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (int i = 0; i < kSize; ++i) squares += elements[i] * elements[i];
   const float factor = 1 / std::sqrt(squares / kSize + eps);
-  for (int i = 0; i < kSize; ++i) elements[i] = elements[i] * factor * weights[i];
+  for (int i = 0; i < kSize; ++i) elements[i] = elements[i] * factor * (weight_offset + weights[i]);
 }
 
 template <Role kRole, class T>
@@ -69,7 +69,7 @@ static void move(const Preamble<T>& p, int64_t outer, int64_t inner, int64_t slo
     }
     alignas(64) float elements[kSize + 1];
     widen<kSize>(from, part.from.element_stride, elements);
-    if (is_normed) normalise<kSize>(elements, part.norm, p.eps);
+    if (is_normed) normalise<kSize>(elements, part.norm, p.eps, p.weight_offset);
     if constexpr (kRotates) angles.rotate(elements);
     if constexpr (kToCache && T::kFloat8) {
       const float scale = part.scale[head];

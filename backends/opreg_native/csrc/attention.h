@@ -12,8 +12,6 @@
 
 namespace opreg {
 
-constexpr float kLog2E = 1.4426950408889634f;
-
 // Scores are kept in base 2. This is the row max of a row that has seen no key.
 constexpr float kLowest = -3e38f;
 

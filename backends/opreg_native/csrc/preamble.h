@@ -67,7 +67,7 @@ struct Preamble {
   const Angle* table;
   int64_t table_rows, table_row_stride, table_element_stride;
   int64_t block_size, capacity;
-  float eps;
+  float eps, weight_offset;
   uint8_t* mark;  // set when a write is lost; the host reads it
 
   // Of all tokens and parts.
@@ -107,6 +107,7 @@ struct Preamble {
       query.norm = Weights<Element>::of(arguments.q_norm);
       key.norm = Weights<Element>::of(arguments.k_norm);
       p.eps = arguments.eps;
+      p.weight_offset = arguments.weight_offset;
     }
     return p;
   }

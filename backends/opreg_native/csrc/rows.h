@@ -1,6 +1,8 @@
 // The rows of a tensor [..., size], as the norms and the gate see them. Strides count elements.
 #pragma once
 
+#include <cmath>
+
 #include "views.h"
 
 namespace opreg {
@@ -46,6 +48,31 @@ struct Rows {
 
 // Under Python's names.
 enum class Activation { silu, gelu, gelu_tanh };
+enum class NormGate { none, silu, sigmoid };
+
+// act_and_mul's options. They take floats or vectors of them, and NaN stays NaN.
+template <bool kAdjusted>
+struct GateOptions {
+  float limit, alpha, up_offset;
+
+  template <class Arguments>
+  static GateOptions of(const Arguments& arguments) {
+    return {float(arguments.limit.value_or(INFINITY)), float(arguments.alpha), float(arguments.up_offset)};
+  }
+
+  template <class X>
+  OPREG_INLINE X gate(X x) const {
+    return kAdjusted ? (x > limit ? X{} + limit : x) : x;
+  }
+  template <class X>
+  OPREG_INLINE X up(X x) const {
+    return kAdjusted ? (x < -limit ? X{} - limit : gate(x)) + up_offset : x;
+  }
+  template <class X>
+  OPREG_INLINE X silu_logit(X gate) const {
+    return kAdjusted ? alpha * gate : gate;
+  }
+};
 
 // gelu_tanh is gate * sigmoid(kGeluLinear * gate + kGeluCubic * gate^3).
 constexpr float kGeluLinear = 1.5957691216057308f;

@@ -25,8 +25,10 @@ def gate(
     row = index_rows(tile, count, middles, inners, TRAITS)
     exists = inside(row, channels, TRAITS.size)
     await_inputs(TRAITS.sm)
-    gates = load_tile(x, row, channels, exists)
-    ups = load_tile(x, row, TRAITS.size + channels, exists)
+    at_gates, at_ups = _places(channels, TRAITS)
+    given_gates = load_tile(x, row, at_gates, exists)
+    given_ups = load_tile(x, row, at_ups, exists)
+    gates, ups = _adjusted(given_gates, given_ups, TRAITS)
     tl.store(tile_at(out, row, channels), gates * _share(gates, TRAITS) * ups, exists)
 
 
@@ -44,8 +46,10 @@ def gate_backward(
     row = index_rows(tile, count, middles, inners, TRAITS)
     exists = inside(row, channels, TRAITS.size)
     await_inputs(TRAITS.sm)
-    gates = load_tile(x, row, channels, exists)
-    ups = load_tile(x, row, TRAITS.size + channels, exists)
+    at_gates, at_ups = _places(channels, TRAITS)
+    given_gates = load_tile(x, row, at_gates, exists)
+    given_ups = load_tile(x, row, at_ups, exists)
+    gates, ups = _adjusted(given_gates, given_ups, TRAITS)
     gradient = load_tile(grad_output, row, channels, exists)
     share = _share(gates, TRAITS)
     near = tl.clamp(gates, -SATURATED, SATURATED)
@@ -54,9 +58,31 @@ def gate_backward(
     elif TRAITS.activation == "gelu_tanh":
         slope = share * (1 - share) * (LINEAR + 3 * CUBIC * near * near)
     else:
-        slope = share * (1 - share)
-    tl.store(tile_at(grad_x, row, channels), gradient * ups * (share + near * slope), exists)
-    tl.store(tile_at(grad_x, row, TRAITS.size + channels), gradient * (gates * share), exists)
+        slope = share * (1 - share) * TRAITS.alpha
+    grad_gates = gradient * ups * (share + near * slope)
+    grad_ups = gradient * (gates * share)
+    if TRAITS.limit is not None:
+        grad_gates = tl.where(given_gates > TRAITS.limit, 0, grad_gates)
+        grad_ups = tl.where(tl.abs(given_ups) > TRAITS.limit, 0, grad_ups)
+    tl.store(tile_at(grad_x, row, at_gates), grad_gates, exists)
+    tl.store(tile_at(grad_x, row, at_ups), grad_ups, exists)
+
+
+@triton.jit
+def _places(channels: tl.tensor, TRAITS: tl.constexpr) -> Any:
+    """Those of the gate and of the up projection, in a row of `x`."""
+    at_gates = channels * (2 if TRAITS.interleaved else 1)
+    return at_gates, at_gates + (1 if TRAITS.interleaved else TRAITS.size)
+
+
+@triton.jit
+def _adjusted(gates: tl.tensor, ups: tl.tensor, TRAITS: tl.constexpr) -> Any:
+    if TRAITS.limit is not None:
+        gates = tl.where(gates > TRAITS.limit, TRAITS.limit, gates)
+        ups = tl.where(ups > TRAITS.limit, TRAITS.limit, tl.where(ups < -TRAITS.limit, -TRAITS.limit, ups))
+    if TRAITS.up_offset != 0:
+        ups += TRAITS.up_offset
+    return gates, ups
 
 
 @triton.jit
@@ -67,5 +93,5 @@ def _share(gates: tl.tensor, TRAITS: tl.constexpr) -> Any:
     elif TRAITS.activation == "gelu_tanh":
         share = tl.sigmoid(gates * (LINEAR + CUBIC * gates * gates))
     else:
-        share = tl.sigmoid(gates)
+        share = tl.sigmoid(gates * TRAITS.alpha)
     return share

@@ -14,6 +14,7 @@ def norm(
     x: tl.tuple,
     residual: tl.tuple,
     weight: tl.tuple,
+    gate: tl.tuple,
     out: tl.tuple,
     summed: tl.tuple,
     eps: tl.tensor,
@@ -34,13 +35,13 @@ def norm(
         squares += more * more
     factor = tl.rsqrt(_sum_in_pairs(squares) / TRAITS.size + eps)
 
-    _scale(values * factor, weight, weight_offset, out, row, channels, TRAITS)
+    _scale(values * factor, weight, weight_offset, gate, out, row, channels, TRAITS)
     if TRAITS.size > TRAITS.channels:
         tl.debug_barrier()  # another thread may have stored the sums that this one loads
         for start in range(TRAITS.channels, TRAITS.size, TRAITS.channels):
             exists = inside(row, start + channels, TRAITS.size)
             again = load_tile(x if summed is None else summed, row, start + channels, exists)
-            _scale(again * factor, weight, weight_offset, out, row, start + channels, TRAITS)
+            _scale(again * factor, weight, weight_offset, gate, out, row, start + channels, TRAITS)
 
 
 @triton.jit
@@ -81,13 +82,20 @@ def _scale(
     unit: tl.tensor,
     weight: tl.tuple,
     weight_offset: tl.tensor,
+    gate: tl.tuple,
     out: tl.tuple,
     row: tl.tuple,
     channels: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
-    normed = unit * _weights(weight, weight_offset, channels, TRAITS)
-    tl.store(tile_at(out, row, channels), normed, inside(row, channels, TRAITS.size))
+    exists = inside(row, channels, TRAITS.size)
+    normed = unit
+    if len(weight) > 0:
+        normed *= _weights(weight, weight_offset, channels, TRAITS)
+    if gate is not None:
+        gates = load_tile(gate, row, channels, exists)
+        normed *= gates * tl.sigmoid(gates) if TRAITS.activation == "silu" else tl.sigmoid(gates)
+    tl.store(tile_at(out, row, channels), normed, exists)
 
 
 @triton.jit(do_not_specialize=COUNTS)

@@ -51,7 +51,7 @@ def preamble(
     value: tl.tuple,
     query_heads: tl.tensor,
     kv_heads: tl.tensor,
-    eps: tl.tensor,
+    norm: tl.tuple,
     positions: tl.tensor,
     inner_stride: tl.tensor,
     table: tl.tuple,
@@ -92,15 +92,15 @@ def preamble(
     if program < FIRST_OF_KEY:
         if TRAITS.query_programs > 0:
             head = program * HEADS + tl.arange(0, HEADS)
-            _move(query, unmoved, head, query_heads, angles, eps, TRAITS.head_size, TRAITS.is_inplace, 0, TRAITS)
+            _move(query, unmoved, head, query_heads, angles, norm, TRAITS.head_size, TRAITS.is_inplace, 0, TRAITS)
     elif program < FIRST_OF_VALUE:
         if TRAITS.key_programs > 0:
             head = (program - FIRST_OF_KEY) * HEADS + tl.arange(0, HEADS)
             STAYS: tl.constexpr = TRAITS.is_inplace and slots is None
-            _move(key, route, head, kv_heads, angles, eps, TRAITS.head_size, STAYS, TRAITS.key_bits, TRAITS)
+            _move(key, route, head, kv_heads, angles, norm, TRAITS.head_size, STAYS, TRAITS.key_bits, TRAITS)
     elif TRAITS.value_programs > 0:
         value_head = (program - FIRST_OF_VALUE) * TRAITS.value_heads + tl.arange(0, TRAITS.value_heads)
-        _move(value, route, value_head, kv_heads, None, eps, TRAITS.value_size, False, TRAITS.value_bits, TRAITS)
+        _move(value, route, value_head, kv_heads, None, norm, TRAITS.value_size, False, TRAITS.value_bits, TRAITS)
 
 
 @triton.jit
@@ -132,7 +132,7 @@ def _move(
     head: tl.tensor,
     heads: tl.tensor,
     angles: tl.tuple,
-    eps: tl.tensor,
+    norm: tl.tuple,
     SIZE: tl.constexpr,
     STAYS: tl.constexpr,
     BITS: tl.constexpr,
@@ -163,14 +163,14 @@ def _move(
         squares += tl.sum(rest * rest, 1)
 
     if len(part.norm) > 0:
-        factor = tl.rsqrt(squares / SIZE + eps)[:, None]
+        factor = tl.rsqrt(squares / SIZE + norm.eps)[:, None]
         if PAIRS > 0:
             x_channel = pair if TRAITS.is_neox else 2 * pair
             y_channel = PAIRS + pair if TRAITS.is_neox else 2 * pair + 1
-            x = x * factor * element(part.norm, x_channel, pair < PAIRS).to(tl.float32)[None, :]
-            y = y * factor * element(part.norm, y_channel, pair < PAIRS).to(tl.float32)[None, :]
+            x = x * factor * _weights(part, norm, x_channel, pair < PAIRS)
+            y = y * factor * _weights(part, norm, y_channel, pair < PAIRS)
         if MOVES_REST:
-            rest = rest * factor * element(part.norm, unpaired, unpaired < SIZE).to(tl.float32)[None, :]
+            rest = rest * factor * _weights(part, norm, unpaired, unpaired < SIZE)
 
     pointers = head_at(part.destination, route.destination.outer, route.destination.inner, head)
     rows = Rows(pointers, only_if(route.is_kept, exists))
@@ -227,3 +227,8 @@ def _store(
         values = quantised(values, scale[:, None], STORED, SM)
     is_inside = rows.exist[:, None] & channel_exists[None, :]
     tl.store(channels_at(rows.pointers, part.destination, channels), values, is_inside)
+
+
+@triton.jit
+def _weights(part: tl.tuple, norm: tl.tuple, channels: tl.tensor, exists: tl.tensor) -> Any:
+    return (norm.weight_offset + element(part.norm, channels, exists).to(tl.float32))[None, :]

@@ -10,6 +10,7 @@ from .deepseek_v3 import DeepseekV3
 from .gemma2 import Gemma2
 from .llama import Llama, window_of
 from .qwen2_vl import Qwen2VL
+from .qwen3_5 import Qwen3_5
 
 __all__ = ["Llama", "Qwen2VL", "load", "model_of"]
 
@@ -18,6 +19,7 @@ MODELS: dict[str, type[Llama]] = {
     "gemma2": Gemma2,
     "qwen2_vl": Qwen2VL,
     "deepseek_v3": DeepseekV3,
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text"), Qwen3_5),
 }
 # Keys that change a model's result unless they have these values, or are left out.
 ONLY_VALUES = {
@@ -67,7 +69,8 @@ def check(config: Any) -> None:
     for key, usual in ONLY_VALUES.items():
         if (stated.get(key) or usual) != usual:
             raise ValueError(f"its {key} is {stated[key]}, which this engine does not implement")
-    if others := set(stated.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+    known = {"full_attention", "linear_attention" if MODELS[config.model_type].has_states else "sliding_attention"}
+    if others := set(stated.get("layer_types") or ()) - known:
         raise ValueError(f"its layer_types have {min(others)}, which this engine does not implement")
 
 

@@ -9,4 +9,5 @@ order of a forward pass:
    into the arguments of one call. The model gets a `lazy_mask`, which carries that plan.
 3. Each layer calls `attention`, or else `fallback` or `batching`. `options` says what the layer asks for, and `memo`
    finds the plan of its mask. `separation`, `padding`, `blind` and `varlen` hold the special cases.
+   A layer with the delta rule calls `recurrent` instead.
 """

@@ -45,7 +45,7 @@ PreTrainedModel.get_correct_attn_implementation = _choose_attention_and_switch  
 
 
 def apply(model: Model, *, fallback: bool = False) -> Model:
-    """Run `model`'s attention, norms and gates on opreg, and return the model. Its results equal those under `eager`.
+    """Run `model`'s attention, delta rule, norms and gates on opreg, and return it. Results equal those under `eager`.
 
     A sub-model with attention code of its own keeps that. Raises `ConfigError`, and changes nothing, if the model as a
     whole cannot be switched. A call that needs what opreg's attention lacks raises `InvalidInputError`.

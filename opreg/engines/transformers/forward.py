@@ -14,6 +14,7 @@ from opreg.engines.transformers.configs import NAME, WITH_FALLBACK, copied_confi
 from opreg.engines.transformers.memo import with_version
 from opreg.engines.transformers.packing import check_cache, check_separated, mark_caches, prepare_packing
 from opreg.engines.transformers.padding import padding_keywords
+from opreg.engines.transformers.recurrent import wrap_functions
 from opreg.engines.transformers.refusal import Refusal
 from opreg.engines.transformers.subclass import Mixin, subclass
 
@@ -31,6 +32,7 @@ class Switched(Mixin):
         if Switched not in cls.__bases__:  # such as the class that FSDP makes of this one
             return
         theirs: Any = cls.__bases__[1]
+        wrap_functions(theirs)
         parameters = inspect.signature(theirs.forward).parameters.values()
         cls.opreg_names = tuple(each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD)[1:]
         cls.opreg_takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters)

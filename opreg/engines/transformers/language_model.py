@@ -1,5 +1,6 @@
 """The part of a model that reads its text, and what its structure says about how the tokens meet."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -10,23 +11,32 @@ from opreg.engines.transformers.configs import parts
 PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 NGRAM_KEYS = ("trigram_input", "encoder_hash_byte_group_size")  # of configs whose embeddings read their neighbours
 
+DELTA_LAYERS = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "KimiLinearDeltaAttention")
+
 
 class LanguageModel(NamedTuple):
     config: Any
     modules: list[nn.Module]  # without the towers and their projectors
 
-    def token_mixer(self) -> str | None:
-        """The name of a convolution, a recurrence or the like. None if tokens meet only in attention."""
+    def delta_layers(self) -> list[nn.Module]:
+        """Those whose tokens meet only in one convolution and one delta rule, which `recurrent` can keep apart."""
+        return [module for module in self.modules if type(module).__name__ in DELTA_LAYERS]
+
+    def token_mixer(self, apart: Sequence[nn.Module] = ()) -> str | None:
+        """The name of a convolution, a recurrence or the like. None if tokens meet only in attention and in `apart`."""
         for kind in getattr(self.config, "layer_types", None) or ():
-            if kind not in PLAIN_LAYERS:
+            if kind not in PLAIN_LAYERS and not (apart and kind == "linear_attention"):
                 return f"{kind} layers"
         for key in NGRAM_KEYS:
             if getattr(self.config, key, None):
                 return "n-gram embeddings"
+        inside = [child for layer in apart for child in layer.children()]
         for module in self.modules:
+            if any(module is each for each in inside):
+                continue
             if isinstance(module, nn.RNNBase) or (isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1):
                 return type(module).__name__
-            if isinstance(module, PreTrainedModel) and getattr(module, "_is_stateful", False):
+            if isinstance(module, PreTrainedModel) and getattr(module, "_is_stateful", False) and not apart:
                 return "recurrent state"
         return None
 

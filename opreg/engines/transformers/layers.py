@@ -6,7 +6,9 @@ a model whose attention does, and not in a compiled graph, where the compiler fu
 
 import inspect
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -35,9 +37,17 @@ ACTIVATIONS: dict[type, Any] = {
 
 
 class _Swapped(Mixin):
-    opreg_known: tuple[type, ...]  # the classes whose code it stands for
     opreg_methods: tuple[str, ...] = ("forward",)  # which hold their arithmetic
     opreg_was_on = False  # a checkpoint must recompute what the forward pass computed
+
+    @staticmethod
+    def opreg_known() -> tuple[type, ...]:
+        """The classes whose code it stands for."""
+        raise NotImplementedError
+
+    @classmethod
+    def opreg_fits(cls, module: nn.Module) -> bool:
+        return all(_has_method_of(module, cls.opreg_known(), name) for name in cls.opreg_methods)
 
     def _is_on(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling():
@@ -51,7 +61,7 @@ class _Swapped(Mixin):
 
     def _is_unpatched(self) -> bool:
         """The class may have been patched since `apply`, as libraries of kernels do."""
-        return _is_method_of(getattr(super().forward, "__func__", None), self.opreg_known, "forward")
+        return _is_method_of(getattr(super().forward, "__func__", None), self.opreg_known(), "forward")
 
     def __prepare_scriptable__(self) -> nn.Module:
         """torch.jit.script gets the module under its own class."""
@@ -61,7 +71,7 @@ class _Swapped(Mixin):
 
 
 class _Norm(_Swapped):
-    opreg_known: tuple[type, ...] = LlamaRMSNorm, GptOssRMSNorm
+    opreg_known: Any = staticmethod(lambda: (LlamaRMSNorm, GptOssRMSNorm))
     weight: Tensor
     eps_name, weight_offset = "variance_epsilon", 0.0
 
@@ -74,19 +84,44 @@ class _Norm(_Swapped):
 
 
 class _GemmaNorm(_Norm):
-    opreg_known, opreg_methods = (GemmaRMSNorm,), ("forward", "_norm")
+    opreg_known, opreg_methods = staticmethod(lambda: (GemmaRMSNorm,)), ("forward", "_norm")
     eps_name, weight_offset = "eps", 1.0
 
     def _is_unpatched(self) -> bool:
         norm = getattr(self._norm, "__func__", None)
-        return super()._is_unpatched() and _is_method_of(norm, self.opreg_known, "_norm")
+        return super()._is_unpatched() and _is_method_of(norm, self.opreg_known(), "_norm")
 
     def forward(self, x: Tensor) -> Any:  # Gemma's name for the argument
         return super().forward(x)
 
 
+class _GatedNorm(_Swapped):
+    weight: Tensor
+    variance_epsilon: float
+
+    @staticmethod
+    @cache
+    def opreg_known() -> tuple[type, ...]:
+        """Imported only when needed, since their files import flash-linear-attention if it is there."""
+        names = "Qwen3NextRMSNormGated", "KimiLinearRMSNormGated"
+        files = (f"transformers.models.{name}.modeling_{name}" for name in ("qwen3_next", "kimi_linear"))
+        pairs = zip(files, names, strict=True)
+        return tuple(getattr(import_module(file), name) for file, name in pairs if find_spec(file.rpartition(".")[0]))
+
+    @classmethod
+    def opreg_fits(cls, module: nn.Module) -> bool:
+        return type(module).__name__.endswith("RMSNormGated") and super().opreg_fits(module)
+
+    def forward(self, hidden_states: Tensor, gate: Tensor) -> Any:
+        x, activation = hidden_states, getattr(self, "activation", "silu")
+        if self._is_on(x) and is_plain(self.weight) and gate is not None:
+            with suppress(*DECLINED):
+                return rms_norm(x, self.weight, self.variance_epsilon, gate=gate, gate_activation=activation)  # type: ignore[arg-type]
+        return super().forward(x, gate)
+
+
 class _GatedMLP(_Swapped):
-    opreg_known = (Phi3MLP,)
+    opreg_known = staticmethod(lambda: (Phi3MLP,))
     gate_up_proj: nn.Module
     down_proj: nn.Module
     activation_fn: nn.Module
@@ -110,8 +145,8 @@ def swap_layers(model: PreTrainedModel) -> None:
         if is_parametrized(module):  # removing a parametrization restores the first base class
             continue
         own_class: type = type(module)
-        for ours in (_Norm, _GemmaNorm, _GatedMLP):
-            if all(_has_method_of(module, ours.opreg_known, name) for name in ours.opreg_methods):
+        for ours in (_Norm, _GemmaNorm, _GatedNorm, _GatedMLP):
+            if ours.opreg_fits(module):
                 module.__class__ = subclass(ours, own_class)
 
 

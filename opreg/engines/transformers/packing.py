@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache, PreTrainedModel
 
 from opreg.engines.transformers.call import ModelCall
-from opreg.engines.transformers.language_model import language_model
+from opreg.engines.transformers.language_model import LanguageModel, language_model
 from opreg.engines.transformers.refusal import guarded, is_readable
 from opreg.engines.transformers.sequences import (
     BOUNDS,
@@ -41,6 +41,7 @@ class Packing:
     bounds: Any  # likewise. None if it has only positions
     has_own_mask: bool
     has_cross_attention: bool
+    recurrent_calls_due: int = 0  # that have yet to keep the sequences apart
     no_padding: Tensor | None = None  # the mask that stands in where the call has none
     is_in_mask: bool = False
     is_in_attention: bool = False  # or left to a sub-model that was given other bounds
@@ -88,10 +89,9 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
     if positions is not None and (is_encoder_decoder or not text.is_causal()):
         # An encoder's positions may restart within one input, such as a pair of sentences.
         sequences, faults = find_sequences(tokens, bounds, None, mask, cached)
-    mixer = "cross attention" if is_encoder_decoder else text.token_mixer()
-    if sequences is not None and mixer is not None:
-        faults[_cannot_separate(model, f"its {mixer} could carry one into the next")] = sequences.restarts
-        sequences = None
+    delta_layers = text.delta_layers()
+    if sequences is not None and (reason := _why_inseparable(model, text, delta_layers, sequences)):
+        faults[_cannot_separate(model, reason)], sequences = sequences.restarts, None
     if sequences is not None and bounds is None and call.cache() is not None and not is_readable(sequences.restarts):
         # A mark on the caller's cache would put a check into each later step of a compiled `generate`.
         reason = f"a graph that fills a given cache needs {BOUNDS} for that"
@@ -106,7 +106,20 @@ def _find_packing(call: ModelCall, name: str) -> Packing | None:
         return None
     has_cross_attention = call.get("encoder_hidden_states") is not None
     first = text.first_position() if positions is None else 0
-    return Packing(sequences, type(text.config), first, call.get(name), bounds, has_own_mask(mask), has_cross_attention)
+    facts = has_own_mask(mask), has_cross_attention, 2 * len(delta_layers)
+    return Packing(sequences, type(text.config), first, call.get(name), bounds, *facts)
+
+
+def _why_inseparable(
+    model: Any, text: LanguageModel, delta_layers: list[nn.Module], sequences: Sequences
+) -> str | None:
+    if mixer := "cross attention" if model.config.is_encoder_decoder else text.token_mixer(delta_layers):
+        return f"its {mixer} could carry one into the next"
+    if delta_layers and torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters()):
+        return "opreg's delta rule has no gradient, so it needs torch.no_grad()"
+    if delta_layers and sequences.cu_seqlens is None:
+        return f"in a graph, its recurrent layers need {BOUNDS} and no attention_mask"
+    return None
 
 
 def _cannot_separate(model: nn.Module, reason: str) -> str:
@@ -142,10 +155,13 @@ def _give_mask(call: ModelCall, name: str, packing: Packing) -> None:
 
 
 def check_separated(model: nn.Module, packing: Packing, output: Any) -> Any:
-    """`output`, unless the sequences reached neither a mask nor an attention."""
-    if packing.is_in_mask or packing.is_in_attention:
+    """`output`, unless the sequences reached neither a mask nor an attention, or missed a recurrent layer."""
+    if not packing.is_in_mask and not packing.is_in_attention:
+        reason = f"it does not hand {BOUNDS} to its attention, and its mask is not made by transformers"
+    elif packing.recurrent_calls_due:
+        reason = "its recurrent layers ran code of their own, as they do for a gradient"
+    else:
         return output
-    reason = f"it does not hand {BOUNDS} to its attention, and its mask is not made by transformers"
     return guarded(output, {_cannot_separate(model, reason): packing.sequences.restarts})
 
 

@@ -13,6 +13,8 @@
 
 namespace opreg {
 
+constexpr float kLog2E = 1.4426950408889634f;
+
 // Heads by (outer, inner, head): those of tokens by (sequence, token), those of a cache by (block, row).
 template <class T>
 struct Heads {

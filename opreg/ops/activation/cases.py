@@ -14,6 +14,7 @@ from opreg.ops.makers import misaligned, spread
 from opreg_reference.activation import Activation
 
 ACTIVATIONS = get_args(Activation)
+GPT_OSS: Arguments = {"limit": 7.0, "alpha": 1.702, "up_offset": 1.0, "interleaved": True}
 
 
 def call(
@@ -51,6 +52,10 @@ def _cases(make: Callable[..., Arguments]) -> tuple[Case, ...]:
             for name in ACTIVATIONS
         ),
         *(Case(f"{name}, extreme gates", partial(make, rows=_extreme_gates, activation=name)) for name in ACTIVATIONS),
+        Case("DeepSeek V4's clamp", partial(make, std=8, limit=10.0)),
+        Case("a clamp on extreme gates", partial(make, rows=_extreme_gates, activation="gelu", limit=12.0)),
+        Case("gpt-oss", partial(make, shape=(3, 2 * 2880), std=5, **GPT_OSS), replay=True),
+        Case("gpt-oss, odd width with gaps", spread(partial(make, shape=(5, 2 * 333), std=5, **GPT_OSS))),
         Case("odd width", partial(make, shape=(5, 2 * 333))),
         Case("one row of one element", partial(make, shape=(2,))),
         Case("part of wider rows", partial(make, rows=lambda inputs: inputs.normal(6, 1024)[:, 256:768])),

@@ -17,8 +17,8 @@ from opreg_reference.mask import Mask, part
 
 def check_dense(query: Tensor, key: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, **_: Any) -> None:
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
-        _check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0], latest_start=query.shape[0])
-        _check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0], latest_start=key.shape[0])
+        check_bounds("cu_seqlens_q", cu_seqlens_q, query.shape[0], latest_start=query.shape[0])
+        check_bounds("cu_seqlens_k", cu_seqlens_k, key.shape[0], latest_start=key.shape[0])
 
 
 def check_paged(query: Tensor, batch: PagedBatch, **options: Any) -> None:
@@ -27,7 +27,7 @@ def check_paged(query: Tensor, batch: PagedBatch, **options: Any) -> None:
     cache, table = CacheShape.of_keys(options), batch.block_table
     sequences, width = table.shape
     if batch.cu_seqlens_q is not None:
-        _check_bounds("batch.cu_seqlens_q", batch.cu_seqlens_q, query.shape[0])
+        check_bounds("batch.cu_seqlens_q", batch.cu_seqlens_q, query.shape[0])
     if not sequences:
         return
     lengths = batch.kv_lens.tolist()
@@ -41,7 +41,7 @@ def check_paged(query: Tensor, batch: PagedBatch, **options: Any) -> None:
         _check_seen_blocks(batch, lengths, cache, options)
 
 
-def _check_bounds(name: str, bounds: Tensor, rows: int, latest_start: int = 0) -> None:
+def check_bounds(name: str, bounds: Tensor, rows: int, latest_start: int = 0) -> None:
     if (index := first_bad_bound(bounds, rows, latest_start)) is not None:
         end, start = int(bounds[index]), "0 or more" if latest_start else "0"
         raise InvalidInputError(f"{name}[{index}] is {end}, but {name} must rise from {start} to at most {rows}")

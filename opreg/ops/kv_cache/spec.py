@@ -259,6 +259,7 @@ ROPE_KV_WRITE = OpSpec(
     workload=rope_write.workload,
     compact=_touched_blocks,
     apart=_rotate_and_write_apart,
+    later_options=["weight_offset"],
     head_dims=lambda arguments: {"query": 1, "key": 1, "value": 1} | cache_head_dims(arguments),
     symbolic=True,
 )

@@ -79,8 +79,16 @@ def _onto_itself(inputs: Inputs) -> Arguments:
     return call(inputs) | {"x": key, "out": key}
 
 
+gated_call = partial(call, names=("x", "gate"))
+
 RMS_NORM = (
     *_cases(call),
+    Case("no weights", partial(call, shape=(3, 4096), weight=None)),
+    Case("a gate on heads", partial(gated_call, shape=(5, 3, SIZE)), replay=True),
+    Case("a sigmoid gate, no weights", partial(gated_call, shape=(5, 333), gate_activation="sigmoid", weight=None)),
+    Case("large and small gates", partial(gated_call, rows=_of_mixed_sizes)),
+    Case("a gate with gaps", spread(gated_call)),
+    Case("a gate on a very wide row", partial(gated_call, shape=(2, 70000)), dtypes=[torch.float16]),
     Case("out", lambda inputs: call(inputs) | {"out": inputs.empty(6, 3 * SIZE)[:, SIZE:-SIZE]}),
     Case("out is x", _onto_itself),
     Case("one row for all tokens", partial(call, rows=lambda inputs: inputs.normal(SIZE).expand(3, -1))),
@@ -93,6 +101,7 @@ _narrow = partial(Case, dtypes=SIXTEEN_BITS)
 
 ADD_RMS_NORM = (
     *_cases(fused_call),
+    Case("no weights", partial(fused_call, shape=(3, 4096), weight=None)),
     Case("in place", partial(fused_call, shape=(3, 4096), inplace=True), replay=True),
     Case("in place, odd width", partial(fused_call, shape=(5, 333), inplace=True)),
     Case("in place, very wide", partial(fused_call, shape=(2, 70000), inplace=True), dtypes=[torch.float16]),
@@ -117,6 +126,9 @@ RMS_NORM_BACKWARD = (
 
 
 def workload(inputs: Inputs, model: Workload) -> Arguments:
+    if layer := model.recurrence:
+        activation = "sigmoid" if layer.gates_channels else "silu"
+        return gated_call(inputs, (model.tokens, layer.heads[1], layer.sizes[1]), gate_activation=activation)
     return call(inputs, (model.tokens, model.hidden_size))
 
 

@@ -18,7 +18,8 @@ from opreg.ops.norm import cases
 # Kinds of input that an implementation which knows one dtype of rows would misread.
 FEATURES = rows.FEATURES | {
     "float32_residual": lambda call: _sum_dtype(call) != call.dtype,
-    "weight_dtype": lambda call: call.weight.dtype not in (torch.float32, call.dtype),
+    "weight_dtype": lambda call: bool(call.weight) and call.weight.dtype not in (torch.float32, call.dtype),
+    "no_weight": lambda call: not call.weight,
 }
 
 
@@ -28,19 +29,21 @@ def _sum_dtype(call: Call) -> torch.dtype:
 
 
 def validate_weights(call: Call, size: int, *names: str, dtypes: Sequence[torch.dtype] = ()) -> None:
-    """Check the norm weights among `names` that are given, and `eps`. Without `dtypes`, float32 or the call's."""
+    """Check the given norm weights among `names`, and their options. Without `dtypes`, float32 or the call's."""
     for name in names:
         if weight := call.arguments[name]:
             need_dtype(name, weight, *dtypes or (torch.float32, call.dtype))
             need_shape(name, weight, size)
     need(0 <= call.eps <= FLOAT32.max, "eps", call.eps, "a finite float32, and not negative")
+    if offset := call.arguments.get("weight_offset"):
+        need(abs(offset) <= FLOAT32.max, "weight_offset", offset, "a finite float32")
+        need(any(call.arguments[name] for name in names), "weight_offset", offset, f"0 without {' or '.join(names)}")
 
 
 def _validate(call: Call) -> None:
     need(call.x.ndim > 0 and call.x.shape[-1] > 0, "x", call.x, "of shape [..., D], with D at least 1")
     validate_weights(call, call.x.shape[-1], "weight", dtypes=FLOATS)
-    need(abs(call.weight_offset) <= FLOAT32.max, "weight_offset", call.weight_offset, "a finite float32")
-    rows.validate_rows(call, call.x.shape[-1], "out", "grad_output")
+    rows.validate_rows(call, call.x.shape[-1], "out", "grad_output", "gate")
     for name, dtypes in (("residual", (call.dtype, torch.float32)), ("grad_summed", (_sum_dtype(call),))):
         if summed := call.arguments.get(name):
             need_dtype(name, summed, *dtypes)
@@ -51,16 +54,34 @@ def _options(arguments: Arguments) -> Arguments:
     return {name: arguments[name] for name in ("eps", "weight_offset")}
 
 
-def _gradients(_: Any, arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]) -> Any:
-    return backward(arguments["x"], arguments["weight"], gradients["out"], **_options(arguments))
+def _weight(arguments: Arguments) -> Tensor:
+    x, weight = arguments["x"], arguments["weight"]
+    ones_if_none: Tensor = x.new_ones(x.shape[-1]) if weight is None else weight
+    return ones_if_none
+
+
+def _gradients(
+    forward: Callable[..., Tensor], arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    x, weight, gate, gradient = arguments["x"], arguments["weight"], arguments["gate"], gradients["out"]
+    grad_gate = None
+    if gate is not None:
+        is_silu, share = arguments["gate_activation"] == "silu", gate.float().sigmoid()
+        slope = share * (1 + gate * (1 - share) if is_silu else 1 - share)
+        grad_gate = (slope * gradient * forward(x=x, weight=weight, **_options(arguments))).to(x.dtype)
+        gradient = (gradient * (share * gate if is_silu else share)).to(x.dtype)
+    grad_x, grad_weight = backward(x, _weight(arguments), gradient, **_options(arguments))
+    return grad_x, None if weight is None else grad_weight, grad_gate
 
 
 def _fused_gradients(
     _: Any, arguments: Arguments, gradients: Mapping[str, Tensor], backward: Callable[..., Any]
-) -> tuple[Tensor, None, Tensor]:
-    x, weight, options = arguments["x"], arguments["weight"], _options(arguments) | {"residual": arguments["residual"]}
-    grad_sum, grad_weight = backward(x, weight, gradients["x"], gradients["residual"], **options)
-    return grad_sum, None, grad_weight
+) -> tuple[Tensor, None, Tensor | None]:
+    options = _options(arguments) | {"residual": arguments["residual"]}
+    grad_sum, grad_weight = backward(
+        arguments["x"], _weight(arguments), gradients["x"], gradients["residual"], **options
+    )
+    return grad_sum, None, None if arguments["weight"] is None else grad_weight
 
 
 def _fused_tolerance(call: Call, output: str) -> Tolerance:
@@ -83,7 +104,8 @@ RMS_NORM = OpSpec(
     tokens=rows.count_rows,
     workload=cases.workload,
     allocate=lambda x, **_: x.new_empty(x.shape),
-    gradient=Gradient(("x", "weight"), _gradients, backward="rms_norm_backward"),
+    gradient=Gradient(("x", "weight", "gate"), _gradients, backward="rms_norm_backward"),
+    later_options=["gate", "gate_activation"],
     head_dims=rows.sharded_dims,
     may_alias=("x", "out"),
     symbolic=True,
@@ -102,6 +124,7 @@ ADD_RMS_NORM = replace(
     gradient=Gradient(
         ("residual", "x", "weight"), _fused_gradients, backward="rms_norm_backward", twins={"x": "residual"}
     ),
+    later_options=(),
     may_alias=(),
 )
 

@@ -103,6 +103,10 @@ OTHER_BUILDS = [
     ("kv_cache_read", "scales", float8_e4m3fn, "a100"),
     ("kv_cache_read", "int4", torch.uint8, "a100"),
     ("copy_blocks", "plain", bfloat16, "h100"),
+    ("rms_norm", "a gate on heads", bfloat16, "h100"),
+    ("act_and_mul", "gpt-oss", bfloat16, "h100"),
+    ("causal_conv1d", "bias, no activation", bfloat16, "a100"),
+    ("gated_delta_rule", "Qwen's sizes", bfloat16, "h100"),
 ]
 
 

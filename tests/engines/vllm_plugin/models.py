@@ -49,6 +49,10 @@ FAMILIES = {
             "rope_scaling": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
         },
     ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    ),
     "bloom": ("bloom", {}),  # ALiBi
     "pangu": ("llama", {"is_causal": False}),  # an encoder that vLLM builds from its decoders' class of attention
     "modernbert": ("modernbert", {"local_attention": 32, "cls_token_id": 1, "sep_token_id": 2}),  # an encoder
@@ -83,6 +87,10 @@ def engine_options(family):
     pooling = {"runner": "pooling", "skip_tokenizer_init": False}
     return {"dtype": "float16", "max_model_len": 1024, "skip_tokenizer_init": True} | {
         "gemma2": {"dtype": "bfloat16"},  # vLLM refuses float16
+        "qwen3_5": {
+            "dtype": "bfloat16",
+            "additional_config": {"gdn_prefill_backend": "triton"},
+        },  # FlashInfer's builds long
         "qwen2_vl": {"language_model_only": True},
         "modernbert": pooling,
         "pangu": pooling | {"convert": "embed", "hf_overrides": {"architectures": ["PanguEmbeddedForCausalLM"]}},

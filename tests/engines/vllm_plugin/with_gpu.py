@@ -83,6 +83,12 @@ def test_a_small_cache_stays_near_vllms_own_16_bits(cache, tolerance, tmp_path):
     assert {"kv_cache_write cuda", "paged_attention cuda"} <= set(on["served"])
 
 
+def test_qwen3_5_keeps_vllms_recurrent_kernels_beside_opregs_attention(tmp_path):
+    on, off = on_and_off("qwen3_5", {"compilation_config": {"mode": 0}}, tmp_path)
+    assert sum(count_agreeing(*pair, 0.15) for pair in zip(on["answers"], off["answers"], strict=True)) >= 24
+    assert "paged_attention cuda" in on["served"] and "gated_delta_rule cuda" not in on["served"]
+
+
 def test_rollouts_read_their_prefixes_once_and_give_vllms_tokens(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
     on, off = on_and_off("wide", {"compilation_config": {"mode": 0}, "max_num_seqs": 64, "rollouts": True}, tmp_path)

@@ -3,5 +3,6 @@
 #include "activation/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
-  launch_act_and_mul<OPREG_DTYPE, Activation::OPREG_ACTIVATION>(arguments);
+  launch_act_and_mul<GateTraits<OPREG_DTYPE, Activation::OPREG_ACTIVATION, OPREG_ADJUSTED, OPREG_INTERLEAVED>>(
+      arguments);
 }

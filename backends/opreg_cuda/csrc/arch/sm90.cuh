@@ -60,10 +60,16 @@ struct Mbarrier {
 };
 
 // The inverse of `ldmatrix`.
-__device__ inline void stmatrix(void* row, const uint32_t (&from)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
-               : "memory");
+template <bool kTransposed = false>
+__device__ void stmatrix(void* row, const uint32_t (&from)[4]) {
+#define OPREG_STMATRIX(transposed)                                               \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed                        \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)), \
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])            \
+               : "memory")
+  if constexpr (kTransposed) OPREG_STMATRIX(".trans");
+  if constexpr (!kTransposed) OPREG_STMATRIX("");
+#undef OPREG_STMATRIX
 }
 
 // Copies the box of `map` that starts at (x, y, z, w), x being innermost. What lies outside the tensor arrives as 0.

@@ -31,10 +31,11 @@ __device__ float max_over(float value, unsigned members = kAllLanes) {
 }
 
 // The sum over this lane and those below it.
-__device__ inline int sum_up_to_lane(int value) {
+template <class T>
+__device__ T sum_up_to_lane(T value) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    const T before = __shfl_up_sync(kAllLanes, value, distance);
     if (threadIdx.x % 32 >= distance) value += before;
   }
   return value;

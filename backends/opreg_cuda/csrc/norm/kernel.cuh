@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "activation/sigmoid.cuh"
 #include "arch/launch.cuh"
 #include "arch/sm80.cuh"
 #include "arch/warp.cuh"
@@ -13,11 +14,14 @@
 
 namespace opreg {
 
-template <class Element_, class Sum_, class Weight_, int kSize_>
+template <class Element_, class Sum_, class Weight_, int kSize_, bool kHasWeight_, NormGate kGate_>
 struct NormTraits {
   using Element = Element_;
   using Sum = Sum_;  // of the residual too: Element, or float32
   using Weight = Weight_;
+  static constexpr bool kHasWeight = kHasWeight_;
+  static constexpr NormGate kGate = kGate_;
+  static constexpr bool kHasGate = kGate != NormGate::none;
   static constexpr bool kWidens = !std::is_same_v<Sum, Element>;
   static constexpr int kSize = kSize_;
   static constexpr int kWidth = kPiece<Sum>;
@@ -34,7 +38,7 @@ template <class T>
 struct NormParams {
   float eps, weight_offset;
   Rows<typename T::Weight> weight;
-  Rows<typename T::Element> x, out;
+  Rows<typename T::Element> x, gate, out;
   Rows<typename T::Sum> residual, summed;
   RowGrid rows;
 
@@ -125,7 +129,7 @@ __device__ float sum_over_row(float value) {
 // Blocks that an SM must have room for. With 1, ptxas spends registers on issuing all loads at once. A large block that
 // reads only one row needs neighbours more, to keep the memory busy.
 template <class T, bool kAdds>
-constexpr int kNormBlocks = kAdds || T::kThreads <= 256 ? 1 : std::max(1536 / T::kThreads, 2);
+constexpr int kNormBlocks = kAdds || T::kHasGate || T::kThreads <= 256 ? 1 : std::max(1536 / T::kThreads, 2);
 
 // With kFlat, the rows lie along one dimension, which spares a short launch 7% of its time on an H100.
 template <class T, bool kAdds, bool kAligned, bool kFlat = false>
@@ -141,10 +145,10 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
   const uint32_t number = blockIdx.x * kRowsPerBlock + (kRowsPerBlock > 1 ? threadIdx.x / T::kThreadsPerRow : 0);
   const RowIndex row = kFlat ? RowIndex{0, 0, number} : p.rows.index_of(number);
   const bool exists = kRowsPerBlock == 1 || number < p.rows.count;
-  const Elements input(p.x, row, exists), out(p.out, row, exists);
+  const Elements input(p.x, row, exists), gate(p.gate, row, exists), out(p.out, row, exists);
   const Sums residual(p.template or_x<kAdds>(p.residual), row, exists);
   const Sums summed(p.template or_x<kAdds>(p.summed), row, exists);
-  const Weights weight(p.weight, {}, true);
+  const Weights weight(p.weight, {}, T::kHasWeight);
 
   // On an H100, a prefetch here gains up to a fifth after another norm, but loses a little after a product, as in a
   // model.
@@ -152,6 +156,7 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
 
   typename Sums::Piece x[kAtOnce];
   typename Weights::Piece weights[kAtOnce];
+  typename Elements::Piece gates[kAtOnce];
   float squares[2] = {};
   for (int start = 0; start < T::kOwned; start += kAtOnce) {
     typename Elements::Piece given[kAtOnce];
@@ -160,6 +165,7 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
     for (int i = 0; i < kAtOnce; ++i) {
       given[i] = input.load_input(start + i);
       if constexpr (kAdds) added[i] = residual.load_input(start + i);
+      if constexpr (T::kHasGate && T::kIsKept) gates[i] = gate.load_input(i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce && kKeepsWeights; ++i) weights[i] = weight.load(i);
@@ -181,6 +187,7 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
     for (int i = 0; i < kAtOnce && !T::kIsKept; ++i) {
       x[i] = summed.load(start + i);
       weights[i] = weight.load(start + i);
+      if constexpr (T::kHasGate) gates[i] = gate.load(start + i);
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -189,6 +196,8 @@ __global__ void __launch_bounds__(T::kThreads, kNormBlocks<T, kAdds>) norm(const
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) {
         normed[j] = __fmul_rn(__fmul_rn(x[i][j], factor), __fadd_rn(p.weight_offset, weights[i][j]));
+        if constexpr (T::kGate == NormGate::silu) normed[j] *= gates[i][j] * sigmoid_fast(gates[i][j]);
+        if constexpr (T::kGate == NormGate::sigmoid) normed[j] *= sigmoid_fast(gates[i][j]);
       }
       out.store(Elements::Piece::rounded(normed), start + i);
     }
@@ -206,6 +215,7 @@ void launch_norm(const Arguments& arguments) {
                         static_cast<float>(arguments.weight_offset),
                         Rows<typename T::Weight>::of(arguments.weight),
                         Data::of(arguments.x),
+                        Data::of(arguments.gate),
                         Data::of(arguments.out),
                         Sums::of(arguments.residual),
                         Sums::of(arguments.summed),
@@ -214,7 +224,7 @@ void launch_norm(const Arguments& arguments) {
   if constexpr (T::kSize % T::kWidth == 0) {
     const auto have_pieces = [](const auto&... each) { return (each.has_vectors_of(T::kWidth) && ...); };
     const bool is_aligned =
-        p.weight.has_vectors_of(kPiece<typename T::Weight>) && have_pieces(p.x, p.residual, p.out, p.summed);
+        p.weight.has_vectors_of(kPiece<typename T::Weight>) && have_pieces(p.x, p.gate, p.residual, p.out, p.summed);
     const bool is_flat = rows.inners.value == rows.count;
     if (is_aligned && is_flat) return device.launch<norm<T, kAdds, true, true>>(blocks, T::kThreads, p);
     if (is_aligned) return device.launch<norm<T, kAdds, true>>(blocks, T::kThreads, p);

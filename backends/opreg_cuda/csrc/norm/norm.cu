@@ -3,7 +3,9 @@
 #include "norm/kernel.cuh"
 
 void opreg::run(const Arguments& arguments) {
-  using Traits = NormTraits<OPREG_DTYPE, OPREG_SUM_DTYPE, OPREG_WEIGHT_DTYPE, OPREG_SIZE>;
-  // A build with a wider sum serves only add_rms_norm.
-  arguments.residual ? launch_norm<Traits, true>(arguments) : launch_norm<Traits, Traits::kWidens>(arguments);
+  using Traits =
+      NormTraits<OPREG_DTYPE, OPREG_SUM_DTYPE, OPREG_WEIGHT_DTYPE, OPREG_SIZE, OPREG_HAS_WEIGHT, NormGate::OPREG_GATE>;
+  // A build with a wider sum serves only add_rms_norm, and one with a gate only rms_norm.
+  arguments.residual ? launch_norm<Traits, !Traits::kHasGate>(arguments)
+                     : launch_norm<Traits, Traits::kWidens>(arguments);
 }

@@ -130,7 +130,7 @@ struct Norm {
   }
 
   // All threads of the head call this together; those without elements bring zeros.
-  __device__ void apply(float (&elements)[2][kWidth], float eps) const {
+  __device__ void apply(float (&elements)[2][kWidth], float eps, float weight_offset) const {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) squares += elements[0][i] * elements[0][i] + elements[1][i] * elements[1][i];
@@ -138,7 +138,7 @@ struct Norm {
     const float factor = inverse_rms(sum_over<kThreadsPerHead>(squares, head), T::kHeadSize, eps);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      for (int v = 0; v < 2; ++v) elements[v][i] = elements[v][i] * factor * weights[v][i];
+      for (int v = 0; v < 2; ++v) elements[v][i] = elements[v][i] * factor * (weight_offset + weights[v][i]);
     }
   }
 };

@@ -34,7 +34,7 @@ __device__ void general_head(const Preamble<T>& p, int role, int64_t token, int 
     __syncwarp();
   }
   const auto normalised = [&](int element) {
-    return T::kNorm && part.norm.data ? read(element) * factor * part.norm[element] : read(element);
+    return T::kNorm && part.norm.data ? read(element) * factor * (p.weight_offset + part.norm[element]) : read(element);
   };
   const auto write = [&](int element, float value) {
     const auto result = static_cast<Element>(value);

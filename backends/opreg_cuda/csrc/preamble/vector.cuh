@@ -115,7 +115,7 @@ __device__ __forceinline__ void move_vectors(const Preamble<T>& p, const VectorG
         elements[0][i] = data[h][0][i];
         elements[1][i] = data[h][1][i];
       }
-      if (is_normed) norm.apply(elements, p.eps);
+      if (is_normed) norm.apply(elements, p.eps, p.weight_offset);
       if (rotates) angles.rotate_all(elements);
       data[h][0] = Elements::rounded(elements[0]);
       data[h][1] = Elements::rounded(elements[1]);

@@ -59,9 +59,13 @@ struct Mbarrier {
   }
 };
 
-inline void stmatrix(void* row, const uint32_t (&from)[4]) {
-  void* const* rows = emulator::exchange(row) + threadIdx.x % 32 / 4;
-  for (int matrix = 0; matrix < 4; ++matrix) static_cast<uint32_t*>(rows[8 * matrix])[threadIdx.x % 4] = from[matrix];
+template <bool kTransposed = false>
+void stmatrix(void* row, const uint32_t (&from)[4]) {
+  uint16_t* const* rows = emulator::exchange(static_cast<uint16_t*>(row));
+  for (int i = 0; i < 8; ++i) {
+    const int g = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2 + i % 2;
+    rows[i / 2 * 8 + (kTransposed ? column : g)][kTransposed ? g : column] = from[i / 2] >> i % 2 * 16;
+  }
 }
 
 // What `tensor_map` keeps in a CUtensorMap. Strides are in bytes.

@@ -1,0 +1,1 @@
+"""Recurrent layers: `causal_conv1d`, `gated_delta_rule` and their `StateBatch`."""

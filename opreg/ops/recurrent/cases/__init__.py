@@ -1,0 +1,1 @@
+"""Parity cases and workloads, in one module for each operator."""
