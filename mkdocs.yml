@@ -47,6 +47,7 @@ nav:
   - Operators:
       - RoPE and cache writes: operators.md
       - Attention: attention.md
+      - Recurrent layers: recurrent-layers.md
       - Norms and the gate: norms-and-gate.md
       - Managing a cache: managing-a-cache.md
       - Caches of 8, 6 and 4 bits: small-caches.md

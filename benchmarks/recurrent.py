@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from statistics import median
 from types import SimpleNamespace
@@ -27,6 +27,7 @@ PROMPTS = {"1x1024": [1024], "1x8192": [8192], "16 ragged": [37 + 63 * (7 * i % 
 BATCHES = (1, 16, 64, 256)
 # Each model's heads, and whether it has a gate for each channel.
 MODELS = {"qwen3.5-9b": (HEADS, False), "qwen3.5-27b": ((16, 48), False), "kimi-linear": ((32, 32), True)}
+PEERS_TOLERANCE = opreg.Tolerance(rtol=2**-4)  # the operator's own bound; theirs are a little beyond a row's usual one
 
 normal = LLAMA.normal
 
@@ -37,8 +38,13 @@ def _result(a: SimpleNamespace, call: Callable[[], Any]) -> list[Tensor]:
 
 def _batch(lengths: Sequence[int]) -> opreg.StateBatch:
     slots = torch.randperm(len(lengths), dtype=torch.int32, device=DEVICE) + 1  # vLLM reserves slot 0
-    bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
-    return opreg.StateBatch(slots, None if max(lengths) == 1 else bounds)
+    return opreg.StateBatch(slots, None if max(lengths) == 1 else _bounds(*lengths))
+
+
+@cache
+def _bounds(*lengths: int) -> Tensor:
+    """One tensor for all sets, as for all layers of a step. FLA keeps its plans for only the last few."""
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=DEVICE)
 
 
 def _conv(name: str, lengths: Sequence[int]) -> Row:
@@ -73,7 +79,8 @@ def _rule(
 
     moved = 4 * sum(lengths) * sum(heads) * SIZE + 2 * len(lengths) * heads[1] * SIZE**2 * state_dtype.itemsize
     flops = 7 * sum(lengths) * heads[1] * SIZE**2
-    return Row(name, "gated_delta_rule", make, moved, _result, peers, flops=flops, kind=name.split()[0])
+    row = Row(name, "gated_delta_rule", make, moved, _result, peers, flops=flops, kind=name.split()[0])
+    return replace(row, peer_tolerance=PEERS_TOLERANCE)
 
 
 def _decode(count: int, note: str = "", heads: tuple[int, int] = HEADS, **options: Any) -> Row:
@@ -110,10 +117,10 @@ ROWS = [
 
 
 def drawn_rows(seed: int) -> list[Row]:
-    """Up to 16 prompts of up to 8192 tokens together, on one, two or four GPUs' share of a model's heads."""
+    """Up to 16 prompts of up to 8192 tokens together, on all or a quarter of a model's heads."""
     dice, rows = random.Random(seed), []
     for model, (heads, by_channel) in [*MODELS.items()] * 4:
-        gpus, count = dice.choice([1, 2, 4]), dice.choice([1, 2, 4, 8, 16])
+        gpus, count = dice.choice([1, 4]), dice.choice([1, 2, 4, 8, 16])
         lengths = [round(math.exp(dice.uniform(math.log(32), math.log(8192 / count)))) for _ in range(count)]
         name = f"{'KDA' if by_channel else 'prefill'} {model}/{gpus}: {sum(lengths)} tokens in {count}"
         row = _prefill(name, lengths, (heads[0] // gpus, heads[1] // gpus), by_channel)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,24 +61,11 @@ def _decode_of(module: str) -> Peer:
     return lambda op, a: partial(_packed_decode(module, a), torch.cat([a.query, a.key, a.value], dim=1).flatten(1))
 
 
-def _chunked(kernel: Callable[..., Any], a: SimpleNamespace, **options: Any) -> Thunk:
-    rows = [each[None] for each in (a.query, a.key, a.value, a.log_decay, a.beta)]
-    return lambda: kernel(*rows, scale=a.key.shape[2] ** -0.5, cu_seqlens=a.batch.cu_seqlens_q, **options)[0]
-
-
-def vllm_prefill(op: str, a: SimpleNamespace) -> Thunk:
-    kernel = import_module(f"{VLLMS_FLA}.chunk").chunk_gated_delta_rule
-    return _chunked(kernel, a, initial_state=a.state[a.batch.slots], output_final_state=True)
-
-
-def sglang_prefill(op: str, a: SimpleNamespace) -> Thunk:
-    kernel = sglang_kernel("attention.fla.chunk", "chunk_gated_delta_rule")
-    return _chunked(kernel, a, initial_state=a.state, initial_state_indices=a.batch.slots)
-
-
 def fla_prefill(op: str, a: SimpleNamespace) -> Thunk:
     kernel = getattr(import_module("fla.ops"), "chunk_kda" if a.log_decay.dim() == 3 else "chunk_gated_delta_rule")
-    return _chunked(kernel, a, initial_state=a.state[a.batch.slots].mT.contiguous(), output_final_state=True)
+    rows, first = [each[None] for each in (a.query, a.key, a.value, a.log_decay, a.beta)], a.state[a.batch.slots]
+    options = {"initial_state": first.mT.contiguous(), "output_final_state": True, "cu_seqlens": a.batch.cu_seqlens_q}
+    return lambda: kernel(*rows, **options)[0]
 
 
 def flashinfer_prefill(op: str, a: SimpleNamespace, use_cp: bool) -> Thunk | None:
@@ -118,9 +104,8 @@ DECODE: dict[str, list[Peer]] = {
     "vLLM": [_decode_of(f"{VLLMS_FLA}.fused_recurrent")],
     "SGLang": [_decode_of("sglang.kernels.ops.attention.fla.fused_recurrent")],
 }
+# vLLM and SGLang call FlashInfer's, or copies of FLA's.
 PREFILL: dict[str, list[Peer]] = {
-    "vLLM": [vllm_prefill],
-    "SGLang": [sglang_prefill],
     "FLA": [fla_prefill],
     "FlashInfer": [partial(flashinfer_prefill, use_cp=use_cp) for use_cp in (False, True)],
 }

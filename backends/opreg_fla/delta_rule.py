@@ -14,6 +14,7 @@ from opreg_reference.recurrent import gates
 Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 KEY_SIZES = (32, 64, 96, 128, 256)
+CHUNK = 32  # with FLA's usual 64, a chunk of equal keys is beyond the operator's bound in bfloat16
 MOST_ELEMENTS = 2**31 - 1
 STRONGEST_DECAY = -30.0  # FLA subtracts sums of a chunk's decays, in which a stronger one would drown the weak ones
 
@@ -34,7 +35,8 @@ def prepare(call: Call) -> Kernel:
     by_channel = call.log_decay.ndim == 3
     if call.batch.cu_seqlens_q:
         name = "chunk_kda" if by_channel else "chunk_gated_delta_rule"
-        return partial(getattr(import_module("fla.ops"), name), use_graph=True)  # without it, FLA reads the bounds
+        # Without `use_graph`, FLA reads the bounds on the host.
+        return partial(getattr(import_module("fla.ops"), name), chunk_size=CHUNK, use_graph=True)
     recurrent: Kernel = import_module("fla.ops").fused_recurrent_gated_delta_rule
     return (lambda g, **others: recurrent(gk=g, **others)) if by_channel else recurrent
 

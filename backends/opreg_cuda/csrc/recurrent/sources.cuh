@@ -25,6 +25,7 @@ struct Arrival {
   }
   // By the whole loader: the TMA may overwrite what they have read.
   __device__ void open(int bytes) {
+    __syncwarp();
     barrier_sync<128>(2);
     if (threadIdx.x == 0) barrier.arrive_and_expect(bytes);
   }

@@ -36,7 +36,10 @@ struct ScanShared {
 
   __device__ Stage<T>& stage(unsigned step) { return stages[step % kStages]; }
   __device__ Task& task(unsigned step) { return tasks[step % 4]; }
-  __device__ static void meet() { barrier_sync<kScanThreads>(1); }
+  __device__ static void meet() {
+    __syncwarp();
+    barrier_sync<kScanThreads>(1);
+  }
 
   Stage<T> stages[kStages];
   Arrival arrivals[kStages];
