@@ -27,7 +27,7 @@ PROMPTS = {"1x1024": [1024], "1x8192": [8192], "16 ragged": [37 + 63 * (7 * i % 
 BATCHES = (1, 16, 64, 256)
 # Each model's heads, and whether it has a gate for each channel.
 MODELS = {"qwen3.5-9b": (HEADS, False), "qwen3.5-27b": ((16, 48), False), "kimi-linear": ((32, 32), True)}
-PEERS_TOLERANCE = opreg.Tolerance(rtol=2**-4)  # the operator's own bound; theirs are a little beyond a row's usual one
+RULE_TOLERANCE = opreg.Tolerance(rtol=2**-4)  # the operator's bound in bfloat16
 
 normal = LLAMA.normal
 
@@ -80,7 +80,7 @@ def _rule(
     moved = 4 * sum(lengths) * sum(heads) * SIZE + 2 * len(lengths) * heads[1] * SIZE**2 * state_dtype.itemsize
     flops = 7 * sum(lengths) * heads[1] * SIZE**2
     row = Row(name, "gated_delta_rule", make, moved, _result, peers, flops=flops, kind=name.split()[0])
-    return replace(row, peer_tolerance=PEERS_TOLERANCE)
+    return replace(row, tolerance=RULE_TOLERANCE, peer_tolerance=RULE_TOLERANCE)
 
 
 def _decode(count: int, note: str = "", heads: tuple[int, int] = HEADS, **options: Any) -> Row:

@@ -68,6 +68,11 @@ class Loader {
     const Sequence& sequence = chunk_.sequence;
     const int tokens = chunk_.tokens(), rows = min(p_.value_size - first_row_, job_rows_);
     Task task{chunk_.begin, tokens, head_, first_row_, rows, chunk_.begin == sequence.begin};
+    task.slot = sequence.resumes ? sequence.slot : -1;
+    task.before = EarlySaves::of(p_.batch, chunk_).first_slot;
+    task.after = tokens > 0 ? p_.batch.target(sequence, chunk_.begin + tokens - 1) : -1;
+    if (threadIdx.x == 0) shared_.task(step) = task;
+
     Arrival& arrival = shared_.arrivals[step % kStages];
     const int of_rows = tokens == kChunk || (kStoresRows<T> && tokens > 0) ? sizeof(Stage<T>::rows) : 0;
     const int of_values = tokens == kChunk ? ceil_div(rows, kGroupRows) * sizeof(Stage<T>::values[0]) : 0;
@@ -75,16 +80,12 @@ class Loader {
     if (tokens > 0) {
       copy_rows(shared_.stage(step), tokens, rows, arrival);
       copy_record(shared_.stage(step));
-      task.slot = sequence.resumes ? sequence.slot : -1;
-      task.before = EarlySaves::of(p_.batch, chunk_).first_slot;
-      task.after = p_.batch.target(sequence, chunk_.begin + tokens - 1);
       if (task.is_first && sequence.resumes) prefetch_state(rows);
       chunk_.begin += tokens;
       record_ += p_.heads;
       if (chunk_.begin == sequence.end) start_job();
     }
     cp_async_commit();
-    if (threadIdx.x == 0) shared_.task(step) = task;
   }
 
   __device__ void copy_rows(Stage<T>& stage, int tokens, int rows, Arrival& arrival) const {
