@@ -39,11 +39,11 @@ def load_conv(call: Call) -> recurrent.ConvKernel:
     return nvcc.load(recurrent.ConvKernel, "recurrent/conv.cu", nvcc.architecture(call.device), defines)
 
 
-def declines_rule(call: Call, has_wgmma: bool) -> str | None:
+def declines_rule(call: Call, is_hopper: bool) -> str | None:
     _, heads, value_size = call.value.shape
-    if has_wgmma and kit.gpu_of(call.device).sm != 90:
+    if is_hopper and kit.gpu_of(call.device).sm != 90:
         return "needs a Hopper GPU"
-    if has_wgmma and not is_chunked(call):
+    if is_hopper and not is_chunked(call):
         return f"takes 16-bit keys of a size in {CHUNKED_KEY_SIZES}, and values of a multiple of 8"
     if call.key.shape[2] > LARGEST_KEY:
         return f"takes keys of up to {LARGEST_KEY} elements"
@@ -54,13 +54,13 @@ def is_chunked(call: Call) -> bool:
     return bool(call.dtype.itemsize == 2 and call.key.shape[2] in CHUNKED_KEY_SIZES and call.value.shape[2] % 8 == 0)
 
 
-def rule_defines(call: Call, has_wgmma: bool) -> dict[str, object]:
-    hardware = {"has_wgmma": has_wgmma, "shared_bytes": kit.gpu_of(call.device).shared_bytes}
+def rule_defines(call: Call, is_hopper: bool) -> dict[str, object]:
+    hardware = {"is_hopper": is_hopper, "shared_bytes": kit.gpu_of(call.device).shared_bytes}
     return recurrent.rule_defines(call) | hardware | {"chunks": is_chunked(call)}
 
 
-def load_rule(call: Call, has_wgmma: bool) -> recurrent.RuleKernel:
-    defines = rule_defines(call, has_wgmma)
+def load_rule(call: Call, is_hopper: bool) -> recurrent.RuleKernel:
+    defines = rule_defines(call, is_hopper)
     kernel = nvcc.load(recurrent.RuleKernel, "recurrent/delta_rule.cu", nvcc.architecture(call.device), defines)
     return partial(_with_workspace, kernel, _record_bytes(call)) if defines["chunks"] else kernel
 
@@ -96,10 +96,10 @@ def _in_vectors(rows: Tensor) -> Tensor:
 
 claim = partial(implement, features=["strided"], marks_skips=True)
 claim("causal_conv1d", declines=declines_conv, prepare=with_mark("causal_conv1d", load_conv))(recurrent.causal_conv1d)
-for variant, has_wgmma in {"hopper": True, "general": False}.items():
+for variant, is_hopper in {"hopper": True, "general": False}.items():
     claim(
         "gated_delta_rule",
         variant=variant,
-        declines=partial(declines_rule, has_wgmma=has_wgmma),
-        prepare=with_mark("gated_delta_rule", partial(load_rule, has_wgmma=has_wgmma)),
+        declines=partial(declines_rule, is_hopper=is_hopper),
+        prepare=with_mark("gated_delta_rule", partial(load_rule, is_hopper=is_hopper)),
     )(recurrent.gated_delta_rule)

@@ -26,6 +26,7 @@ from opreg.runtime.state import state
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 
+WARMUP_TOKENS = "1,7,300,2048"  # a prompt of 300 is too short for staging
 # Sequences, and the queries of each. Draft tokens and short prompts have attention kernels of their own.
 DRAFTS = ((64, 4), (64, 16))
 # A large step has further builds, for shared prefixes and for staging a prompt's keys. Two sequences never take those.
@@ -44,7 +45,7 @@ def warmup(
     device: shared.Device = None,
     dtype: shared.Dtypes = None,
     op: shared.Ops = None,
-    tokens: Tokens = "1,7,300,2048",
+    tokens: Tokens = WARMUP_TOKENS,
     as_json: shared.Json = False,
 ) -> None:
     """Build ahead of time, side by side, the kernels that a model will need."""

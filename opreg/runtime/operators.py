@@ -1,7 +1,7 @@
 """The process's registry, and the built-in operators under their own names, with their types.
 
-The classes are for type checkers alone. Most have their reference's type. Those whose result depends on an argument
-spell their signature out, and tests/runtime/test_operators.py holds them to the reference's.
+The classes are for type checkers alone. Most have their reference's type. Those that take a batch, or whose result
+depends on an argument, spell their signature out, and tests/runtime/test_operators.py holds them to the reference's.
 """
 
 # mypy: disable-error-code="empty-body, overload-overlap"
@@ -14,6 +14,7 @@ from torch import Tensor
 
 import opreg_reference as reference
 from opreg.core.batch import PagedBatch
+from opreg.ops.recurrent.batch import StateBatch
 from opreg.runtime.operator import Operator, built_in
 from opreg.runtime.registry import Registry
 from opreg_reference.formats import KvFormat
@@ -160,11 +161,37 @@ class ActAndMulBackward(Operator):
 
 
 class CausalConv1d(Operator):
-    __call__ = staticmethod(reference.causal_conv1d)
+    def __call__(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        state: Tensor,
+        batch: StateBatch,
+        *,
+        bias: Tensor | None = None,
+        activation: Literal["silu"] | None = "silu",
+        out: Tensor | None = None,
+    ) -> Tensor: ...
 
 
 class GatedDeltaRule(Operator):
-    __call__ = staticmethod(reference.gated_delta_rule)
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        log_decay: Tensor,
+        beta: Tensor,
+        state: Tensor,
+        batch: StateBatch,
+        *,
+        scale: float | None = None,
+        normalize: bool = True,
+        out: Tensor | None = None,
+        a_log: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        sigmoid_beta: bool = False,
+    ) -> Tensor: ...
 
 
 class Choice(TypedDict, total=False):

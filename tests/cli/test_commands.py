@@ -64,7 +64,7 @@ def test_info_says_where_each_value_came_from_and_how_to_close_a_gap(opreg_comma
 
 def test_explain_gives_the_choice_and_each_losers_reason(opreg_command, gemma):
     (why,) = json.loads(opreg_command("explain", "attention", "--tokens", 64, "--json", *SMALL).out)
-    assert (why["backend"], set(why["rejected"])) == ("cpp", {"cuda", "triton", "flashinfer", "torch"})
+    assert (why["backend"], set(why["rejected"])) == ("cpp", {"cuda", "triton", "fla", "flashinfer", "torch"})
     assert "served by cpp" in opreg_command("explain", "paged_attention", "--device", "cpu", *gemma).out
 
 

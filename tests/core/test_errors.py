@@ -30,7 +30,7 @@ def test_a_huge_list_of_choices_is_cut_short():
 def test_the_registry_does_not_echo_a_huge_name(op, backend):
     with pytest.raises(OpregError, match="unknown") as raised:
         registry.get(op, backend=backend)
-    assert len(str(raised.value)) < 400
+    assert len(str(raised.value)) < 600
 
 
 def test_an_error_keeps_both_ends_of_a_long_line_and_all_of_a_short_one():

@@ -11,7 +11,7 @@ import opreg_reference as reference
 from opreg import Case, Inputs, InvalidInputError, OpSpec, registry
 from opreg.core import machine, tracing
 from opreg.core.call import map_tensors
-from opreg.core.workload import Workload
+from opreg.core.workload import Recurrence, Workload
 from opreg.runtime import metadata, router
 from opreg.runtime.fastpath import Layout
 from opreg.runtime.state import state
@@ -20,6 +20,7 @@ from support import case_arguments, only, targets
 pytestmark = pytest.mark.usefixtures("scratch_registry", "either_call_path")
 SPECS = state.catalog.specs()
 MODEL = Workload(query_heads=4, kv_heads=2, hidden_size=128, intermediate_size=256, latent_size=512)
+RECURRENCE = Recurrence((1, 2), (64, 32))
 STEPPED = [op for op, spec in SPECS.items() if spec.workload]
 
 
@@ -34,6 +35,7 @@ def selections(monkeypatch):
 def step(op, tokens, device):
     """A server's call: `tokens` decodes with a length, a block table and hints of their own."""
     model = replace(MODEL, tokens=tokens, context=100 + 7 * tokens, sections=(16, 24, 24) if op == "mrope" else None)
+    model = replace(model, recurrence=RECURRENCE if "state" in SPECS[op].writes else None)
     arguments = SPECS[op].workload(Inputs(device, torch.float16), model)
     if op == "paged_attention":
         arguments["batch"] = replace(arguments["batch"], max_q_len=1, max_kv_len=model.context)

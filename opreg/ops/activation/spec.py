@@ -58,6 +58,7 @@ ACT_AND_MUL_BACKWARD = OpSpec(
     features=rows.FEATURES,
     tokens=rows.count_rows,
     allocate=lambda x, **_: x.new_empty(x.shape),
+    later_options=OPTIONS,
     is_backward=True,
     symbolic=True,
 )

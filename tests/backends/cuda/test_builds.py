@@ -15,7 +15,7 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
-from opreg.cli.tuning import DRAFTS, LARGE_STEPS, SHARED_CONTEXT
+from opreg.cli.tuning import DRAFTS, LARGE_STEPS, SHARED_CONTEXT, WARMUP_TOKENS
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.core.workload import Workload
@@ -168,7 +168,7 @@ def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, storage, monk
         return set(builds)
 
     inputs, layer = Inputs("meta", bfloat16), Workload(*heads, **storage)
-    warmed = [replace(layer, tokens=tokens) for tokens in (1, 2048)]
+    warmed = [replace(layer, tokens=int(tokens)) for tokens in WARMUP_TOKENS.split(",")]
     warmed += [replace(layer, tokens=t, queries=q, shared_context=SHARED_CONTEXT) for t, q in LARGE_STEPS]
     steps = [
         [1],

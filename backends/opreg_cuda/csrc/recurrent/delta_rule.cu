@@ -9,8 +9,17 @@
 #include "recurrent/scan.cuh"
 #endif
 
+namespace opreg {
+
+struct Traits : OPREG_RULE_TRAITS {
+  static constexpr bool kIsHopper = OPREG_IS_HOPPER;  // so it has wgmma and the TMA
+  static constexpr int kSharedBytes = OPREG_SHARED_BYTES;
+};
+
+}  // namespace opreg
+
 void opreg::run(const Arguments& arguments) {
-  using T = OPREG_RULE_TRAITS;
+  using T = Traits;
   const Rule<T> rule(arguments);
   const StateBatch& batch = rule.batch;
   if (batch.count_with_padding() == 0) return;

@@ -16,7 +16,7 @@ class Loader {
     // Two warpgroups share a chunk's operands. But while SMs are idle, one finishes the longest prompt sooner.
     const int64_t work = prompts_.tokens * p_.heads * ceil_div(p_.value_size, kGroupRows);
     const bool has_idle_sms = prompts_.count && work <= int64_t{prompts_[0].sequence.length()} * gridDim.x;
-    job_rows_ = has_idle_sms ? kGroupRows : kStateGroups * kGroupRows;
+    job_rows_ = has_idle_sms ? kGroupRows : kStateGroups<T> * kGroupRows;
     start_job();
   }
 
@@ -37,7 +37,7 @@ class Loader {
 
   // The blocks above the triangles' diagonals stay 0.
   __device__ static void set_up(ScanShared<T>& shared) {
-    for (Arrival& arrival : shared.arrivals) arrival.init();
+    for (Arrival<T>& arrival : shared.arrivals) arrival.init();
     for (Stage<T>& stage : shared.stages) {
       for (auto& tile : stage.triangles) {
         for (int i = threadIdx.x; i < kChunk * 8; i += 128) {
@@ -73,7 +73,7 @@ class Loader {
     task.after = tokens > 0 ? p_.batch.target(sequence, chunk_.begin + tokens - 1) : -1;
     if (threadIdx.x == 0) shared_.task(step) = task;
 
-    Arrival& arrival = shared_.arrivals[step % kStages];
+    Arrival<T>& arrival = shared_.arrivals[step % kStages];
     const int of_rows = tokens == kChunk || (kStoresRows<T> && tokens > 0) ? sizeof(Stage<T>::rows) : 0;
     const int of_values = tokens == kChunk ? ceil_div(rows, kGroupRows) * sizeof(Stage<T>::values[0]) : 0;
     arrival.open(of_rows + of_values);
@@ -88,7 +88,7 @@ class Loader {
     cp_async_commit();
   }
 
-  __device__ void copy_rows(Stage<T>& stage, int tokens, int rows, Arrival& arrival) const {
+  __device__ void copy_rows(Stage<T>& stage, int tokens, int rows, Arrival<T>& arrival) const {
 #pragma unroll
     for (int kind = 0; kind < sizeof(stage.rows) / sizeof(stage.rows[0]); ++kind) {
       if constexpr (kStoresRows<T>) {
@@ -98,7 +98,7 @@ class Loader {
       }
     }
 #pragma unroll
-    for (int group = 0; group < kStateGroups; ++group) {
+    for (int group = 0; group < kStateGroups<T>; ++group) {
       const int first = group * kGroupRows;
       if (first < rows)
         params_.values.copy(stage.values[group], 0, chunk_.begin, head_, first_row_ + first, tokens, arrival);
@@ -131,7 +131,7 @@ class Loader {
   __device__ void store_results(unsigned step) const {
     const Task task = shared_.task(step);
 #pragma unroll
-    for (int group = 0; group < kStateGroups; ++group) {
+    for (int group = 0; group < kStateGroups<T>; ++group) {
       const int first = group * kGroupRows;
       const auto store = [&](const uint4& results, int token, int column, Element* to) {
         if (token < task.tokens && first + column < task.rows) __stwb(reinterpret_cast<uint4*>(to), results);

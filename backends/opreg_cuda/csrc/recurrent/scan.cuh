@@ -41,7 +41,7 @@ class StateGroup {
 
   __device__ const Task* await_task() const {
     shared_.meet();
-    publish_to_products();
+    if constexpr (T::kIsHopper) fence_async_proxy();  // for what cp.async has written
     return &shared_.task(step_);
   }
 
@@ -113,40 +113,40 @@ class StateGroup {
     Block<Element> state[T::kKeySize / kBlock], given[kBands], errors[kBands], updates[kBands], to_end[kBands];
     float recalled[kOfChunk], solved[kOfChunk], results[kOfChunk], added[kOfState];
     round_into(state, [&](int i) { return state_[i]; });
-    start_product<kKMajor, false>(recalled, state, stage.rows[kKeys]);
-    start_product<kKMajor, false>(results, state, stage.rows[kQueries]);
+    start_product<T, kKMajor, false>(recalled, state, stage.rows[kKeys]);
+    start_product<T, kKMajor, false>(results, state, stage.rows[kQueries]);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) given[band] = load_block<Element, true>(values, band, warp);
 
-    await_product<1>(recalled);
+    await_product<T, 1>(recalled);
     if constexpr (kStoresRows<T>) {
       round_into(errors, [&](int i) { return given[i / kOwnedOfBlock][i % kOwnedOfBlock] - recalled[i]; });
     } else {
       round_into(errors, [&](int i) { return recalled[i]; });
       multiply_add(errors, factors.of_keys[lane], given);
     }
-    start_product<kKMajor, false>(solved, errors, stage.triangles[kSolver]);
+    start_product<T, kKMajor, false>(solved, errors, stage.triangles[kSolver]);
 
-    await_product<1>(results);
+    await_product<T, 1>(results);
     if constexpr (!kStoresRows<T>) {
 #pragma unroll
       for (int i = 0; i < kOfChunk; ++i) results[i] *= factors.of_queries[lane][i / 4 * 2 + i % 2];
     }
 
-    await_product<0>(solved);
+    await_product<T, 0>(solved);
     round_into(updates, [&](int i) { return solved[i]; });
     round_into(to_end, [&](int i) { return solved[i]; });
     if constexpr (!kStoresRows<T>) multiply_add(to_end, factors.of_keys_to_end[lane], nullptr);
-    start_product<kKMajor, true>(results, updates, stage.triangles[kScores]);
-    start_product<kNMajor, false>(added, to_end, stage.rows[kStoresRows<T> ? kKeysToEnd : kKeys]);
+    start_product<T, kKMajor, true>(results, updates, stage.triangles[kScores]);
+    start_product<T, kNMajor, false>(added, to_end, stage.rows[kStoresRows<T> ? kKeysToEnd : kKeys]);
 
-    await_product<1>(results);
+    await_product<T, 1>(results);
     round_into(given, [&](int i) { return kStoresRows<T> ? p_.rule.scale * results[i] : results[i]; });
     __syncwarp();
 #pragma unroll
-    for (int band = 0; band < kBands; ++band) store_transposed(values, band, warp, given[band]);
+    for (int band = 0; band < kBands; ++band) store_transposed<T>(values, band, warp, given[band]);
 
-    await_product<0>(added);
+    await_product<T, 0>(added);
 #pragma unroll
     for (int i = 0; i < kOfState; ++i) {
       if constexpr (kStoresRows<T>) state_[i] = state_[i] * factors.decays[column_of(i)] + added[i];
@@ -162,20 +162,16 @@ class StateGroup {
 };
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kScanThreads, 1) scan(const __grid_constant__ ScanParams<T> p) {
+__global__ void __launch_bounds__(kScanThreads<T>, 1) scan(const __grid_constant__ ScanParams<T> p) {
   auto& shared = dynamic_shared<ScanShared<T>>();
   if (threadIdx.x < 128) {
-#if OPREG_HAS_WGMMA
-    shrink_registers<72>();
-#endif
+    if constexpr (T::kIsHopper) shrink_registers<72>();
     Loader<T>::set_up(shared);
     await_inputs();
     admit_next_kernel();  // only now, since that one does not wait
     Loader<T>(p, shared).run();
   } else {
-#if OPREG_HAS_WGMMA
-    grow_registers<216>();
-#endif
+    if constexpr (T::kIsHopper) grow_registers<216>();
     await_inputs();
     admit_next_kernel();
     StateGroup<T, kAligned>(p, shared).run();
@@ -185,7 +181,7 @@ __global__ void __launch_bounds__(kScanThreads, 1) scan(const __grid_constant__ 
 template <class T>
 void launch_scan(const Device& device, const Rule<T>& rule, const Workspace<T>& workspace, int64_t records) {
   const ScanParams<T> p = [&]() -> ScanParams<T> {
-    const Source<typename T::Element> values{rule.value, rule.value_size};
+    const Source<T> values{rule.value, rule.value_size};
     if constexpr (kStoresRows<T>) {
       constexpr int64_t kApart = sizeof(Record<T>) / sizeof(typename T::Element);
       auto* first = workspace.records->rows[0][0];
@@ -197,8 +193,8 @@ void launch_scan(const Device& device, const Rule<T>& rule, const Workspace<T>& 
     }
   }();
   constexpr size_t kBytes = sizeof(ScanShared<T>);
-  if (rule.state.has_vectors_of(2)) return device.launch<scan<T, true>, kBytes>(device.count_sms(), kScanThreads, p);
-  device.launch<scan<T, false>, kBytes>(device.count_sms(), kScanThreads, p);
+  if (rule.state.has_vectors_of(2)) return device.launch<scan<T, true>, kBytes>(device.count_sms(), kScanThreads<T>, p);
+  device.launch<scan<T, false>, kBytes>(device.count_sms(), kScanThreads<T>, p);
 }
 
 }  // namespace opreg

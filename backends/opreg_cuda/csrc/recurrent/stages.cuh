@@ -8,9 +8,14 @@
 
 namespace opreg {
 
-constexpr int kGroupRows = 64;                         // of a state, which one warpgroup keeps
-constexpr int kStateGroups = OPREG_HAS_WGMMA ? 2 : 1;  // only Hopper can give the loader's registers to a second
-constexpr int kScanThreads = 128 * (kStateGroups + 1);
+constexpr int kGroupRows = 64;  // of a state, which one warpgroup keeps
+
+// On Hopper, a second warpgroup of the state gets registers from the loader.
+template <class T>
+constexpr int kStateGroups = T::kIsHopper ? 2 : 1;
+
+template <class T>
+constexpr int kScanThreads = 128 * (kStateGroups<T> + 1);
 
 // One chunk of some rows of one head's state.
 struct Task {
@@ -25,24 +30,24 @@ template <class T>
 struct Stage {
   SwizzledTile<kChunk, T::kKeySize> rows[kStoresRows<T> ? kRowKinds : kKeysToEnd];
   SwizzledTile<kChunk, kChunk> triangles[kTriangles];
-  SwizzledTile<kChunk, kGroupRows> values[kStateGroups];  // and then the results
+  SwizzledTile<kChunk, kGroupRows> values[kStateGroups<T>];  // and then the results
   Factors<T> factors;
 };
 
 // Steps count on without end. At each step's barrier, its stage is full and the step before is done.
 template <class T>
 struct ScanShared {
-  static constexpr int kStages = std::min<int>((OPREG_SHARED_BYTES - 1024) / sizeof(Stage<T>), 3);
+  static constexpr int kStages = std::min<int>((T::kSharedBytes - 1024) / sizeof(Stage<T>), 3);
 
   __device__ Stage<T>& stage(unsigned step) { return stages[step % kStages]; }
   __device__ Task& task(unsigned step) { return tasks[step % 4]; }
   __device__ static void meet() {
     __syncwarp();
-    barrier_sync<kScanThreads>(1);
+    barrier_sync<kScanThreads<T>>(1);
   }
 
   Stage<T> stages[kStages];
-  Arrival arrivals[kStages];
+  Arrival<T> arrivals[kStages];
   Task tasks[4];  // one more than the stages, since a task outlasts its stage
 };
 
@@ -50,8 +55,8 @@ template <class T>
 struct ScanParams {
   Rule<T> rule;
   Workspace<T> workspace;
-  Source<typename T::Element> values;
-  Source<typename T::Element> rows[kStoresRows<T> ? 1 : 2];  // the records', or the keys and the queries
+  Source<T> values;
+  Source<T> rows[kStoresRows<T> ? 1 : 2];  // the records', or the keys and the queries
 };
 
 }  // namespace opreg
