@@ -21,7 +21,7 @@ from benchmarks import report
 from benchmarks.rows import GEMMA_9B, GEMMA_27B, LLAMA, Model
 from opreg import ParityError, Tolerance
 from opreg.core import machine
-from opreg.runtime.comparison import largest_error
+from opreg.runtime.dispatch.comparison import largest_error
 from opreg.tuning.timing import device_time, sets_needed
 
 LOOP = 4  # the fewest calls between two synchronisations

@@ -17,13 +17,13 @@ from opreg import Inputs, registry
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.spec import Arguments
-from opreg.core.workload import Workload
 from opreg.ops.attention.cases import forests, paged
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.recurrent.cases import delta_rule
 from opreg.ops.recurrent.cases.batches import Step
 from opreg.ops.rope import cases as rope
-from opreg.runtime.state import state
+from opreg.ops.workload import Workload
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk
 from opreg_reference.formats import FORMATS
 

@@ -15,8 +15,8 @@ from benchmarks.rows import BLOCK_SIZE, DEVICE, LLAMA, Model, table
 from benchmarks.steps import Step, even
 from opreg import Tolerance
 from opreg.core import machine
-from opreg.runtime.comparison import largest_error
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.comparison import largest_error
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk, device_time
 
 BATCHES = ((1, 1024), (16, 1024), (64, 2048))  # sequences, and the keys of each

@@ -19,8 +19,8 @@ from opreg import PagedBatch, RotaryEmbedding, registry
 from opreg.core import machine
 from opreg.core.call import as_tuple, map_tensors
 from opreg.core.spec import Arguments
-from opreg.runtime.comparison import largest_error
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.comparison import largest_error
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk
 
 ROUNDS, CALLS = 9, 300  # the first round is not counted

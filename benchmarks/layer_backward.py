@@ -17,7 +17,7 @@ from benchmarks.rows import DEVICE, LLAMA
 from opreg import Tolerance
 from opreg.core import machine
 from opreg.core.call import as_tuple
-from opreg.runtime.comparison import largest_error
+from opreg.runtime.dispatch.comparison import largest_error
 from opreg.tuning.timing import device_time, sets_needed
 
 TOKENS = (2048, 16384)

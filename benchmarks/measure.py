@@ -18,9 +18,9 @@ from benchmarks.peers import Peer, in_turn
 from benchmarks.report import baseline_of
 from benchmarks.rows import DEVICE, LLAMA, TOLERANCE, Row
 from opreg import Tolerance, registry
-from opreg.runtime.comparison import largest_error
-from opreg.runtime.implementation import qualified
-from opreg.runtime.state import state
+from opreg.runtime.backends.implementation import qualified
+from opreg.runtime.dispatch.comparison import largest_error
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk, device_time, sets_needed
 
 DEFAULT = "opreg"  # the registry's own choice

@@ -13,7 +13,7 @@ from benchmarks.peers import PEERS, Peer
 from opreg import RotaryEmbedding, Tolerance, empty_kv_cache
 from opreg.core.spec import Arguments
 from opreg.kit import KvFormat, codings
-from opreg.runtime.comparison import bits
+from opreg.runtime.dispatch.comparison import bits
 from opreg_reference.kv_cache import parts_of
 
 BLOCK_SIZE, CACHE_BLOCKS = 16, 65536

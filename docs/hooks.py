@@ -11,9 +11,9 @@ from mkdocs.structure.files import File, Files
 import opreg
 import opreg_reference
 from opreg import flash_attn, kit, testing, transformers
+from opreg.runtime.backends.selection import Explanation
 from opreg.runtime.operator import Operator
 from opreg.runtime.registry import Registry
-from opreg.runtime.selection import Explanation
 
 ROOT = Path(__file__).parents[1]
 PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}

@@ -4,7 +4,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from opreg.core.batch import PagedBatch
 from opreg.core.call import Call
 from opreg.core.errors import (
     ConfigError,
@@ -18,8 +17,10 @@ from opreg.core.inputs import Inputs
 from opreg.core.marks import check_writes
 from opreg.core.spec import Case, Gradient, OpSpec, Tolerance
 from opreg.layers import MRotaryEmbedding, RotaryEmbedding, get_rope, mrope_positions, reshape_and_cache
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.kv_cache.allocation import empty_kv_cache
 from opreg.ops.recurrent.batch import StateBatch
+from opreg.pickles import register_moved_modules
 from opreg.runtime.operators import (
     act_and_mul,
     act_and_mul_backward,
@@ -89,6 +90,7 @@ __all__ = [
     "rope_mla_write",
 ]
 
+register_moved_modules()
 
 if TYPE_CHECKING:
     from opreg import flash_attn as flash_attn

@@ -13,8 +13,9 @@ import torch
 
 import sampling
 from opreg import InvalidInputError, check_writes, cli, kit, registry
-from opreg.runtime import metadata, operator
-from opreg.runtime.state import state
+from opreg.runtime import operator
+from opreg.runtime.dispatch.state import state
+from opreg.runtime.tensors import metadata
 from support import DEVICES, SMOLLM2
 
 # marker: (what a test that carries it needs, whether this process has that)

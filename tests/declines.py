@@ -15,7 +15,7 @@ from opreg import Inputs
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.spec import metadata_of
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import DATA
 
 TABLE = DATA / "declines.txt"

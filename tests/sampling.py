@@ -8,7 +8,7 @@ import math
 import re
 from collections import defaultdict
 
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 ALL = math.inf
 # The start of a test's id after "tests/", as a regular expression, and how many cases of each such test to keep for

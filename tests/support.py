@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from opreg import Inputs, NoBackendError, registry
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

@@ -9,8 +9,8 @@ from opreg import Inputs
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.ops.attention.cases import backward, dense, paged
-from opreg.runtime.implementation import qualified
-from opreg.runtime.state import state
+from opreg.runtime.backends.implementation import qualified
+from opreg.runtime.dispatch.state import state
 from support import ROOT
 
 PAGE = ROOT / "docs" / "support.md"

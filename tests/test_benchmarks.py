@@ -28,7 +28,7 @@ from checkpoints import random_model
 from examples.engine import model_of
 from opreg import ParityError, registry
 from opreg.core.call import map_tensors
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 SUITES = command.all_suites(seed=0)
 ATTENTION = [row for suite in SUITES.values() for row in suite if isinstance(row.make, (Step, Dense))]

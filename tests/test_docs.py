@@ -6,7 +6,7 @@ import pytest
 
 import support_page
 from opreg import registry
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]

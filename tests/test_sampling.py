@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import sampling
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import ROOT, implementations, python
 
 

@@ -22,7 +22,7 @@ def attend(
     keys = k_bounds.diff()
     keys[0] = 0  # the rows before the first bound count as a sequence without keys
     is_sound = first_bad_bound(k_bounds, len(key)) is None
-    rows = Rows.of(query, q_bounds, keys, keys < 0, scoring.causal) if is_sound else Rows.all_spoilt(query)
+    rows = Rows.of(query, q_bounds, keys, keys < 0, scoring.causal) if is_sound else Rows.all_invalid(query)
 
     def run(queries: Tensor, out: Tensor, lse: Tensor | None) -> None:
         used = slice(int(k_bounds[1]), int(k_bounds[-1]))

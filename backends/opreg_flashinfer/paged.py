@@ -25,8 +25,8 @@ class Plan:
         bounds = torch.arange(len(query) + 1) if batch.cu_seqlens_q is None else batch.cu_seqlens_q.cpu().long()
         is_used = _used_blocks(table.shape[1], cache.block_size, keys, bounds.diff(), scoring.window)
         has_bad_block = (is_used & ((table < 0) | (table >= cache.blocks))).any(dim=1)
-        is_spoilt = has_bad_block | (keys < 0) | (keys > table.shape[1] * cache.block_size)
-        rows = Rows.of(query, bounds, keys, is_spoilt, scoring.causal)
+        is_invalid = has_bad_block | (keys < 0) | (keys > table.shape[1] * cache.block_size)
+        rows = Rows.of(query, bounds, keys, is_invalid, scoring.causal)
         if not rows.counts.any():
             return cls(rows, [])
         blocks, workspace = is_used.sum(dim=1), new_workspace(query.device)

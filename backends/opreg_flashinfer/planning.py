@@ -69,27 +69,27 @@ def bounds_of(counts: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """Which query rows a kernel computes. The others see no key, or belong to a spoilt sequence."""
+    """Which query rows a kernel computes. The others see no key, or belong to an invalid sequence."""
 
     counts: Tensor  # of computed rows in each sequence, on the CPU
     computed: Tensor | None  # None for all
-    spoilt: Tensor | None
+    invalid: Tensor | None
 
     @classmethod
-    def of(cls, query: Tensor, bounds: Tensor, keys: Tensor, is_spoilt: Tensor, causal: bool) -> "Rows":
-        """`bounds`, `keys` and `is_spoilt` describe the sequences, on the CPU."""
+    def of(cls, query: Tensor, bounds: Tensor, keys: Tensor, is_invalid: Tensor, causal: bool) -> "Rows":
+        """`bounds`, `keys` and `is_invalid` describe the sequences, on the CPU."""
         if first_bad_bound(bounds, len(query)) is not None:
-            return cls.all_spoilt(query)
+            return cls.all_invalid(query)
         queries = bounds.diff()
-        counts = (queries.minimum(keys) if causal else queries * (keys > 0)) * ~is_spoilt
+        counts = (queries.minimum(keys) if causal else queries * (keys > 0)) * ~is_invalid
         if counts.sum() == len(query):
             return cls(counts, None, None)
         sequence = torch.repeat_interleave(queries)
         is_computed = torch.arange(len(sequence)) >= (bounds[1:] - counts)[sequence]
-        return cls(counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_spoilt[sequence])))
+        return cls(counts, *(mask.nonzero()[:, 0].to(query.device) for mask in (is_computed, is_invalid[sequence])))
 
     @classmethod
-    def all_spoilt(cls, query: Tensor) -> "Rows":
+    def all_invalid(cls, query: Tensor) -> "Rows":
         every = torch.arange(len(query), device=query.device)
         return cls(torch.zeros(0), every[:0], every)
 
@@ -106,8 +106,8 @@ class Rows:
             result: Result = compute(aligned(query), return_lse)
             return result
         out, lse = keyless(query)
-        if self.computed is not None and self.spoilt is not None:
-            out[self.spoilt] = lse[self.spoilt] = torch.nan
+        if self.computed is not None and self.invalid is not None:
+            out[self.invalid] = lse[self.invalid] = torch.nan
             if len(self.computed):
                 out[self.computed], lse[self.computed] = compute(query[self.computed].contiguous(), True)
         return (out, lse) if return_lse else out

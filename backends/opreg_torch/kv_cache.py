@@ -76,13 +76,15 @@ def rope_kv_write(
     cos_sin = rope.angles(positions, cos_sin_cache, sections, interleaved)
     query, key = rope.as_heads(query, 1, head_size), rope.as_heads(key, 1, head_size).clone()
     for heads, weight in ((query, q_norm), (key, k_norm)):
-        lanes = heads.float()
+        channels = heads.float()
         if weight is not None:
-            lanes = (
-                lanes * torch.rsqrt(lanes.square().mean(dim=-1, keepdim=True) + eps) * (weight.float() + weight_offset)
+            channels = (
+                channels
+                * torch.rsqrt(channels.square().mean(dim=-1, keepdim=True) + eps)
+                * (weight.float() + weight_offset)
             )
-            heads.copy_(lanes)
-        rope.rotate(lanes, cos_sin, is_neox, out=heads)
+            heads.copy_(channels)
+        rope.rotate(channels, cos_sin, is_neox, out=heads)
     value = rope.as_heads(value, 1, head_size_of(value_cache, codings(kv_format)[1]))
     caches = key_cache, value_cache
     kv_cache_write(

@@ -61,7 +61,7 @@ def as_heads(rows: Tensor, token_dims: int, head_size: int) -> Tensor:
 
 
 def rotate(heads: Tensor, cos_sin: Tensor, is_neox: bool, out: Tensor) -> None:
-    """Write the rotated lanes of `heads` to those of `out`, which may be the same tensor."""
+    """Write the rotated channels of `heads` to those of `out`, which may be the same tensor."""
     cos, sin = cos_sin[..., :1, :], cos_sin[..., 1:, :]
     half = cos.shape[-1]
     first = slice(0, half) if is_neox else slice(0, 2 * half, 2)

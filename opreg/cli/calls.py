@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from opreg.cli import shared
-from opreg.core.workload import Recurrence, Workload
+from opreg.ops.workload import Recurrence, Workload
 
 ATTENTION = ("attention", "paged_attention", "merge_attention")
 RECURRENT = ("causal_conv1d", "gated_delta_rule")

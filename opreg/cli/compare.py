@@ -14,9 +14,9 @@ from opreg.compare.plot import draw
 from opreg.compare.recipe import PAIRINGS
 from opreg.compare.rope import Finding, Port
 from opreg.core.errors import ConfigError, InvalidInputError, quoted, unknown
-from opreg.layers.config_file import opened, text_keys
-from opreg.layers.layer_arguments import layer_arguments
-from opreg.layers.model_config import ModelConfig
+from opreg.layers.configs.config_file import opened, text_keys
+from opreg.layers.configs.layer_arguments import layer_arguments
+from opreg.layers.configs.model_config import ModelConfig
 from opreg.layers.scaling import DynamicNTK
 from opreg.layers.table import RopeSpec
 

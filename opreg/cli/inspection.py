@@ -18,10 +18,10 @@ from opreg.core.dtypes import dtype_name
 from opreg.core.errors import InvalidInputError, unknown
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, OpSpec, check_call, check_types, metadata_of
-from opreg.core.workload import Workload
+from opreg.ops.workload import Workload
+from opreg.runtime.backends.selection import Explanation
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
-from opreg.runtime.selection import Explanation
-from opreg.runtime.state import state
 from opreg.tuning.measure import Step
 from opreg.tuning.profile import versions
 

@@ -12,7 +12,7 @@ from opreg.cli.calls import Model
 from opreg.cli.model_file import ACTIVATIONS, model_in
 from opreg.core.dtypes import FLOAT8, dtype_name
 from opreg.core.errors import InvalidInputError, unknown
-from opreg.core.workload import Workload
+from opreg.ops.workload import Workload
 from opreg_reference.formats import FORMATS
 
 MOST_TOKENS = 2**20

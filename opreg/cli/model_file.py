@@ -11,14 +11,14 @@ from pydantic import BaseModel
 from opreg.cli.calls import Model, Unserved
 from opreg.cli.skeleton import Skeleton, skeleton_of
 from opreg.core.errors import ConfigError
-from opreg.core.workload import Recurrence, Workload
-from opreg.layers.config_file import opened, parsed_text, text_keys
-from opreg.layers.families import FULL, SLIDING, family_of
+from opreg.layers.configs.config_file import opened, parsed_text, text_keys
+from opreg.layers.configs.families import FULL, SLIDING, family_of
+from opreg.layers.configs.layer_arguments import WITHOUT_ATTENTION, is_rotated, open_questions
+from opreg.layers.configs.model_config import ModelConfig, Overrides
+from opreg.layers.configs.per_layer import with_lists_by_layer
 from opreg.layers.fields import Count, Keys, NoRopeError, Positive, Whole, stated, validated
-from opreg.layers.layer_arguments import WITHOUT_ATTENTION, is_rotated, open_questions
-from opreg.layers.model_config import ModelConfig, Overrides
-from opreg.layers.per_layer import with_lists_by_layer
 from opreg.layers.table import RopeSpec
+from opreg.ops.workload import Recurrence, Workload
 
 # By opreg's names and transformers'.
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu"} | dict.fromkeys(

@@ -23,8 +23,8 @@ from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError, unknown
 from opreg.core.machine import is_device
 from opreg.core.spec import OpSpec
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
-from opreg.runtime.state import state
 
 Item = TypeVar("Item")
 Command = Callable[..., None]

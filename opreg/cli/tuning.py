@@ -18,11 +18,11 @@ from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import ConfigError, NoBackendError
 from opreg.core.spec import INPLACE
-from opreg.core.workload import Workload
 from opreg.ops.attention.cases.paged import LARGEST_DECODE
+from opreg.ops.workload import Workload
+from opreg.runtime.backends.selection import Report
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
-from opreg.runtime.selection import Report
-from opreg.runtime.state import state
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
 

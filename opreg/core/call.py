@@ -84,16 +84,16 @@ class Bundle:
         return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 
     @cached_property
-    def kind(self) -> tuple[Any, ...]:
-        return type(self), *map(kind_of, self.members().values())
+    def key(self) -> tuple[Any, ...]:
+        return type(self), *map(cache_key, self.members().values())
 
 
-def kind_of(value: Any) -> Any:
+def cache_key(value: Any) -> Any:
     """A key that is equal for two arguments only if no check or choice can tell them apart."""
     if isinstance(value, Tensor):
         return type(value), value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if isinstance(value, Bundle):
-        return value.kind
+        return value.key
     if isinstance(value, (list, tuple)):
         return tuple, *value, *map(type, value)
     return value, type(value)  # 1, 1.0 and True are equal, but not equally valid

@@ -17,7 +17,6 @@ from opreg.core.call import Bundle, Call, TensorInfo, map_tensors
 from opreg.core.dtypes import EVERY_DTYPE, FLOAT8, FLOATS
 from opreg.core.errors import ConfigError, InvalidInputError, unknown
 from opreg.core.inputs import Inputs
-from opreg.core.workload import Workload
 
 Arguments = dict[str, Any]
 Run = Callable[[str, Arguments], Any]
@@ -107,7 +106,8 @@ class OpSpec:
         required: Options that no implementation may leave out.
         features: Further kinds of input that an implementation must opt in to.
         tokens: How many tokens a call has, for rules with bounds.
-        workload: The arguments with which a model calls it, for tuning and warm-up; None if it never would.
+        workload: Takes the shapes of a model's layer, and returns the arguments with which that calls it, or None.
+            Tuning and warm-up use it.
         compact: An equivalent call without the parts of a huge written argument that it does not touch.
         allocate: Takes the arguments by name, and returns empty results; by default torch.compile runs `reference`.
         out_sets_dtype: Given the arguments or their metadata, whether the result would have another dtype without
@@ -145,7 +145,7 @@ class OpSpec:
     required: Sequence[str] = ()
     features: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     tokens: Callable[[Call], int] | None = None
-    workload: Callable[[Inputs, Workload], Arguments | None] | None = None
+    workload: Callable[[Inputs, Any], Arguments | None] | None = None
     compact: Callable[[Arguments], Arguments] | None = None
     allocate: Callable[..., Any] | None = None
     out_sets_dtype: Callable[[Mapping[str, Any]], bool] | None = None

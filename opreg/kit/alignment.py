@@ -12,8 +12,8 @@ def declines_strides(call: Call, *names: str) -> str | None:
     """A reason to decline, if the rows of one of these arguments do not begin at multiples of 16 bytes."""
     for name in names:
         if tensor := call.arguments[name]:
-            *outer, lane = tensor.strides
-            if lane != 1 or any(stride * tensor.dtype.itemsize % VECTOR_BYTES for stride in outer):
+            *outer, channel = tensor.strides
+            if channel != 1 or any(stride * tensor.dtype.itemsize % VECTOR_BYTES for stride in outer):
                 return f"reads 16 bytes at a time, which the strides {tensor.strides} of {name} do not allow"
     return None
 

@@ -14,7 +14,7 @@ import torch
 from opreg.core import machine
 from opreg.core.forks import delaying_forks
 from opreg.kit.build import Toolchain, build, cxx_command, output_of
-from opreg.runtime import metadata
+from opreg.runtime.tensors import metadata
 
 log = logging.getLogger("opreg")
 SOURCE = Path(__file__).parent / "csrc" / "metadata.cpp"

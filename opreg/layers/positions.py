@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError, quoted
-from opreg.layers.config_file import opened
-from opreg.layers.vision import Placeholders, vision_family
+from opreg.layers.configs.config_file import opened
+from opreg.layers.configs.vision import Placeholders, vision_family
 
 Grids = Tensor | Sequence[Sequence[int]]
 

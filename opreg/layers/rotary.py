@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from opreg.core.dtypes import parse_dtype
 from opreg.core.errors import ConfigError, InvalidInputError
-from opreg.layers.config_file import opened, text_keys
-from opreg.layers.layer_arguments import layer_arguments
-from opreg.layers.model_config import ModelConfig
+from opreg.layers.configs.config_file import opened, text_keys
+from opreg.layers.configs.layer_arguments import layer_arguments
+from opreg.layers.configs.model_config import ModelConfig
+from opreg.layers.configs.vision import tower_of
 from opreg.layers.shared_table import SharedTable
 from opreg.layers.table import RopeSpec, rule_name
-from opreg.layers.vision import tower_of
 from opreg.runtime import operators
 from opreg.runtime.operator import Operator, built_in
 

@@ -23,7 +23,7 @@ BYSTANDERS = ("finetuned", "llama_4_scaling_beta")
 
 
 class RopeSpec(BaseModel):
-    """All that defines a layer's angles and lanes, checked."""
+    """All that defines a layer's angles and channels, checked."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -55,7 +55,7 @@ class RopeSpec(BaseModel):
             isinstance(share, int | float) and 0 < share <= 1 and plain.head_size * share // 1 == plain.rotary_dim
         ):
             raise ConfigError(
-                f"rotary_dim is {plain.rotary_dim} of {plain.head_size} lanes, "
+                f"rotary_dim is {plain.rotary_dim} of {plain.head_size} channels, "
                 f"but rope_scaling has partial_rotary_factor {quoted(share)}"
             )
         keys = {key: value for key, value in keys.items() if key not in ("type", "rope_type")}

@@ -12,7 +12,7 @@ from torch import Tensor
 from opreg.core.call import map_tensors
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments
-from opreg.core.workload import Workload
+from opreg.ops.workload import Workload
 
 Maker = Callable[[Inputs], Arguments]
 

@@ -15,12 +15,12 @@ from opreg.core.errors import InvalidInputError, NoBackendError, ParityError
 from opreg.core.inputs import Inputs
 from opreg.core.marks import check_writes
 from opreg.core.spec import Arguments, Case, OpSpec
-from opreg.runtime import verification
-from opreg.runtime.comparison import bits
-from opreg.runtime.implementation import REFERENCE, Implementation
+from opreg.runtime.backends.implementation import REFERENCE, Implementation
+from opreg.runtime.dispatch import verification
+from opreg.runtime.dispatch.comparison import bits
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operator import Operator, declarations
 from opreg.runtime.operators import registry
-from opreg.runtime.state import state
 
 Mode = Literal["eager", "on a side stream", "replayed from a graph"]
 

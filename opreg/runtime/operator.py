@@ -8,11 +8,11 @@ import torch
 
 from opreg.core.errors import NoBackendError, unknown
 from opreg.core.spec import OpSpec
-from opreg.runtime.implementation import REFERENCE, qualified
-from opreg.runtime.library import LibraryOp
-from opreg.runtime.router import Router
-from opreg.runtime.selection import Explanation
-from opreg.runtime.state import state
+from opreg.runtime.backends.implementation import REFERENCE, qualified
+from opreg.runtime.backends.selection import Explanation
+from opreg.runtime.dispatch.dispatcher import Dispatcher
+from opreg.runtime.dispatch.state import state
+from opreg.runtime.torch_ops.library import LibraryOp
 
 
 class Operator:
@@ -20,29 +20,29 @@ class Operator:
 
     __call__: Callable[..., Any]
 
-    def __init__(self, declaration: "Declaration", router: Router) -> None:
-        self._declaration, self._router = declaration, router
-        self.__name__ = router.spec.name
+    def __init__(self, declaration: "Declaration", dispatcher: Dispatcher) -> None:
+        self._declaration, self._dispatcher = declaration, dispatcher
+        self.__name__ = dispatcher.spec.name
 
     def explain(self, *args: Any, **kwargs: Any) -> Explanation:
         """Say which backend would serve this call, and why each other would not. Runs and builds nothing."""
-        spec = self._router.spec
+        spec = self._dispatcher.spec
         call = spec.describe(spec.bind(*args, **kwargs))
         call = replace(call, capturing=call.device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-        return self._router.selector.explain(state.policy().on(call.device), call)
+        return self._dispatcher.selector.explain(state.policy().on(call.device), call)
 
     def check(self, *args: Any, backend: str | None = None, **kwargs: Any) -> float:
         """Run this call on copies; return its largest error against the reference, or raise ParityError."""
         if backend is not None:
             return self._declaration.operator(backend).check(*args, **kwargs)
-        return self._router.verify(self._router.spec.bind(*args, **kwargs))
+        return self._dispatcher.verify(self._dispatcher.spec.bind(*args, **kwargs))
 
     def __repr__(self) -> str:
-        named = qualified(self._router.selector.backend, self._router.selector.variant)
+        named = qualified(self._dispatcher.selector.backend, self._dispatcher.selector.variant)
         return f"<opreg operator {self.__name__}{f' on {named}' if named else ''}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        selector = self._router.selector
+        selector = self._dispatcher.selector
         return _fetch, (self.__name__, selector.backend, selector.variant, state.catalog.is_built_in(selector.spec))
 
 
@@ -77,9 +77,9 @@ class Declaration:
                 cause = unknown("variant", variant, known) if known else "variant= needs a backend= that has variants"
                 raise NoBackendError(f"{self.spec.name}: {cause}")
         selector = state.selector(self.spec, backend, variant)
-        router = Router(selector, self.library)
-        members = {"__call__": router.call, "__doc__": self.spec.reference.__doc__, "__module__": "opreg"}
-        operator: Operator = type(self.spec.name, (Operator,), members)(self, router)
+        dispatcher = Dispatcher(selector, self.library)
+        members = {"__call__": dispatcher.call, "__doc__": self.spec.reference.__doc__, "__module__": "opreg"}
+        operator: Operator = type(self.spec.name, (Operator,), members)(self, dispatcher)
         return operator
 
 
@@ -95,6 +95,3 @@ def built_in(name: str, backend: str | None = None) -> Any:
 
 def _fetch(name: str, backend: str | None, variant: str | None = None, is_built_in: bool = False) -> Any:
     return declarations[state.catalog.spec(name, built_in=is_built_in)].operator(backend, variant)
-
-
-_fetch.__module__ = "opreg.operator"  # the name in every release's pickles

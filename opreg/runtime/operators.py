@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import opreg_reference as reference
-from opreg.core.batch import PagedBatch
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.recurrent.batch import StateBatch
 from opreg.runtime.operator import Operator, built_in
 from opreg.runtime.registry import Registry

@@ -14,11 +14,11 @@ from opreg.core.call import Call
 from opreg.core.dtypes import EVERY_DTYPE, parse_dtype
 from opreg.core.errors import InvalidInputError, NoBackendError, unknown
 from opreg.core.spec import OpSpec, check_declaration
-from opreg.runtime import verification
-from opreg.runtime.implementation import DEFAULT_RANK, REFERENCE, Backend, Implementation
+from opreg.runtime.backends.implementation import DEFAULT_RANK, REFERENCE, Backend, Implementation
+from opreg.runtime.backends.selection import Explanation, Report, Selector
+from opreg.runtime.dispatch import verification
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operator import Declaration, Operator, declarations
-from opreg.runtime.selection import Explanation, Report, Selector
-from opreg.runtime.state import state
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -11,11 +11,11 @@ from opreg.core.call import named_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, OpSpec
-from opreg.core.workload import Workload
+from opreg.ops.workload import Workload
 from opreg.parity.matrix import Outcome, declines_all
-from opreg.runtime import verification
+from opreg.runtime.dispatch import verification
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
-from opreg.runtime.state import state
 from opreg.tuning.timing import Timing, device_time, eager_time, sets_needed
 
 

@@ -17,7 +17,7 @@ from opreg.config.schema import FORMAT_VERSION, ConfigFile, MadeOn, Rule
 from opreg.config.sources import read_profile
 from opreg.core import machine
 from opreg.core.errors import ConfigError
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 
 def versions() -> dict[str, str]:

@@ -87,7 +87,7 @@ def attention(
 
     result = _Result(q, v.shape[-1])
     if not _rises_from_zero(q_bounds, len(q)) or not _rises_from_zero([0, *k_bounds], len(k)):
-        result.spoil(slice(None))
+        result.invalidate(slice(None))
     else:
         ranges = None if key_range is None else key_range.reshape(-1, 2)
         for rows, keys in zip(_slices(q_bounds), _slices(k_bounds), strict=True):
@@ -250,19 +250,19 @@ def paged_attention(
     if query.itemsize == 1:
         query = dequantised_query(query.double(), q_scale)
     if not _rises_from_zero(bounds, len(query)):
-        result.spoil(slice(None))
+        result.invalidate(slice(None))
         return result.deliver(query, return_lse, out)
 
     for rows, table, length in zip(_slices(bounds), batch.block_table, batch.kv_lens.tolist(), strict=True):
         queries = len(query[rows])
         if not 0 <= length <= len(table) * block_size or (tree_mask is not None and queries > tree_mask.shape[1]):
-            result.spoil(rows)
+            result.invalidate(rows)
             continue
         mask = Mask(queries, length, query.device, causal, window, part(key_range, rows), part(tree_mask, rows))
         tokens = torch.arange(length, device=query.device)
         blocks, offsets = table[tokens // block_size].where(mask.seen_keys(), 0), tokens % block_size
         if ((blocks < 0) | (blocks >= num_blocks)).any():
-            result.spoil(rows)
+            result.invalidate(rows)
             continue
         k = rows_at(keys, key_coding, blocks, offsets).float() * per_head(k_scale, query.device)
         v = rows_at(values, value_coding, blocks, offsets).float() * per_head(v_scale, query.device)
@@ -359,7 +359,7 @@ class _Result:
     def put(self, where: slice | tuple[slice, int], out: Tensor | float, lse: Tensor | float) -> None:
         self.out[where], self.lse[where] = out, lse
 
-    def spoil(self, rows: slice) -> None:
+    def invalidate(self, rows: slice) -> None:
         self.put(rows, torch.nan, torch.nan)
 
     def deliver(self, query: Tensor, return_lse: bool, out: Tensor | None) -> Tensor | tuple[Tensor, Tensor]:

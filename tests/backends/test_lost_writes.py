@@ -9,7 +9,7 @@ import opreg
 from backends.cuda import emulated
 from opreg import InvalidInputError, PagedBatch, registry
 from opreg.core.marks import marks
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import case_arguments, implementations, only, python
 
 WRITES = ["kv_cache_write", "rope_kv_write", "mla_cache_write", "rope_mla_write"]

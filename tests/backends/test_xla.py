@@ -5,8 +5,8 @@ import torch
 
 from opreg import registry, reshape_and_cache
 from opreg.core.call import as_tuple, map_tensors
-from opreg.runtime.comparison import largest_error
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.comparison import largest_error
+from opreg.runtime.dispatch.state import state
 from support import case_arguments
 
 pytestmark = pytest.mark.xla

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from opreg import registry
 from opreg.cli.model import model
 from opreg.kit import Extent
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Timing
 from opreg.tuning.tuner import beats
 from support import DATA, python
@@ -21,7 +21,7 @@ import time
 import opreg_reference
 from opreg.cli.model import model
 from opreg import registry
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 registry.add_backend("slow", rank=1)
 registry.add_backend("hasty", rank=2)

@@ -10,7 +10,7 @@ import torch
 
 from opreg import RotaryEmbedding, registry
 from opreg.cli.model import model
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg.tuning.measure import Step
 
 transformers = pytest.importorskip("transformers")

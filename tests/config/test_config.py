@@ -5,7 +5,7 @@ import torch
 
 from opreg import ConfigError, registry
 from opreg.core import machine
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import DATA, ROOT, case_arguments
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")

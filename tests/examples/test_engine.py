@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from opreg import registry
 from opreg.kit import kernel
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_reference.formats import FORMATS
 
 pytest.importorskip("transformers")

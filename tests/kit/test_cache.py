@@ -14,7 +14,7 @@ import pytest
 
 from opreg.core import machine
 from opreg.kit import build
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 CODE = b"machine code\n"
 WRITE = 'for output; do :; done; echo machine code > "$output"'

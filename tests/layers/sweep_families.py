@@ -16,9 +16,9 @@ from family_checks import (
     without_transformers,
 )
 from opreg import ConfigError
-from opreg.layers.families import _tables, family_of
-from opreg.layers.model_config import ModelConfig
-from opreg.layers.transformers_config import is_older_than
+from opreg.layers.configs.families import _tables, family_of
+from opreg.layers.configs.model_config import ModelConfig
+from opreg.layers.configs.transformers_config import is_older_than
 
 LISTED = {name for table in ("pairing", "refused") for names in _tables()[table].values() for name in names.split()}
 INSTALLED = {*models.text_models(), *(LISTED & {*transformers.CONFIG_MAPPING.keys()})}

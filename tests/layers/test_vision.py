@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from opreg import ConfigError, InvalidInputError, RotaryEmbedding, get_rope, mrope_positions
-from opreg.layers.transformers_config import is_older_than
-from opreg.layers.vision import FAMILIES
+from opreg.layers.configs.transformers_config import is_older_than
+from opreg.layers.configs.vision import FAMILIES
 
 transformers = pytest.importorskip("transformers")
 from family_checks import build, without_transformers  # noqa: E402

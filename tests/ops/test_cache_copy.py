@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import opreg
 from opreg import InvalidInputError, registry
-from opreg.runtime import verification
+from opreg.runtime.dispatch import verification
 from support import case_arguments
 
 
@@ -82,7 +82,7 @@ def test_a_copy_on_write_makes_no_temporary_of_the_caches_size(compiled):
 )
 def test_a_check_of_a_huge_cache_copies_only_the_touched_blocks(op, case, monkeypatch):
     monkeypatch.setattr(verification, "LARGEST_COPY", 1000)
-    arguments, spec = case_arguments(op, case), registry.get(op)._router.spec
+    arguments, spec = case_arguments(op, case), registry.get(op)._dispatcher.spec
     (name,) = spec.caches
     assert verification.compacted(spec, arguments)[name].numel() < arguments[name].numel() / 2
     assert registry.get(op).check(**arguments) == 0

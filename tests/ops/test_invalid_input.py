@@ -7,7 +7,7 @@ import torch
 
 from opreg import InvalidInputError, registry
 from opreg.core.call import named_tensors
-from opreg.runtime.comparison import bits
+from opreg.runtime.dispatch.comparison import bits
 from support import case_arguments, only, targets
 
 

@@ -30,7 +30,7 @@ def test_a_backend_that_declines_everything_fails():
 
 
 def test_a_decline_that_was_not_expected_fails():
-    assert outcomes(None, may_decline=lambda cell: cell.case.name == "gaps between lanes") == {
+    assert outcomes(None, may_decline=lambda cell: cell.case.name == "gaps between channels") == {
         "passed",
         "skipped",
         "failed",

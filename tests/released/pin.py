@@ -13,7 +13,7 @@ from torch import nn
 
 import opreg
 from opreg import PagedBatch, RotaryEmbedding, registry
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from released.surface import surface
 from support import DATA, python
 

@@ -8,7 +8,7 @@ import typer
 
 from opreg import cli, ops, registry
 from opreg.config import schema, sources
-from opreg.runtime.selection import Explanation, Report
+from opreg.runtime.backends.selection import Explanation, Report
 
 MODULES = ("opreg", "opreg.flash_attn", "opreg.kit")
 

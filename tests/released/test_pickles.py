@@ -8,7 +8,7 @@ import torch
 
 from opreg import MRotaryEmbedding, PagedBatch, RotaryEmbedding, registry
 from opreg.core import machine
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import DATA
 
 # How many layers and operators each release pickled.

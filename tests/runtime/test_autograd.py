@@ -6,7 +6,7 @@ import torch
 import opreg_reference
 from opreg import InvalidInputError, RotaryEmbedding, registry
 from opreg.core.call import as_tuple
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_torch import softmax
 from support import case_arguments
 

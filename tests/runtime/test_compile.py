@@ -9,9 +9,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from opreg import InvalidInputError, PagedBatch, get_rope, registry, reshape_and_cache
 from opreg.core.call import named_tensors
+from opreg.runtime.dispatch.state import state
+from opreg.runtime.dispatch.verification import scratch_copy
 from opreg.runtime.operator import declarations
-from opreg.runtime.state import state
-from opreg.runtime.verification import scratch_copy
 from support import case_arguments
 
 SPECS = state.catalog.specs()

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import opreg
-from opreg.runtime import graph_inputs
+from opreg.runtime.torch_ops import graph_inputs
 
 LAYERS = 12  # more than torch would compile a function for
 FLOAT8 = torch.float8_e4m3fn

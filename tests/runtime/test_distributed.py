@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from opreg import InvalidInputError, registry
 from opreg.core.call import map_tensors, named_tensors
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import ROOT, case_arguments, python
 
 

@@ -11,10 +11,11 @@ import opreg_reference as reference
 from opreg import Case, Inputs, InvalidInputError, OpSpec, registry
 from opreg.core import machine, tracing
 from opreg.core.call import map_tensors
-from opreg.core.workload import Recurrence, Workload
-from opreg.runtime import metadata, router
-from opreg.runtime.fastpath import Layout
-from opreg.runtime.state import state
+from opreg.ops.workload import Recurrence, Workload
+from opreg.runtime.dispatch import dispatcher
+from opreg.runtime.dispatch.fastpath import Layout
+from opreg.runtime.dispatch.state import state
+from opreg.runtime.tensors import metadata
 from support import case_arguments, only, targets
 
 pytestmark = pytest.mark.usefixtures("scratch_registry", "either_call_path")
@@ -62,7 +63,7 @@ def test_new_sizes_are_served_rightly_without_a_new_selection(op, backend, devic
 @pytest.mark.parametrize("op", STEPPED)
 def test_a_gpu_backends_verdict_holds_for_other_sizes(op, backend):
     def traced(tokens):
-        trace, call, _ = registry.get(op)._router._checked(SPECS[op].bind(**step(op, tokens, "meta")))
+        trace, call, _ = registry.get(op)._dispatcher._checked(SPECS[op].bind(**step(op, tokens, "meta")))
         return trace, replace(call, device=torch.device("cuda", 0))
 
     with machine.imagining(machine.KNOWN_GPUS["h100"]):
@@ -148,7 +149,7 @@ def test_the_trace_numbers_sizes_as_the_reader_does(op):
     for case in (case for case in SPECS[op].cases if not case.large and torch.float16 in case.dtypes):
         arguments, layout = case_arguments(op, case.name, dtype=torch.float16), Layout.of(SPECS[op])
         _, sizes = metadata.read(layout.writable, *layout.values(arguments))
-        assert memoryview(sizes).cast("q").tolist() == registry.get(op)._router._checked(arguments)[0].values
+        assert memoryview(sizes).cast("q").tolist() == registry.get(op)._dispatcher._checked(arguments)[0].values
 
 
 def test_calls_that_differ_in_more_than_sizes_differ_in_kind():
@@ -160,12 +161,12 @@ def test_calls_that_differ_in_more_than_sizes_differ_in_kind():
 
 
 def test_what_is_remembered_is_bounded(monkeypatch):
-    monkeypatch.setattr(router.fastpath, "MOST_KINDS", 4)
-    monkeypatch.setattr(router.fastpath, "MOST_SIZES", 4)
+    monkeypatch.setattr(dispatcher.fastpath, "MOST_KEYS", 4)
+    monkeypatch.setattr(dispatcher.fastpath, "MOST_SIZES", 4)
     arguments, operator = case_arguments("attention", "decode"), registry.get("attention", backend="torch")
     for number in range(1, 12):
         operator(**map_tensors(torch.clone, arguments) | {"scale": 1 / number})
     for number in range(1, 12):
         operator(**arguments | {"max_kv_len": number})
-    kinds = operator._router.memory.kinds
-    assert max(len(kinds), *(len(routes.exact) for routes in kinds.values())) <= 5
+    kinds = operator._dispatcher.memory.by_key
+    assert max(len(kinds), *(len(entries.exact) for entries in kinds.values())) <= 5

@@ -11,8 +11,8 @@ import pytest
 import opreg
 from opreg.config.schema import Config
 from opreg.runtime import operators
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.registry import ConfigKeys
-from opreg.runtime.state import state
 from support import ROOT, python
 
 SPECS = state.catalog.specs()

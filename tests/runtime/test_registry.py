@@ -10,7 +10,7 @@ import torch
 
 import opreg_reference as reference
 from opreg import ConfigError, InvalidInputError, NoBackendError, ParityError, UnknownOpError, registry
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import case_arguments, python
 
 pytestmark = pytest.mark.usefixtures("plugins_first")
@@ -201,7 +201,7 @@ def test_verify_checks_each_kind_of_call_once():
 
 
 def test_check_works_on_copies_and_copies_no_huge_cache(monkeypatch):
-    monkeypatch.setattr("opreg.runtime.verification.LARGEST_COPY", 2**16)
+    monkeypatch.setattr("opreg.runtime.dispatch.verification.LARGEST_COPY", 2**16)
     sizes = []
 
     @registry.implement("kv_cache_write", backend="mine")

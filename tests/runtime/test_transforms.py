@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import opreg
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
 from opreg.core.call import as_tuple, map_tensors, named_tensors
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import case_arguments, need_values_under_jvp
 
 SPECS = state.catalog.specs()
@@ -40,7 +40,7 @@ class Step(torch.nn.Module):
         self.make = next(each.make for each in self.spec.cases if each.name == case)
         self.example = self.spec.bind(**self.make(Inputs(device, torch.float32)))
         self.written = self.spec.written(self.spec.describe(self.example))
-        self(*self.tensors(0))  # so that a remembered route is there to be misused
+        self(*self.tensors(0))  # so that a remembered entry is there to be misused
 
     def tensors(self, seed):
         arguments = self.spec.bind(**self.make(Inputs(self.device, torch.float32, seed)))

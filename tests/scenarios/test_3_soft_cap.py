@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from opreg import registry
-from opreg.runtime.implementation import Implementation
+from opreg.runtime.backends.implementation import Implementation
 from support import grid, only, targets
 
 DECODE = "decode"  # one query, passed as [H, D]

@@ -159,7 +159,7 @@ def attention(
     seen = tile_ranges(mask, task.tile * ROWS // GROUP, last_token)
     rows = row_range(mask, token)
     first_new_key = sequence.k_len - q_len
-    is_spoilt = ~(task.has_sound_bounds & sequence.has_sound_length)
+    is_invalid = ~(task.has_sound_bounds & sequence.has_sound_length)
     tree = None
     if tree_mask is not None:
         starts = head_at(tree_mask, place.outer, place.inner, 0)
@@ -173,17 +173,17 @@ def attention(
         seen = ranges_of_rows(rows, exists)
     if tree_mask is not None:
         seen = TileRanges(seen.any_row, KeyRange(seen.every_row.start, tl.minimum(seen.every_row.stop, first_new_key)))
-        is_spoilt |= (q_len > tree_width) & (task.sequence < sequences)
+        is_invalid |= (q_len > tree_width) & (task.sequence < sequences)
     own = _own_keys(seen.any_row, task, TRAITS, SPLIT)
     blocks = Vector(None if table is None else table + task.sequence.to(tl.int64) * table_stride, entry_stride)
-    # A bad block spoils its whole sequence, so the outer parts look beyond their tile's keys. Which blocks a mask with
-    # gaps uses shows only in the steps, where a bad one spoils the rows that see it.
+    # A bad block invalidates its whole sequence, so the outer parts look beyond their tile's keys. Which blocks a mask
+    # with gaps uses shows only in the steps, where a bad one invalidates the rows that see it.
     if table is not None and not HAS_GAPS:
         used = sequence_range(mask)
         start = tl.where(task.part == 0, used.start, own.start)
-        stop = tl.where(is_spoilt, 0, tl.where(task.part == task.parts - 1, used.stop, own.stop))
-        is_spoilt |= has_bad_block(blocks, KeyRange(start, stop), cache_blocks, TRAITS.block_size)
-    own = KeyRange(own.start, tl.where(is_spoilt, own.start, own.stop))
+        stop = tl.where(is_invalid, 0, tl.where(task.part == task.parts - 1, used.stop, own.stop))
+        is_invalid |= has_bad_block(blocks, KeyRange(start, stop), cache_blocks, TRAITS.block_size)
+    own = KeyRange(own.start, tl.where(is_invalid, own.start, own.stop))
 
     # Attend to them.
     if TRAITS.is_negated:
@@ -229,7 +229,7 @@ def attention(
     if sinks is not None:
         sink = element(sinks, head, exists).to(tl.float32)
         state = with_sink(state, tl.where((task.part == 0) & (task.sequence < sequences), sink, -INFINITY))
-    result = finish(state, scale_of(v_scale, kv_head, kv_head >= 0), is_spoilt)
+    result = finish(state, scale_of(v_scale, kv_head, kv_head >= 0), is_invalid)
     output = result.out
     if TRAITS.value_bits == 4:
         output = unrotated(output, TRAITS.value_size)

@@ -51,7 +51,7 @@ class Tree(NamedTuple):
     rows: tl.tensor  # a pointer for each
     column_stride: tl.tensor
     exists: tl.tensor  # for each row
-    first_new_key: tl.tensor  # that of column 0; it and those after it have a column, or the sequence is spoilt
+    first_new_key: tl.tensor  # that of column 0; it and those after it have a column, or the sequence is invalid
     own: tl.tensor  # each row's own column
     columns: tl.tensor  # that the sequence has, and that may be read
 

@@ -144,8 +144,8 @@ def with_sink(state: tl.tuple, sink: tl.tensor) -> Any:
 
 
 @triton.jit
-def finish(state: tl.tuple, v_scale: tl.tensor, is_spoilt: tl.tensor) -> Any:
-    row_sum = tl.where(is_spoilt, float("nan"), state.row_sum)
+def finish(state: tl.tuple, v_scale: tl.tensor, is_invalid: tl.tensor) -> Any:
+    row_sum = tl.where(is_invalid, float("nan"), state.row_sum)
     divisor = tl.where(row_sum == 0, 1.0, row_sum)
     out = state.accumulator * (v_scale / divisor)[:, None]
     return Result(out, tl.where(row_sum == 0, -INFINITY, state.row_max + tl.log2(divisor)))

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.batch import PagedBatch
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import need
 from opreg.engines.flash_attn.append import append, check_before_writing, rotate
 from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, heads_first, need_indices, translate
+from opreg.ops.attention.batch import PagedBatch
 from opreg.runtime.operators import attention, paged_attention
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opreg.core.batch import PagedBatch
 from opreg.engines.flash_attn.options import Options, bad_shape
+from opreg.ops.attention.batch import PagedBatch
 from opreg.runtime.operators import attention_backward, paged_attention
 
 

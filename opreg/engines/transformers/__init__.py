@@ -8,6 +8,6 @@ order of a forward pass:
 2. transformers asks `masks` for a mask. `ranges` reads it as a range of keys for each query, and `plan` turns those
    into the arguments of one call. The model gets a `lazy_mask`, which carries that plan.
 3. Each layer calls `attention`, or else `fallback` or `batching`. `options` says what the layer asks for, and `memo`
-   finds the plan of its mask. `separation`, `padding`, `blind` and `varlen` hold the special cases.
+   finds the plan of its mask. `separation`, `padding`, `fully_masked` and `varlen` hold the special cases.
    A layer with the delta rule calls `recurrent` instead.
 """

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from opreg.core.errors import InvalidInputError, NoBackendError
-from opreg.engines.transformers.blind import with_blind_queries
+from opreg.engines.transformers.fully_masked import with_fully_masked_rows
 from opreg.engines.transformers.memo import plan_of
 from opreg.engines.transformers.options import Scoring, lacks, scoring
 from opreg.engines.transformers.padding import padding_read_last
@@ -67,10 +67,12 @@ def _attend(
     if plan.rule is not None:
         return _by_rule(query, key, value, plan.rule, plan.cu_seqlens, options)
     out = _by_ranges(query, key, value, plan, options)
-    if plan.is_blind is None or options["sinks"] is not None:  # a sink takes all the weight of a blind query
+    if (
+        plan.is_fully_masked is None or options["sinks"] is not None
+    ):  # a sink takes all the weight of a fully masked query
         return out
     assert mask is not None
-    return with_blind_queries(out, query, key, value, mask, plan, options)
+    return with_fully_masked_rows(out, query, key, value, mask, plan, options)
 
 
 def _by_rule(

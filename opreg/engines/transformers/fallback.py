@@ -13,8 +13,8 @@ from opreg.engines.transformers.attention import attend
 from opreg.engines.transformers.options import INSTEAD_OF_A_MASK, eager_function, lacks
 from opreg.engines.transformers.refusal import Refusal
 from opreg.engines.transformers.separation import sequences_to_separate, with_own_temperature
-from opreg.runtime.selection import Explanation
-from opreg.runtime.state import state
+from opreg.runtime.backends.selection import Explanation
+from opreg.runtime.dispatch.state import state
 
 
 def attend_or_eager(

@@ -20,7 +20,7 @@ from opreg.engines.transformers.ranges import read_band, read_function
 from opreg.engines.transformers.refusal import Refusal, is_readable
 from opreg.engines.transformers.separation import packing_of_mask
 from opreg.engines.transformers.sequences import Sequences
-from opreg.runtime.transforms import is_recording
+from opreg.runtime.torch_ops.transforms import is_recording
 
 UNLIMITED = 2**40  # further than any key
 DEFAULTS = {

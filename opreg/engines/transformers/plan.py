@@ -37,7 +37,7 @@ class Plan:
     key_range: Tensor | None = None  # [B, queries, 2], into the keys as `order` arranges them
     is_key: Tensor | None = None  # [B, keys]
     order: Tensor | None = None  # [B, keys]: those in `is_key`, then the others
-    is_blind: Tensor | None = None  # as in KeyRanges
+    is_fully_masked: Tensor | None = None  # as in KeyRanges
     is_padding: Tensor | None = None  # as in KeyRanges
     cu_seqlens: Tensor | None = None  # as in Sequences
     _derived: dict[str, "Plan"] = field(default_factory=dict, init=False)  # for the later layers
@@ -68,11 +68,11 @@ class Plan:
         return torch.stack([(end - (self.rule.window or keys)).clamp(min=0), end], dim=-1)[None]
 
     @cached_property
-    def blind_queries(self) -> list[tuple[int, Tensor]]:
-        """Each sequence that has blind queries, with their indices. This reads `is_blind` on the host."""
-        assert self.is_blind is not None
-        rows = enumerate(self.is_blind.cpu())
-        return [(sequence, row.nonzero()[:, 0].to(self.is_blind.device)) for sequence, row in rows if row.any()]
+    def fully_masked_queries(self) -> list[tuple[int, Tensor]]:
+        """Each sequence that has fully masked queries, with their indices. This reads `is_fully_masked` on the host."""
+        assert self.is_fully_masked is not None
+        rows = enumerate(self.is_fully_masked.cpu())
+        return [(sequence, row.nonzero()[:, 0].to(self.is_fully_masked.device)) for sequence, row in rows if row.any()]
 
     @cached_property
     def varlen_calls(self) -> list[VarlenCall]:
@@ -82,7 +82,7 @@ class Plan:
 
     def skipping_padding(self, read_last: int) -> "Plan":
         """The plan in which padding sees no key and gets 0, except in a sequence that has some among the last
-        `read_last` queries: one of those may be blind, and then reads the values of all other padding.
+        `read_last` queries: one of those may be fully masked, and then reads the values of all other padding.
         """
         if self.key_range is None or self.is_padding is None:
             return self
@@ -92,11 +92,11 @@ class Plan:
             is_read = torch.arange(queries, device=self.is_padding.device) >= queries - read_last
             read = (self.is_padding & is_read).cumsum(dim=1)[:, -1:]  # with `any`, Inductor's C++ does not compile
             is_kept = ~self.is_padding | (read > 0)
-            is_blind = None if self.is_blind is None else self.is_blind & is_kept
-            if is_blind is not None and is_readable(is_blind) and not is_blind.any():
-                is_blind = None
+            is_fully_masked = None if self.is_fully_masked is None else self.is_fully_masked & is_kept
+            if is_fully_masked is not None and is_readable(is_fully_masked) and not is_fully_masked.any():
+                is_fully_masked = None
             key_range = self.key_range * is_kept[..., None]
-            self._derived[use] = replace(self, rule=None, key_range=key_range, is_blind=is_blind)
+            self._derived[use] = replace(self, rule=None, key_range=key_range, is_fully_masked=is_fully_masked)
         return self._derived[use]
 
     def separating(self, sequences: Sequences, keys: int) -> "Plan":
@@ -117,7 +117,7 @@ def plan_ranges(ranges: KeyRanges) -> Plan:
     is_key, key_range = ranges.is_key, torch.stack([ranges.start, ranges.end], dim=-1)
     if not is_readable(key_range):
         key_range = checked(key_range, ranges.faults) if ranges.faults else key_range
-        return Plan(None, key_range, is_key, _order(is_key), ranges.is_blind, ranges.is_padding)
+        return Plan(None, key_range, is_key, _order(is_key), ranges.is_fully_masked, ranges.is_padding)
 
     # Where no padding lies between a sequence's keys, they can stay in place, and the ranges move instead.
     in_place, has_gaps = key_range, None
@@ -129,7 +129,7 @@ def plan_ranges(ranges: KeyRanges) -> Plan:
     causal_end = last_end - torch.arange(end.shape[1] - 1, -1, -1, device=end.device)
     flags = {
         "gaps": has_gaps,
-        "blind": ranges.is_blind,
+        "fully masked": ranges.is_fully_masked,
         "padding": ranges.is_padding,
         "not causal": (end != causal_end) | (start != (causal_end - widest).clamp(min=0)) | (start == end),
         "not full": (end != last_end) | (start != 0) | (start == end),
@@ -143,16 +143,16 @@ def plan_ranges(ranges: KeyRanges) -> Plan:
         if cause in found:
             sequence, query = where.nonzero()[0].tolist()
             raise Refusal(f"{cause} (query {query} of sequence {sequence})")
-    is_blind = ranges.is_blind if "blind" in found else None
+    is_fully_masked = ranges.is_fully_masked if "fully masked" in found else None
     is_padding = ranges.is_padding if "padding" in found else None
     if "gaps" in found:
-        return Plan(None, key_range, is_key, _order(is_key), is_blind, is_padding)
+        return Plan(None, key_range, is_key, _order(is_key), is_fully_masked, is_padding)
     rule = None
     if "not full" not in found:
         rule = Rule(causal=False, end=keys)
     elif "not causal" not in found:
         rule = Rule(causal=True, window=window if window < keys else None, end=keys)
-    return Plan(rule, in_place, is_blind=is_blind, is_padding=is_padding)
+    return Plan(rule, in_place, is_fully_masked=is_fully_masked, is_padding=is_padding)
 
 
 def _order(is_key: Tensor | None) -> Tensor | None:

@@ -23,7 +23,9 @@ class KeyRanges:
     is_key: Tensor | None  # [B, keys]; None if all are
     start: Tensor  # [B, queries]
     end: Tensor  # [B, queries]
-    is_blind: Tensor | None  # [B, queries]: sees no key, yet eager gives it weights, as the mask's values are finite
+    is_fully_masked: (
+        Tensor | None
+    )  # [B, queries]: sees no key, yet eager gives it weights, as the mask's values are finite
     is_padding: Tensor | None = None  # [B, queries], where a causal mask was made from a 2-D one that says so
     faults: dict[str, Tensor] = field(default_factory=dict)  # by cause, the queries of which the ranges are not true
 
@@ -85,16 +87,16 @@ def _read_rows(pieces: Iterable[Tensor], false_is_finite: bool) -> KeyRanges:
     assert is_key is not None
     first, last, count, has_bias, is_finite, is_uneven = torch.cat(summaries, dim=2)
     start = keys_before(is_key, first)
-    is_blind = (count == 0) & is_finite.bool()
+    is_fully_masked = (count == 0) & is_finite.bool()
     has_gap = (count > 0) & (keys_before(is_key, last + 1) != start + count)
     faults = {
         "bias, and this mask adds one to the scores": has_bias.bool(),
         "arbitrary mask, and in this one a query skips keys that others see": has_gap,
     }
-    if not is_readable(is_blind):
+    if not is_readable(is_fully_masked):
         cause = "traced form for a query that sees no key, unless its whole row holds the dtype's lowest value"
-        faults[cause] = is_blind & is_uneven.bool()
-    return KeyRanges(is_key, start, start + count, is_blind, faults=faults)
+        faults[cause] = is_fully_masked & is_uneven.bool()
+    return KeyRanges(is_key, start, start + count, is_fully_masked, faults=faults)
 
 
 def _summarize(rows: Tensor, sees: Tensor, false_is_finite: bool) -> Tensor:

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import is_plain
-from opreg.runtime.transforms import is_recording
+from opreg.runtime.torch_ops.transforms import is_recording
 
 
 class Refusal(InvalidInputError):

@@ -15,8 +15,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.registry import register_backend
 
-from opreg.core.batch import PagedBatch
 from opreg.engines.vllm import formats
+from opreg.ops.attention.batch import PagedBatch
 from opreg.runtime import operators
 from opreg_reference.formats import SIZE_MULTIPLE
 

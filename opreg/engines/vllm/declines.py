@@ -12,8 +12,8 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 
 from opreg.core.errors import NoBackendError
+from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
-from opreg.runtime.state import state
 
 # The models of this package fuse layers by hand, and test which backend they have. Qwen3.5's does not test it.
 SPECIALISED, EXEMPT = "vllm.models.", "vllm.models.qwen3_5"

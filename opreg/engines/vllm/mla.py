@@ -10,8 +10,8 @@ from vllm.model_executor.layers.attention import mla_attention as common
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 
-from opreg.core.batch import PagedBatch
 from opreg.engines.vllm.attention import HOPPER, Claims
+from opreg.ops.attention.batch import PagedBatch
 from opreg.runtime import operators
 
 FLOAT8 = "fp8", "fp8_e4m3"  # vLLM reads any float8 latent cache as e4m3

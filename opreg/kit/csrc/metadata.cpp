@@ -1,4 +1,4 @@
-// The native twins of `read` and `bump` in opreg/runtime/metadata.py, which defines what they do.
+// The native twins of `read` and `bump` in opreg/runtime/tensors/metadata.py, which defines what they do.
 // In Python each fact of each tensor costs about 0.1 us; here a whole call costs 0.4.
 
 #include <Python.h>
@@ -26,7 +26,7 @@ Owned owned(PyObject* object) {
 }
 
 PyTypeObject* tensor_type;
-PyObject* kind_of;
+PyObject* cache_key;
 PyObject* cdata_name;
 
 // Through `_cdata`, since the layout of a tensor's Python object differs between torch's releases.
@@ -38,7 +38,7 @@ Owned as_bytes(const Words& words) {
   return owned(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)));
 }
 
-// The first word of each entry of a kind.
+// The first word of each entry of a key.
 enum Tag : int64_t { kNone, kTensor, kSize, kFloat, kOther, kNeighbours };
 
 struct AddressRange {
@@ -48,29 +48,29 @@ struct AddressRange {
 };
 
 struct Metadata {
-  Words kind, sizes;
-  c10::SmallVector<Owned, 4> others;  // the parts of the kind that only Python can compare
+  Words key, sizes;
+  c10::SmallVector<Owned, 4> others;  // the parts of the key that only Python can compare
   c10::SmallVector<AddressRange, 16> ranges;
 
   void add(int64_t index, PyObject* value) {
-    if (value == Py_None) return kind.push_back(kNone);
+    if (value == Py_None) return key.push_back(kNone);
     if (PyObject_TypeCheck(value, tensor_type)) return add_tensor(index, *impl_of(value));
     if (PyLong_CheckExact(value)) {
       int overflows;
       const int64_t size = PyLong_AsLongLongAndOverflow(value, &overflows);
       if (!overflows) {
         sizes.push_back(size);
-        return kind.push_back(kSize);
+        return key.push_back(kSize);
       }
     }
     if (PyFloat_CheckExact(value)) {
       const double number = PyFloat_AS_DOUBLE(value);
       int64_t bits;
       std::memcpy(&bits, &number, sizeof bits);
-      return kind.append({kFloat, bits});
+      return key.append({kFloat, bits});
     }
-    kind.push_back(kOther);
-    others.push_back(owned(PyObject_CallOneArg(kind_of, value)));
+    key.push_back(kOther);
+    others.push_back(owned(PyObject_CallOneArg(cache_key, value)));
   }
 
   void add_tensor(int64_t index, const c10::TensorImpl& tensor) {
@@ -82,9 +82,9 @@ struct Metadata {
     }
     const c10::IntArrayRef shape = tensor.sizes(), strides = tensor.strides();
     const c10::Device device = tensor.device();
-    kind.append({kTensor, static_cast<int64_t>(keys.raw_repr()), static_cast<int64_t>(tensor.dtype().toScalarType()),
-                 device.index(), static_cast<int64_t>(shape.size()),
-                 tensor.requires_grad() && c10::GradMode::is_enabled()});
+    key.append({kTensor, static_cast<int64_t>(keys.raw_repr()), static_cast<int64_t>(tensor.dtype().toScalarType()),
+                device.index(), static_cast<int64_t>(shape.size()),
+                tensor.requires_grad() && c10::GradMode::is_enabled()});
     sizes.append(shape.begin(), shape.end());
     sizes.append(strides.begin(), strides.end());
     if (!(device.is_cpu() || device.is_cuda()) || tensor.numel() == 0 || !tensor.has_storage()) return;
@@ -100,7 +100,7 @@ struct Metadata {
       for (auto b = a + 1; b != ranges.end(); ++b) {
         if ((is_writable(*a) || is_writable(*b)) && a->start < b->stop && b->start < a->stop &&
             a->device == b->device) {
-          kind.append({kNeighbours, a->index, b->index});
+          key.append({kNeighbours, a->index, b->index});
           sizes.push_back(b->start - a->start);
         }
       }
@@ -108,9 +108,9 @@ struct Metadata {
   }
 
   Owned whole_kind() {
-    if (others.empty()) return as_bytes(kind);
+    if (others.empty()) return as_bytes(key);
     Owned parts = owned(PyTuple_New(others.size() + 1));
-    PyTuple_SET_ITEM(parts.get(), 0, as_bytes(kind).release());
+    PyTuple_SET_ITEM(parts.get(), 0, as_bytes(key).release());
     for (size_t i = 0; i < others.size(); ++i) PyTuple_SET_ITEM(parts.get(), i + 1, others[i].release());
     return parts;
   }
@@ -132,7 +132,7 @@ PyObject* read_metadata(PyObject*, PyObject* const* values, Py_ssize_t count) {
     if (PyErr_Occurred()) throw PythonError();
     Metadata metadata;
     const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
-    metadata.kind.push_back((local.included_ - local.excluded_).raw_repr());
+    metadata.key.push_back((local.included_ - local.excluded_).raw_repr());
     for (Py_ssize_t i = 1; i < count; ++i) metadata.add(i - 1, values[i]);
     metadata.add_neighbours(writable);
     return PyTuple_Pack(2, metadata.whole_kind().get(), as_bytes(metadata.sizes).get());
@@ -166,7 +166,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "opreg_metadata", nullptr, -1, 
 PyMODINIT_FUNC PyInit_opreg_metadata() {
   return raising_in_python([] {
     tensor_type = reinterpret_cast<PyTypeObject*>(imported("torch", "Tensor"));
-    kind_of = imported("opreg.core.call", "kind_of");
+    cache_key = imported("opreg.core.call", "cache_key");
     cdata_name = owned(PyUnicode_InternFromString("_cdata")).release();
     return PyModule_Create(&definition);
   });

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import misaligned, spread
+from opreg.ops.workload import Workload
 from opreg_reference.activation import Activation
 
 ACTIVATIONS = get_args(Activation)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.batch import PagedBatch
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import FEW, need_range
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.attention.shapes import first_bad_bound
 from opreg.ops.kv_cache.shapes import CacheShape
 from opreg.ops.kv_cache.spec import check_scale, check_scales

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 import opreg_reference
-from opreg.core.batch import PagedBatch
 from opreg.core.call import Call, TensorInfo
 from opreg.core.dtypes import FLOATS, INDICES
 from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
 from opreg.core.validation import FLOAT32, need, need_dtype, need_shape
 from opreg.ops.attention import indices
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.attention.cases import backward, dense, merge, paged
 from opreg.ops.attention.shapes import result_of
 from opreg.ops.kv_cache import spec as kv_cache

@@ -9,10 +9,10 @@ import torch
 from opreg.core.dtypes import FLOAT8, FLOATS
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.kv_cache.cases import write
 from opreg.ops.kv_cache.shapes import CacheShape
 from opreg.ops.makers import misaligned, spread
+from opreg.ops.workload import Workload
 from opreg_reference.formats import FORMATS, codings
 
 

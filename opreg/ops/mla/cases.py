@@ -8,10 +8,10 @@ import torch
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2
 from opreg.ops.makers import misaligned, spread
 from opreg.ops.rope import cases as rope
+from opreg.ops.workload import Workload
 
 
 def call(

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import fused, misaligned, spread
+from opreg.ops.workload import Workload
 
 SIZE = 128
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)

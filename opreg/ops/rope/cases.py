@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import fused, misaligned, projected, spread
+from opreg.ops.workload import Workload
 
 ROWS = 512  # of a case's table
 SECTIONS = (16, 24, 24)
@@ -118,7 +118,7 @@ ROPE = (
     Case("views of one QKV, not in place", _of_fused_qkv),
     Case("tail of wider heads", _tail_of_wider_heads),
     Case("misaligned", misaligned(partial(call, inplace=True))),
-    Case("gaps between lanes", spread(partial(call, inplace=True))),
+    Case("gaps between channels", spread(partial(call, inplace=True))),
     Case("special values", _special_values),
     Case("zero tokens", partial(call, tokens=(0,))),
     Case("bad positions", partial(_bad_positions, rotary_dim=64), bad_indices=True),
@@ -139,7 +139,7 @@ MROPE = (
     Case("heads before tokens", partial(_heads_before_tokens, sections=SECTIONS, inplace=True)),
     Case("views of one QKV", partial(_of_fused_qkv, sections=SECTIONS, inplace=True)),
     Case("misaligned", misaligned(_mrope)),
-    Case("gaps between lanes", spread(partial(_mrope, interleaved=True))),
+    Case("gaps between channels", spread(partial(_mrope, interleaved=True))),
     Case("zero tokens", partial(_mrope, tokens=(0,))),
     Case("bad positions", partial(_bad_positions, sections=SECTIONS), bad_indices=True),
     Case("70000 tokens", partial(_mrope, tokens=(70000,), heads=(2, 1)), large=True),

@@ -10,7 +10,7 @@ from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16, float32
 
 from opreg import Inputs, kit
 from opreg.ops.attention.cases import paged
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_cpp import attention
 from ragged_batches import check_on_cpp
 

@@ -18,8 +18,8 @@ from opreg import Inputs, kit
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.spec import metadata_of
-from opreg.runtime import verification
-from opreg.runtime.state import state
+from opreg.runtime.dispatch import verification
+from opreg.runtime.dispatch.state import state
 from opreg_cuda import nvcc
 
 EMULATOR = Path(__file__).parent / "emulator"

@@ -8,7 +8,7 @@ import torch
 from backends.cuda import emulated
 from opreg import Inputs, registry
 from opreg.ops.attention.cases import backward, dense
-from opreg.runtime import verification
+from opreg.runtime.dispatch import verification
 from opreg_cuda import attention_backward
 from support import implementations
 

@@ -18,10 +18,10 @@ from opreg import Inputs
 from opreg.cli.tuning import DRAFTS, LARGE_STEPS, SHARED_CONTEXT, WARMUP_TOKENS
 from opreg.core import machine
 from opreg.core.spec import metadata_of
-from opreg.core.workload import Workload
 from opreg.kit import kernel
 from opreg.ops.attention.cases import backward, dense, paged
-from opreg.runtime.state import state
+from opreg.ops.workload import Workload
+from opreg.runtime.dispatch.state import state
 from opreg_cuda import attention_backward, nvcc, preamble
 from opreg_cuda.variants import decode, general, hopper, jobs, latent, prefixes, staging
 from opreg_native import formats

@@ -8,7 +8,7 @@ import torch
 
 from opreg import registry
 from opreg.core.call import as_tuple, named_tensors
-from opreg.runtime.comparison import bits
+from opreg.runtime.dispatch.comparison import bits
 from support import case_arguments, python
 
 pytestmark = pytest.mark.gpu

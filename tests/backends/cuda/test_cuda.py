@@ -9,7 +9,7 @@ from opreg.ops.attention.cases import dense as dense
 from opreg.ops.kv_cache.cases import rope_write as rope_kv_write
 from opreg.ops.kv_cache.cases import write as kv_cache
 from opreg.ops.rope import cases as rope
-from opreg.runtime.comparison import bits
+from opreg.runtime.dispatch.comparison import bits
 from opreg_cuda import nvcc
 from support import case_arguments
 

@@ -9,7 +9,7 @@ from backends.cuda import emulated
 from backends.cuda.test_schedules import Kernel
 from opreg import Inputs, ParityError, registry
 from opreg.ops.attention.cases import paged
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_cuda import nvcc
 from opreg_cuda.variants import decode
 
@@ -61,7 +61,7 @@ def test_it_has_tiles_of_16_rows_for_the_gpus_besides_hopper(heads, q_lens, devi
         ("int left = senders;", "int left = senders - 1;", ParityError),
         ("sent.await();", "", "no block waited"),
         ("sent.lower();", "", "stays raised"),
-        ("if (thread == 0 && !is_whole && !combines) mailbox(worker).sent.raise();", "", "wait for each other"),
+        ("if (thread == 0 && !is_whole && !combines) results_of(worker).sent.raise();", "", "wait for each other"),
     ],
     ids=["a split is dropped", "no wait", "no reset", "no signal"],
 )

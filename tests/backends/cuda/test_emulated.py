@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from backends.cuda import emulated
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from support import case_arguments
 
 CELLS = [

@@ -11,7 +11,7 @@ from forests import random_call
 from opreg import Inputs, PagedBatch, registry
 from opreg.ops.attention.cases import forests
 from opreg.ops.attention.cases.forests import Branch, fan
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_cuda.variants import prefixes
 from support import DEVICES
 

@@ -11,7 +11,7 @@ from opreg import Inputs
 from opreg.core import machine
 from opreg.ops.recurrent.cases import conv, delta_rule
 from opreg.ops.recurrent.cases.batches import Step
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 pytestmark = pytest.mark.sweep
 

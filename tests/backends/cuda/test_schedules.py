@@ -15,7 +15,7 @@ from backends.cuda import emulated
 from opreg import Inputs, PagedBatch, registry
 from opreg.core import machine
 from opreg.ops.attention.cases import dense, paged
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_cuda.variants import persistent
 from support import DEVICES
 

@@ -12,7 +12,7 @@ from opreg import Inputs, PagedBatch
 from opreg.ops.attention.cases import forests, paged
 from opreg.ops.attention.cases.forests import Branch, fan
 from opreg.ops.kv_cache.cases.write import head_scales
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_cuda.variants import prefixes, staging
 from support import DEVICES
 

@@ -5,8 +5,8 @@ import torch
 
 import opreg_reference
 from opreg import Inputs, StateBatch
-from opreg.runtime import verification
-from opreg.runtime.state import state
+from opreg.runtime.dispatch import verification
+from opreg.runtime.dispatch.state import state
 from opreg_fla import delta_rule
 from support import implementations
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opreg import PagedBatch
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 
 
 def decline(op, *arguments, **options):

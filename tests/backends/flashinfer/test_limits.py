@@ -61,11 +61,11 @@ def test_a_batch_finds_its_blocks_when_they_hold_more_than_2_to_the_32_slots():
     torch.testing.assert_close(lse[:, 0].double(), scores.logsumexp(-1), rtol=0, atol=0.01)
 
 
-@pytest.mark.parametrize("spoilt", [math.inf, math.nan, 0.0])
+@pytest.mark.parametrize("invalid", [math.inf, math.nan, 0.0])
 @pytest.mark.parametrize("length", [20, 150])
-def test_a_packed_sequence_ignores_what_its_neighbour_holds(length, spoilt):
+def test_a_packed_sequence_ignores_what_its_neighbour_holds(length, invalid):
     query, key, value = rows(2 * length, 4), rows(2 * length, 2), rows(2 * length, 2)
-    key[length + 1] = value[length] = spoilt
+    key[length + 1] = value[length] = invalid
     bounds = indices([0, length, 2 * length])
     out = run("attention", query, key, value, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
     assert_attends(out[:length], query[:length], key[:length], value[:length])

@@ -11,7 +11,7 @@ import opreg
 import opreg_reference
 from opreg import Inputs, registry
 from opreg.ops.attention.cases import backward, dense
-from opreg.runtime import verification
+from opreg.runtime.dispatch import verification
 from opreg_triton import attention_backward, backward_tiling
 from opreg_triton.backward_tiling import BackwardTiling
 from support import case_arguments, implementations

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opreg import Inputs, PagedBatch, kit
-from opreg.runtime.state import state
+from opreg.runtime.dispatch.state import state
 from opreg_triton import launch, target
 from support import case_arguments, implementations
 

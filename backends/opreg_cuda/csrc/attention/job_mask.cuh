@@ -23,7 +23,7 @@ class JobMask {
   // Without a tree, all tiles of a `run` read all of it, so that each finds a missing block. With strips, `run` is the
   // split's.
   __device__ JobMask(const JobParams<T>& p, const Job& job, int start, int stop, int whole, KeyRange run = {}) {
-    KeyRange any = T::kHasTokenMasks ? survey_rows(p, job) : survey_ends(p, job);
+    KeyRange any = T::kHasTokenMasks ? bounds_by_row(p, job) : bounds_by_ends(p, job);
     if (T::kAttendsToRuns) any = T::kHasTokenMasks ? any.within(run) : run;
     if (T::kStripSteps) any = any.within(run);
     // A batch-invariant row meets the same steps in any tile. Only a build with token masks can skip their first keys.
@@ -90,15 +90,15 @@ class JobMask {
  private:
   using KeyBits = std::conditional_t<T::kKeys <= 128, uint32_t, uint64_t>;
 
-  // Both surveys set what every row sees, and return what any row sees. Causal masks and windows only move forward.
-  __device__ KeyRange survey_ends(const JobParams<T>& p, const Job& job) {
+  // Both functions set what every row sees, and return what any row sees. Causal masks and windows only move forward.
+  __device__ KeyRange bounds_by_ends(const JobParams<T>& p, const Job& job) {
     const KeyRange top = range_of(p, job, p.token_of(job, 0));
     const KeyRange bottom = range_of(p, job, p.token_of(job, job.rows - 1));
     unmasked_ = {bottom.first, top.last};
     return {top.first, bottom.last};
   }
 
-  __device__ KeyRange survey_rows(const JobParams<T>& p, const Job& job) {
+  __device__ KeyRange bounds_by_row(const JobParams<T>& p, const Job& job) {
     const int first_token = p.token_of(job, 0);
     KeyRange any = {job.sequence.keys, -1};
     KeyRange all = {0, job.sequence.keys - 1};

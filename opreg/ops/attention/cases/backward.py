@@ -56,7 +56,7 @@ _OWN = [
     Case("one KV head, many rows", partial(_causal, queries=300, keys=300, heads=(8, 1), soft_cap=9.0, sinks=True)),
     Case("keys of 192, values of 128", partial(_causal, queries=140, keys=200, sizes=(192, 128))),
     Case("head size 72", partial(_causal, queries=140, keys=200, sizes=(72, 72))),
-    Case("a blind query amid others", partial(dense.ranged, rule=lambda at: (0, 140 * (at != 70)), tokens=140)),
+    Case("a fully masked query amid others", partial(dense.ranged, rule=lambda at: (0, 140 * (at != 70)), tokens=140)),
     Case("only padding", partial(dense.packed, q_lens=[0], kv_lens=[4], padding=2, sinks=True)),
     Case("every option", _every_option, replay=True),
     Case("wider values", partial(_causal, sizes=(80, 256))),

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import fused, misaligned, spread
+from opreg.ops.workload import Workload
 
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 
@@ -52,7 +52,7 @@ def packed(
 def known_scores(
     inputs: Inputs, queries: int, scores: Sequence[float], values: Sequence[float], **options: Any
 ) -> Arguments:
-    """Every query gives key `j` the score `scores[j]`, and all lanes of its value are `values[j]`."""
+    """Every query gives key `j` the score `scores[j]`, and all channels of its value are `values[j]`."""
     arguments = call(inputs, queries, len(scores), scale=1.0, **options)
     arguments["query"].zero_()[..., 0] = 1
     arguments["key"].zero_()[..., 0] = inputs.tensor(scores)[:, None]
@@ -186,7 +186,7 @@ ATTENTION = (
     Case("narrower values", partial(_causal, sizes=(192, 128))),
     Case("views and out", _views),
     Case("misaligned", misaligned(_causal)),
-    Case("gaps between lanes", spread(partial(packed, q_lens=[3, 2], kv_lens=[9, 5], sinks=True))),
+    Case("gaps between channels", spread(partial(packed, q_lens=[3, 2], kv_lens=[9, 5], sinks=True))),
     Case("falling bounds", partial(_bad_bounds, name="cu_seqlens_q", bounds=[0, 4, 3]), bad_indices=True),
     Case("bounds past the keys", partial(_bad_bounds, name="cu_seqlens_k", bounds=[0, 4, 10**6]), bad_indices=True),
     _large("long decode", partial(call, queries=None, keys=33001, heads=(8, 4), soft_cap=30.0)),

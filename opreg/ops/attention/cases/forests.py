@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opreg.core.batch import PagedBatch
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.attention.cases.caches import NO_BLOCK, random_caches
 
 

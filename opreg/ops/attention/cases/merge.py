@@ -7,8 +7,8 @@ import torch
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import misaligned, spread
+from opreg.ops.workload import Workload
 
 
 def call(inputs: Inputs, shape: Sequence[int] = (5, 4, 128), spread_of_lse: float = 2.0) -> Arguments:
@@ -38,7 +38,7 @@ MERGE_ATTENTION = (
     Case("empty parts, as FlashAttention-2 marks them", partial(_empty_parts, mark=torch.inf)),
     Case("heads before tokens", _heads_before_tokens),
     Case("misaligned", misaligned(call)),
-    Case("gaps between lanes", spread(call)),
+    Case("gaps between channels", spread(call)),
     Case("zero tokens", partial(call, shape=(0, 4, 128))),
     Case("70000 tokens", partial(call, shape=(70000, 2, 64)), large=True),
 )

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opreg.core.batch import PagedBatch
 from opreg.core.dtypes import FLOATS
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
+from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.attention.cases import dense, forests
 from opreg.ops.attention.cases.caches import NO_BLOCK, random_caches
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2, head_scales, in_one_pool
 from opreg.ops.makers import Maker, fused, misaligned, spread
+from opreg.ops.workload import Workload
 from opreg_reference.attention import result_dtype
 from opreg_reference.formats import FORMATS
 
@@ -158,7 +158,7 @@ def _freed_blocks(inputs: Inputs, first_seen: int = 96) -> Arguments:
     return arguments | {"key_range": inputs.indices([[first_seen, 192], [0, 192]], torch.int32)}
 
 
-def _spoilt(inputs: Inputs, name: str, at: Any, values: Sequence[int], **keywords: Any) -> Arguments:
+def _with_bad_values(inputs: Inputs, name: str, at: Any, values: Sequence[int], **keywords: Any) -> Arguments:
     arguments = call(inputs, return_lse=True, **keywords)
     indices = getattr(arguments["batch"], name)
     indices[at] = inputs.indices(values, indices.dtype)
@@ -259,22 +259,22 @@ PAGED_ATTENTION = (
     _packed("k8v4, misaligned", misaligned(partial(call, kv_format="k8v4"))),
     Case("views and out", _views),
     Case("misaligned", misaligned(call)),
-    Case("gaps between lanes", spread(_mixed)),
+    Case("gaps between channels", spread(_mixed)),
     Case("zero tokens", partial(call, kv_lens=())),
-    _bad("bad blocks", partial(_spoilt, name="block_table", at=([0, 2], [1, 0]), values=[-1, NO_BLOCK])),
+    _bad("bad blocks", partial(_with_bad_values, name="block_table", at=([0, 2], [1, 0]), values=[-1, NO_BLOCK])),
     _bad(
         "k8v4, bad blocks",
-        partial(_spoilt, name="block_table", at=([0], [1]), values=[-1], kv_format="k8v4"),
+        partial(_with_bad_values, name="block_table", at=([0], [1]), values=[-1], kv_format="k8v4"),
         dtypes=[torch.bfloat16],
     ),
-    _bad("bad lengths", partial(_spoilt, name="kv_lens", at=[0, 2], values=[-1, 81])),
+    _bad("bad lengths", partial(_with_bad_values, name="kv_lens", at=[0, 2], values=[-1, 81])),
     _bad(
         "bad block in a prefill",
-        partial(_spoilt, name="block_table", at=([1], [0]), values=[99], q_lens=(1, 150), kv_lens=(5, 160)),
+        partial(_with_bad_values, name="block_table", at=([1], [0]), values=[99], q_lens=(1, 150), kv_lens=(5, 160)),
     ),
     _bad("range over a freed block", partial(_freed_blocks, first_seen=95)),
     _bad("tree too narrow", partial(_drafts, tree=5)),
-    _bad("falling bounds", partial(_spoilt, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
+    _bad("falling bounds", partial(_with_bad_values, name="cu_seqlens_q", at=[1], values=[9], q_lens=(2, 3, 4))),
     _bad("tree too narrow, window", partial(_drafts, tree=5, window=3)),
     _large("long decode", partial(call, kv_lens=(33001, 1, 700, 0, 4096), heads=(8, 2), soft_cap=50.0)),
     _large("long forest", _long_forest, replay=True),

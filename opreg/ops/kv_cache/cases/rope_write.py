@@ -8,11 +8,11 @@ import torch
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.kv_cache.cases import write
 from opreg.ops.kv_cache.cases.write import E4M3, E5M2
 from opreg.ops.makers import fused, misaligned, spread
 from opreg.ops.rope import cases as rope
+from opreg.ops.workload import Workload
 
 
 def call(
@@ -75,7 +75,7 @@ ROPE_KV_WRITE = (
     _packed("int8 with norms", partial(_normed, sizes=(64, 64), kv_format="int8")),
     _packed("int4 with norms, gaps", spread(partial(_normed, sizes=(96, 96), block_size=5, kv_format="int4"))),
     Case("misaligned", misaligned(call)),
-    Case("gaps between lanes", spread(partial(_normed, weight_offset=-0.5))),
+    Case("gaps between channels", spread(partial(_normed, weight_offset=-0.5))),
     Case("zero tokens", partial(call, tokens=0)),
     Case("bad positions", _bad_positions, bad_indices=True),
     Case("bad slots", partial(call, slots=[5, 80, 2**32 + 1, 6]), bad_indices=True),

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.kv_cache.allocation import shape_of_cache
 from opreg.ops.makers import fused, misaligned, projected, spread
+from opreg.ops.workload import Workload
 from opreg_reference.formats import FORMATS, Coding, codings
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -127,7 +127,7 @@ KV_CACHE_WRITE = (
     Case("narrower values", partial(call, sizes=(192, 128))),
     Case("views of one QKV and one cache", _views),
     Case("misaligned", misaligned(call)),
-    Case("gaps between lanes", spread(call)),
+    Case("gaps between channels", spread(call)),
     Case("e4m3", partial(call, cache_dtype=E4M3, k_scale=0.3, v_scale=2.0), replay=True),
     Case("e5m2, tensor scales, HND", partial(_tensor_scales, cache_dtype=E5M2, layout="HND")),
     Case("e4m3, odd size, gaps", spread(partial(_tensor_scales, cache_dtype=E4M3, sizes=(7, 5)))),

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import misaligned, spread
 from opreg.ops.recurrent.batch import StateBatch
+from opreg.ops.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import torch
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.recurrent.cases.batches import DECODES, DRAFTS, MIXED, Step, in_a_huge_pool, shared_cases
+from opreg.ops.workload import Workload
 
 PLAIN = Step()
 

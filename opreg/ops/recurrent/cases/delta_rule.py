@@ -8,9 +8,9 @@ import torch
 
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, Case
-from opreg.core.workload import Workload
 from opreg.ops.makers import Maker, spread
 from opreg.ops.recurrent.cases.batches import DECODES, DRAFTS, MIXED, PREFIXES, Step, in_a_huge_pool, shared_cases
+from opreg.ops.workload import Workload
 
 PLAIN, PROMPT = Step(), Step((140, 1))
 

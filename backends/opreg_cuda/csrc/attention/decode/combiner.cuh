@@ -14,14 +14,14 @@ constexpr int kGroupSplits = 16;
 
 // A worker's part of the workspace: what it sends to a later split, and its own part of what it combines.
 template <class T, int kRows>
-struct Mailbox {
+struct WorkerResults {
   SplitResult<T, kRows> results[2];
   Signal sent;
 };
 
 template <class T, int kRows>
 void check_workspace(Tensor workspace, int blocks) {
-  const int64_t needed = kWorkspaceHeader + blocks * sizeof(Mailbox<T, kRows>);
+  const int64_t needed = kWorkspaceHeader + blocks * sizeof(WorkerResults<T, kRows>);
   if (workspace.size(0) < needed) throw std::logic_error("the workspace is too small");
 }
 
@@ -78,12 +78,12 @@ struct Combiner {
       if (is_whole) {
         finish(sum, segment.tile, row, quad);
       } else {
-        sum.write(mailbox(worker).results[combines], row, quad);
+        sum.write(results_of(worker).results[combines], row, quad);
       }
     }
     if (thread == 0 && combines) state.unfinished = segment;
     sync();
-    if (thread == 0 && !is_whole && !combines) mailbox(worker).sent.raise();
+    if (thread == 0 && !is_whole && !combines) results_of(worker).sent.raise();
   }
 
   __device__ void combine_splits(int worker) const {
@@ -95,7 +95,7 @@ struct Combiner {
     const int adjacent = state.unfinished.has_many_splits ? earlier % kGroupSplits : earlier;
     const int senders = adjacent + (ends_tile ? (earlier - adjacent) / kGroupSplits : 0);
     const auto sender = [&](int i) -> auto& {
-      return mailbox(worker - (1 + i + max(i - adjacent, 0) * (kGroupSplits - 1)) * grid.columns);
+      return results_of(worker - (1 + i + max(i - adjacent, 0) * (kGroupSplits - 1)) * grid.columns);
     };
     for (int i = thread; i < senders; i += kThreads) {
       Signal& sent = sender(i).sent;
@@ -107,7 +107,7 @@ struct Combiner {
     for (int i = thread; i < tile.rows * kQuads; i += kThreads) {
       const int row = i / kQuads;
       const int quad = i % kQuads;
-      Partial sum = Partial::read(mailbox(worker).results[1], row, quad);
+      Partial sum = Partial::read(results_of(worker).results[1], row, quad);
       int left = senders;
       const auto add = [&](auto& parts) {  // all their loads are in flight at once
 #pragma unroll
@@ -121,16 +121,16 @@ struct Combiner {
       if (ends_tile) {
         finish(sum, tile, row, quad);
       } else {
-        sum.write(mailbox(worker).results[0], row, quad);
+        sum.write(results_of(worker).results[0], row, quad);
       }
     }
     if (ends_tile) return;
     sync();
-    if (thread == 0) mailbox(worker).sent.raise();
+    if (thread == 0) results_of(worker).sent.raise();
   }
 
-  __device__ Mailbox<T, kRows>& mailbox(int worker) const {
-    return reinterpret_cast<Mailbox<T, kRows>*>(p.workspace + kWorkspaceHeader)[worker];
+  __device__ WorkerResults<T, kRows>& results_of(int worker) const {
+    return reinterpret_cast<WorkerResults<T, kRows>*>(p.workspace + kWorkspaceHeader)[worker];
   }
 
   __device__ void finish(const Partial& sum, const Tile& tile, int row, int quad) const {

@@ -1,4 +1,4 @@
-// The last kernel. It combines the results of shared runs and of split keys, and spoils the sequences that named a
+// The last kernel. It combines the results of shared runs and of split keys, and invalidates the sequences that named a
 // missing block. There is a block for each partial result.
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace opreg::general {
 
 template <class T>
-__device__ void spoil(const Plan<T>& p, Sequence s) {
+__device__ void invalidate(const Plan<T>& p, Sequence s) {
   s.is_invalid = true;
   for (int row = threadIdx.x; row < s.queries * p.query.count; row += kCombiningThreads) {
     for (int quad = 0; quad < T::kValueSize / 4; ++quad) {
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kCombiningThreads) finish(const __grid_constan
     }
   }
   for (int i = blockIdx.x; totals.has_missing_block && i < p.sequences; i += gridDim.x) {
-    if (p.entries[i].has_missing_block) spoil(p, p.entries[i].sequence);
+    if (p.entries[i].has_missing_block) invalidate(p, p.entries[i].sequence);
   }
 }
 

@@ -29,16 +29,16 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init(T::kUsesTma ? 1 : CopyLoader<T>::kArrivals);
   if (threadIdx.x == 32) maps.prefetch();
 
-  BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  BlockOf<T> block(p, shared.jobs, shared.planned, shared.summary);
   if (!block.begin()) return;
   const int consumer = uniform(threadIdx.x / kWarpgroupThreads) - T::kProducerWarps / 4;
   if (consumer < 0) {
     block.produce([&](int warp) { load(p, maps, shared, warp); });
   } else {
-    block.survey();
+    block.summarise();
     grow_registers<T::kConsumerRegisters>();
     Consumer<T>(p, polynomial, shared, consumer).run();
-    Finale<T>(p, shared.jobs, threadIdx.x - 32 * T::kProducerWarps).run(shared.keys);
+    Epilogue<T>(p, shared.jobs, threadIdx.x - 32 * T::kProducerWarps).run(shared.keys);
   }
 }
 

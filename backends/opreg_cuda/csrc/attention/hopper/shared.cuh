@@ -3,7 +3,7 @@
 
 #include "arch/pipeline.cuh"
 #include "attention/hopper/traits.cuh"
-#include "attention/persistent/finale.cuh"
+#include "attention/persistent/epilogue.cuh"
 #include "attention/persistent/run_block.cuh"
 
 namespace opreg::hopper {
@@ -22,7 +22,7 @@ template <class T>
 struct Shared {
   typename T::QueryTile queries[kConsumers];
   union {
-    Census<T> census;  // before the first job
+    BatchSummary<T> summary;  // before the first job
     typename T::KeyTile keys[T::kStages];
   };
   typename T::ValueTile values[T::kStages];
@@ -30,7 +30,7 @@ struct Shared {
   Pipeline<T::kStages> key_pipeline;
   Pipeline<T::kStages> value_pipeline;
   JobQueue<T> jobs;
-  Orders orders;
+  PlannedBatch planned;
 
   // By one thread.
   __device__ void init(int loader_arrivals) {

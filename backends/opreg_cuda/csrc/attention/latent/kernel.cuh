@@ -1,15 +1,16 @@
 // DeepSeek's latent attention (MLA) on Hopper: a row of the cache is a key, and its first channels are the value too.
 //
 // A tile of 64 rows has an accumulator that fills the registers of two warpgroups, and queries that would take a third
-// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The scorer keeps
-// most of the queries in its registers, and turns keys into weights. Two adders each multiply the weights by half of
-// the values. While the scorer takes a step's softmax, the adders have the tensor cores for the step before.
+// of shared memory. So a block has four warpgroups. The producer loads each row of the cache once. The QK warpgroup
+// keeps most of the queries in its registers, and turns keys into weights. Two PV warpgroups each multiply the weights
+// by half of the values. While the QK warpgroup takes a step's softmax, the PV warpgroups have the tensor cores for the
+// step before.
 #pragma once
 
 #include "arch/launch.cuh"
-#include "attention/latent/adder.cuh"
 #include "attention/latent/loader.cuh"
-#include "attention/latent/scorer.cuh"
+#include "attention/latent/pv_warpgroup.cuh"
+#include "attention/latent/qk_warpgroup.cuh"
 #include "attention/prefix/planner.cuh"
 
 namespace opreg::latent {
@@ -22,18 +23,18 @@ __global__ void __launch_bounds__(32 * T::kWarps, 1)
   if (threadIdx.x == 0) shared.init();
   if (threadIdx.x == 32) maps.prefetch();
 
-  BlockOf<T> block(p, shared.jobs, shared.orders, shared.census);
+  BlockOf<T> block(p, shared.jobs, shared.planned, shared.summary);
   if (!block.begin()) return;
   const int warpgroup = uniform(threadIdx.x / kWarpgroupThreads);
   if (warpgroup == 0) return block.produce([&](int warp) { load(p, maps, shared, warp); });
-  block.survey();
+  block.summarise();
   if (warpgroup == 1) {
-    grow_registers<T::kScorerRegisters>();
-    Scorer<T>(p, shared).run();
+    grow_registers<T::kQkRegisters>();
+    QkWarpgroup<T>(p, shared).run();
   } else {
-    grow_registers<T::kAdderRegisters>();
-    Adder<T>(p, shared, warpgroup - 2).run();
-    Finale<T>(p, shared.jobs, threadIdx.x - 2 * kWarpgroupThreads).run(shared.fronts);
+    grow_registers<T::kPvRegisters>();
+    PvWarpgroup<T>(p, shared, warpgroup - 2).run();
+    Epilogue<T>(p, shared.jobs, threadIdx.x - 2 * kWarpgroupThreads).run(shared.fronts);
   }
 }
 

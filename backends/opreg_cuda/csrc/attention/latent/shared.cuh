@@ -8,7 +8,7 @@
 
 #include "arch/pipeline.cuh"
 #include "arch/wgmma.cuh"
-#include "attention/persistent/finale.cuh"
+#include "attention/persistent/epilogue.cuh"
 #include "attention/persistent/float16_rows.cuh"
 #include "attention/persistent/row_copier.cuh"
 #include "attention/persistent/run_block.cuh"
@@ -17,7 +17,7 @@ namespace opreg::latent {
 
 using namespace persistent;
 
-constexpr int kAdders = 2;
+constexpr int kPvWarpgroups = 2;
 constexpr int kFrontChannels = 128;
 constexpr int kFrontStages = 2;
 
@@ -30,7 +30,7 @@ struct Traits : Base {
   static constexpr int kStripSteps = kStripSteps_;  // see strips.cuh; 0 unless the call is batch-invariant
   static constexpr int kKeyAlignment = kUsesTma && Base::kPaged ? kChunkKeys : 1;
   static constexpr int kProducerWarps = 4;
-  static constexpr int kWarps = kProducerWarps + 4 * (1 + kAdders);
+  static constexpr int kWarps = kProducerWarps + 4 * (1 + kPvWarpgroups);
   static constexpr int kStages = Base::kFloat8 ? 2 : 3;  // of the backs; float8 needs room for staging
   static constexpr int kStagedHalves = 3;                // of float8 tiles
   static constexpr int kQueuedJobs = 8;                  // each takes at least two tiles of the ring
@@ -39,18 +39,18 @@ struct Traits : Base {
   static constexpr int kChannels = ceil_div(Base::kHeadSize, 16) * 16;  // padded with zeros
   static constexpr int kBackChannels = kChannels - kFrontChannels;
   static constexpr int kWeightsAt = Base::kValueSize - kFrontChannels;  // in the back
-  static constexpr int kHeldChannels = Base::kValueSize - 128;          // of the queries, in the scorer's registers
-  static constexpr int kAccumulated = Base::kValueSize / kAdders / 2;   // by an adder's thread
+  static constexpr int kHeldChannels = Base::kValueSize - 128;  // of the queries, in the QK warpgroup's registers
+  static constexpr int kAccumulated = Base::kValueSize / kPvWarpgroups / 2;  // by a PV warpgroup's thread
   using Front = SwizzledTile<kKeys, kFrontChannels>;
   using Back = SwizzledTile<kKeys, std::max(kBackChannels, kWeightsAt + kKeys)>;
   using QueryTile = SwizzledTile<kRows, kChannels - kHeldChannels>;
 
   // ptxas keeps 26 registers apart from a wgmma's operands.
-  static constexpr int kAdderRegisters = Base::kValueSize > 256 ? 160 : 136;
-  static constexpr int kScorerRegisters = 168;
-  static constexpr int kProducerRegisters = 512 - kScorerRegisters - kAdders * kAdderRegisters;
+  static constexpr int kPvRegisters = Base::kValueSize > 256 ? 160 : 136;
+  static constexpr int kQkRegisters = 168;
+  static constexpr int kProducerRegisters = 512 - kQkRegisters - kPvWarpgroups * kPvRegisters;
 
-  static_assert(Base::kValueSize % (128 * kAdders) == 0 && Back::kPanels == kWeightsAt / 64 + 1);
+  static_assert(Base::kValueSize % (128 * kPvWarpgroups) == 0 && Back::kPanels == kWeightsAt / 64 + 1);
 };
 
 template <class T>
@@ -78,28 +78,28 @@ struct Staging<T, true> {
 template <class T>
 struct Shared {
   union {
-    Census<T> census;  // before the first job
+    BatchSummary<T> summary;  // before the first job
     typename T::Front fronts[kFrontStages];
   };
   typename T::Back backs[T::kStages];
-  typename T::QueryTile queries;  // the channels that the scorer's registers do not hold
+  typename T::QueryTile queries;  // the channels that the QK warpgroup's registers do not hold
   Staging<T> staging;
   Pipeline<kFrontStages> front_pipeline;
   Pipeline<T::kStages> back_pipeline;
-  Mbarrier scored[T::kStages];       // the scorer is done with the tile, and the adders release it
-  Mbarrier adders_turn[T::kStages];  // by step: they may issue their wgmmas
+  Mbarrier scored[T::kStages];   // the QK warpgroup is done with the tile, and the PV warpgroups release it
+  Mbarrier pv_turn[T::kStages];  // by step: they may issue their wgmmas
   JobQueue<T> jobs;
-  Orders orders;
+  PlannedBatch planned;
   float rescales[T::kStages][T::kRows];  // what the accumulator is multiplied by before a tile's values are added
   float2 max_and_sum[2][T::kRows];       // of even and odd strips; the two fronts never span three strips' ends
 
   // By one thread. With the TMA each loader warp arrives once, and else each of its threads for each half of a tile.
   __device__ void init() {
     constexpr int kArrivals = T::kUsesTma ? 1 : 2 * 32;
-    front_pipeline.init(kArrivals, 4 * kAdders);
-    back_pipeline.init(2 * kArrivals, 4 * kAdders);
+    front_pipeline.init(kArrivals, 4 * kPvWarpgroups);
+    back_pipeline.init(2 * kArrivals, 4 * kPvWarpgroups);
     for (Mbarrier& barrier : scored) barrier.init(kWarpgroupThreads);
-    for (Mbarrier& barrier : adders_turn) barrier.init(4);
+    for (Mbarrier& barrier : pv_turn) barrier.init(4);
     jobs.init();
   }
 

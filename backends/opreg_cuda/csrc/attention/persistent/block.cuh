@@ -1,8 +1,9 @@
 // What the blocks of every persistent kernel do alike. The first T::kProducerWarps are the producer: one schedules,
-// and the others load. The remaining warpgroups are the consumers, which first survey and plan the batch.
+// and the others load. The remaining warpgroups are the consumers, which first summarise and plan the batch.
 //
-// A small batch is surveyed and planned while the kernel before may still run, from lengths that are only a guess. The
-// plan stands if they have not changed when that kernel has ended. A step's later layers need neither; see record.cuh.
+// A small batch is summarised and planned while the kernel before may still run, from lengths that are only a guess.
+// The plan stands if they have not changed when that kernel has ended. A step's later layers need neither; see
+// record.cuh.
 #pragma once
 
 #include "arch/pdl.cuh"
@@ -14,9 +15,9 @@ namespace opreg::persistent {
 template <class T>
 class Block {
  public:
-  // `census` may share its memory with anything that is first written for a job.
-  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, Orders& orders, Census<T>& census)
-      : p_(p), jobs_(jobs), orders_(orders), census_(census) {}
+  // `summary` may share its memory with anything that is first written for a job.
+  __device__ Block(const Batch<T>& p, JobQueue<T>& jobs, PlannedBatch& planned, BatchSummary<T>& summary)
+      : p_(p), jobs_(jobs), planned_(planned), summary_(summary) {}
 
   // By all threads, before all else but initialising the barriers. Returns whether there is any work.
   __device__ bool begin() {
@@ -49,40 +50,40 @@ class Block {
   }
 
   // By the consumers, before their jobs.
-  __device__ void survey() const {
+  __device__ void summarise() const {
     const int thread = threadIdx.x - 32 * T::kProducerWarps;
     for (bool is_guess = guesses(); !replays_; is_guess = false) {
       if (!is_guess) await_inputs();
-      census_.take(p_, thread);
+      summary_.take(p_, thread);
       sync();
       if (uniform(thread) == 0) {
-        census_.plan(p_, thread, orders_);
+        summary_.plan(p_, thread, planned_);
         jobs_.is_planned.arrive();
       }
       if (!is_guess) break;
       await_inputs();
-      if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == census_.sequences[thread])) break;
+      if (confirm(thread > p_.sequences || read_sequence<true>(p_, thread) == summary_.sequences[thread])) break;
     }
     if (blockIdx.x == 0 && thread < 32) p_.reset_counters();
-    if (T::kPaged) p_.record.note_sequences(p_, thread, Census<T>::kThreads);
+    if (T::kPaged) p_.record.note_sequences(p_, thread, BatchSummary<T>::kThreads);
   }
 
  private:
-  __device__ bool guesses() const { return p_.sequences < Census<T>::kThreads; }
+  __device__ bool guesses() const { return p_.sequences < BatchSummary<T>::kThreads; }
   __device__ static void sync() { barrier_sync<32 * T::kWarps>(0); }
   __device__ static bool confirm(bool vote) { return barrier_all<32 * T::kWarps>(0, vote); }
 
   // A job is drawn only when the one before is nearly loaded, so that none is hoarded; after a short job, one sooner.
   __device__ void schedule() const {
     Publisher<T> publisher(p_, jobs_);
-    Scheduler<T> scheduler(p_, orders_.plan, publisher);
+    Scheduler<T> scheduler(p_, planned_.plan, publisher);
     int steps = 0;
     bool is_guess = guesses();
     for (uint32_t n = 0;;) {
       if (n == 0) {
         sync();
         jobs_.is_planned.await(is_guess != guesses());
-        scheduler.start(census_, orders_.have_valid_bounds, is_guess);
+        scheduler.start(summary_, planned_.have_valid_bounds, is_guess);
       }
       Share share{};
       const bool exists = scheduler.next(share);
@@ -95,7 +96,7 @@ class Block {
       }
       if (n == 0) await_inputs();
       if (exists && T::kHasTokenMasks) job = share.queued(p_);
-      scheduler.forget_census();
+      scheduler.forget_summary();
       steps += job.steps;
       if (T::kPaged) p_.record.note_job(n, {job, share.start, share.stop, share.whole}, steps);
       publisher.publish(n, job);
@@ -130,8 +131,8 @@ class Block {
 
   const Batch<T>& p_;
   JobQueue<T>& jobs_;
-  Orders& orders_;
-  Census<T>& census_;
+  PlannedBatch& planned_;
+  BatchSummary<T>& summary_;
   bool replays_ = false;
   uint32_t requested_ = 0;  // of the first recorded job
 };

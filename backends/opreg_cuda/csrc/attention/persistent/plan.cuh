@@ -101,7 +101,7 @@ struct Batch : JobParams<T> {
 };
 
 // The work of some sequences.
-struct Survey {
+struct WorkCount {
   int decodes;
   int decode_steps;  // of one tile of each
   int longest_decode;
@@ -128,7 +128,7 @@ struct Survey {
     }
   }
 
-  __device__ Survey of_all_lanes() const {
+  __device__ WorkCount of_all_lanes() const {
     const bool has_tiles = __any_sync(kAllLanes, tiles > 0);
     return {__reduce_add_sync(kAllLanes, decodes),         __reduce_add_sync(kAllLanes, decode_steps),
             __reduce_max_sync(kAllLanes, longest_decode),  __reduce_max_sync(kAllLanes, decode_rows),
@@ -155,7 +155,7 @@ struct DecodePlan {
   int per_tile;  // or 0
 
   template <class T>
-  __device__ static DecodePlan of(const Batch<T>& p, const Survey& all, int blocks) {
+  __device__ static DecodePlan of(const Batch<T>& p, const WorkCount& all, int blocks) {
     if (all.decodes == 0) return {};
     // Prefill's blocks take what is left when they are done.
     const int most_workers = all.tiles ? quotient(gridDim.x, blocks) * blocks : blocks;
@@ -196,7 +196,7 @@ struct PrefillPlan {
 
   // By a whole warp. `capacity` is for partial results.
   template <class T>
-  __device__ static PrefillPlan of(const Survey& all, int blocks, int capacity) {
+  __device__ static PrefillPlan of(const WorkCount& all, int blocks, int capacity) {
     if (all.longest <= kShortJob && all.tiles >= 8 * blocks)
       return {all.tiles, all.tiles, 1, all.tiles, 1 + (all.tiles >= 24 * blocks)};
     if (all.tiles == 0 || capacity == 0) return {all.tiles, all.tiles, 1, all.tiles};
@@ -218,7 +218,7 @@ struct PrefillPlan {
 
  private:
   // They run in waves, and only the last is split. Each lane estimates its time with another count of splits.
-  __device__ static PrefillPlan of_equal_tiles(const Survey& all, int blocks, int capacity) {
+  __device__ static PrefillPlan of_equal_tiles(const WorkCount& all, int blocks, int capacity) {
     const int lane = threadIdx.x % 32;
     const int whole = quotient(all.tiles, blocks) * blocks;
     const int last = max(all.tiles - whole, 1);
@@ -234,7 +234,7 @@ struct PrefillPlan {
   // The short tiles fill the gaps, so only those are split that would outlast a block's share. Rounding makes at most
   // 4 / 3 as many splits as `limit` goes into their steps.
   template <class T>
-  __device__ static PrefillPlan of_unequal_tiles(const Survey& all, int blocks, int capacity) {
+  __device__ static PrefillPlan of_unequal_tiles(const WorkCount& all, int blocks, int capacity) {
     const float share = __fdividef(all.steps + all.tiles * kPerJob, blocks);
     // Strips may double a split's length, and only short splits can level the blocks.
     const float wanted = T::kStripSteps ? fmaxf(share / 3, .75f * T::kStripSteps) : share + kShortestSplit;
@@ -253,7 +253,7 @@ struct Plan {
 
   // By a whole warp. A worker has two partial results, and the prefills have the rest.
   template <class T>
-  __device__ static Plan of(const Batch<T>& p, const Survey& all) {
+  __device__ static Plan of(const Batch<T>& p, const WorkCount& all) {
     const int blocks = gridDim.x;
     const float decoding = static_cast<float>(all.decode_steps) * p.key.count * p.decode_tiles;
     const float prefilling = all.steps + all.tiles * kPerJob;

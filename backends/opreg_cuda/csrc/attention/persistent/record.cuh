@@ -1,5 +1,5 @@
 // Planning once a step. In a step's first layer, each block notes the jobs that it does, those that it drew included.
-// The later layers do the same jobs, without a census, a plan or tickets. That saves a small call 3 to 8 us.
+// The later layers do the same jobs, without a summary, a plan or tickets. That saves a small call 3 to 8 us.
 //
 // The record also has the sequences that it was made for. If any differs, or a block's jobs were too many to note, all
 // blocks schedule as if there were no record. A launch either writes it or reads it, so they all come to one verdict.

@@ -9,7 +9,7 @@ namespace opreg::persistent {
 template <class T>
 class RunBlock {
  public:
-  __device__ RunBlock(const Batch<T>& p, JobQueue<T>& jobs, Orders&, Census<T>&) : p_(p), jobs_(jobs) {}
+  __device__ RunBlock(const Batch<T>& p, JobQueue<T>& jobs, PlannedBatch&, BatchSummary<T>&) : p_(p), jobs_(jobs) {}
 
   __device__ bool begin() const { return prefix::has_runs(p_); }
 
@@ -23,7 +23,7 @@ class RunBlock {
   }
 
   // The consumers have time for this while the first keys are on their way.
-  __device__ void survey() const {
+  __device__ void summarise() const {
     prefix::check_plan(p_, uniform(threadIdx.x / 32) - T::kProducerWarps, T::kWarps - T::kProducerWarps);
   }
 

@@ -2,8 +2,8 @@
 // later ones from a counter: first of its own kind of sequence, then of the other.
 #pragma once
 
-#include "attention/persistent/census.cuh"
 #include "attention/persistent/publisher.cuh"
+#include "attention/persistent/summary.cuh"
 
 namespace opreg::persistent {
 
@@ -23,7 +23,7 @@ struct Share {
   }
 };
 
-// The batch's sequences: from the census for as long as that is there and has them all, and then from global memory.
+// The batch's sequences: from the summary for as long as that is there and has them all, and then from global memory.
 template <class T>
 struct Sequences {
   const Sequence* known;
@@ -39,16 +39,16 @@ struct Sequences {
 template <class T>
 class DecodeJobs {
  public:
-  // Lane i passes the units of the sequences that warp i surveyed. Tickets must come in rising order.
-  __device__ void start(const Batch<T>& p, const DecodePlan& plan, int worker, int surveyed_units) {
+  // Lane i passes the units of the sequences that warp i counted. Tickets must come in rising order.
+  __device__ void start(const Batch<T>& p, const DecodePlan& plan, int worker, int counted_units) {
     const int columns = plan.heads * p.decode_tiles;
     interval_ = quotient(worker, columns);
     column_ = worker - interval_ * columns;
     unit_ = interval_ * plan.interval;
     stop_ = min(unit_ + plan.interval, plan.units);
     Cursor warps;
-    if (p.sequences >= 32) warps.advance_to(unit_, [&](int) { return surveyed_units * passes(p, plan); });
-    cursor_ = {warps.sequence * Census<T>::run_length(p), warps.start};
+    if (p.sequences >= 32) warps.advance_to(unit_, [&](int) { return counted_units * passes(p, plan); });
+    cursor_ = {warps.sequence * BatchSummary<T>::run_length(p), warps.start};
   }
 
   __device__ bool next(const Batch<T>& p, const DecodePlan& plan, const Sequences<T>& sequences, Share& share) {
@@ -193,14 +193,14 @@ class Scheduler {
       : p_(p), plan_(plan), publisher_(publisher) {}
 
   // Starts from the beginning. While it `is_guess`, nothing in global memory may be written or trusted.
-  __device__ void start(const Census<T>& census, bool have_valid_bounds, bool is_guess) {
+  __device__ void start(const BatchSummary<T>& summary, bool have_valid_bounds, bool is_guess) {
     const int lane = threadIdx.x % 32;
-    const Survey& own = census.surveys[min(lane, Census<T>::kWarps - 1)];
-    sequences_ = {p_.sequences < Census<T>::kThreads ? census.sequences : nullptr, have_valid_bounds};
-    surveyed_units_ = lane < Census<T>::kWarps ? plan_.decodes.units_of(own.decodes, own.decode_steps) : 0;
+    const WorkCount& own = summary.counts[min(lane, BatchSummary<T>::kWarps - 1)];
+    sequences_ = {p_.sequences < BatchSummary<T>::kThreads ? summary.sequences : nullptr, have_valid_bounds};
+    counted_units_ = lane < BatchSummary<T>::kWarps ? plan_.decodes.units_of(own.decodes, own.decode_steps) : 0;
     decodes_ = {};
     prefills_ = {};
-    prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * Census<T>::run_length(p_));
+    prefills_.start_at((__ffs(__ballot_sync(kAllLanes, own.tiles > 0)) - 1) * BatchSummary<T>::run_length(p_));
     prefill_job_ = -1;
     turn_ = plan_.turn;
     state_ = (is_guess ? kIsGuess : 0) | (blockIdx.x >= plan_.prefill_blocks ? kDrawsDecodes : 0);
@@ -220,7 +220,7 @@ class Scheduler {
       const int ticket = is_turn ? blockIdx.x : state_ & kDrawsDecodes ? draw() : draw_prefill();
       if ((is_turn || state_ & kDrawsDecodes) && ticket < plan_.decodes.workers) {
         state_ &= ~kOwesDecodes;
-        decodes_.start(p_, plan_.decodes, ticket, surveyed_units_);
+        decodes_.start(p_, plan_.decodes, ticket, counted_units_);
         continue;
       }
       const bool may_exist = !(state_ & kDrawsDecodes) && ticket < plan_.prefills.most_jobs;
@@ -236,7 +236,7 @@ class Scheduler {
   }
 
   // The first job's keys will overwrite it.
-  __device__ void forget_census() { sequences_.known = nullptr; }
+  __device__ void forget_summary() { sequences_.known = nullptr; }
 
  private:
   enum : int {
@@ -280,7 +280,7 @@ class Scheduler {
   PrefillJobs<T> prefills_;
   int prefill_job_;  // the latest
   int turn_;
-  int surveyed_units_;
+  int counted_units_;
   int state_;
 };
 

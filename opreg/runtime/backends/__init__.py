@@ -1,0 +1,1 @@
+"""What is declared and registered, and which implementation serves a call."""

@@ -1,0 +1,1 @@
+"""The path of an eager call, from its metadata to a kernel."""

@@ -1,0 +1,1 @@
+"""A call's tensors: their metadata, their overlaps, and temporary copies."""

@@ -1,0 +1,1 @@
+"""Calls that torch must see: its compiler, autograd, transforms and DTensors."""
