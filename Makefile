@@ -37,7 +37,7 @@ test-graphs: $(VENV)/.installed
 	$(PYTEST) tests/engines/sweep_graphs.py
 
 test-install: $(VENV)/.installed
-	$(BIN)/pytest -q tests/install/resolution.py
+	$(BIN)/pytest -q tests/install/resolution.py tests/install/wheels.py
 
 test-models: $(VENV)/.installed
 	HF_HUB_OFFLINE=1 PYTHONPATH=tests $(BIN)/python -m engines.sweep $(MODELS)

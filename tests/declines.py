@@ -23,7 +23,7 @@ HEADER = "# backend | operator | what it declines | where. Written by `make decl
 GPUS = ("a100", "l40s", "h100", "b200", "rtx5090", "mi300x")
 MACHINES = ("cpu", "interpreter", *GPUS)
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-NOT_ON_AMD = ("cuda", "flashinfer")
+NOT_ON_AMD = ("cuda", "flashinfer", "sdpa")
 
 
 @cache
@@ -71,7 +71,7 @@ def is_expected(cell):
 
 
 def _declined(spec, variants, device):
-    variants = [each for each in variants if each.devices is None or device.type in each.devices]
+    variants = [each for each in variants if each.runs_on(device)]
     served = {dtype: [each for each in variants if not each.declines_all(device, dtype)] for dtype in spec.dtypes}
     yield from (dtype_name(dtype) for dtype, takers in served.items() if variants and not takers)
     for number, case in enumerate(spec.cases):

@@ -15,8 +15,8 @@ from support import ROOT
 
 PAGE = ROOT / "docs" / "support.md"
 GPUS = {"a100": "A100", "l40s": "L40S", "h100": "H100", "b200": "B200", "rtx5090": "RTX 5090", "mi300x": "MI300X"}
-NOT_ON_AMD = ("cuda", "flashinfer")
-BACKENDS = ("cuda", "triton", "fla", "flashinfer", "cpp", "torch")
+NOT_ON_AMD = ("cuda", "flashinfer", "sdpa")
+BACKENDS = ("cuda", "triton", "fla", "flashinfer", "cpp", "sdpa", "torch")
 INTRODUCTION = """# What runs where
 
 Each cell lists the backends that take a call, in the order in which they are asked, so the first one serves. `torch`

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from opreg import Call, registry
+from opreg import Call
 from opreg.kit import Extent
 from opreg_cpp import compiler, limits
+from opreg_cpp.claims import implement
 from opreg_native import attention as native
 from opreg_native.attention import WithMasks, attention, paged_attention
 
@@ -31,13 +32,12 @@ def prepare(call: Call) -> WithMasks:
 
 
 for function, dtypes in ((attention, FLOATS), (paged_attention, [*FLOATS, native.FLOAT8_QUERY])):
-    registry.implement(
+    implement(
         function.__name__,
-        backend="cpp",
-        devices=["cpu"],
         dtypes=dtypes,
         features=["strided", "float8_cache", "value_size"],
-        symbolic=True,
+        graph_safe=False,
+        same_bits=False,
         declines=declines,
         prepare=prepare,
     )(function)

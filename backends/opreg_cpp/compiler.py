@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,9 +11,9 @@ import torch
 
 import opreg_native
 from opreg import kit
+from opreg_cpp import processors
 
 SOURCES = Path(__file__).parent / "csrc"
-NATIVE = "-march=native"
 FLAGS = (
     "-std=c++17",
     "-O3",
@@ -28,12 +30,22 @@ FLAGS = (
 _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 
 
+def toolchain(device: torch.device | None = None) -> kit.Toolchain | kit.NoCompiler:
+    if reason := kit.missing_cxx():
+        return kit.NoCompiler(reason, processors.runnable())
+    return _toolchain(*kit.cxx_command())
+
+
+@cache
+def _toolchain(*command: str) -> kit.Toolchain:
+    # The predefined macros name the compiler's version, the processor and every instruction set that both know.
+    lines = sorted(kit.output_of(*command, processors.NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
+    flags, target = processors.flags_and_target([line.split()[1] for line in lines if line.startswith("#define")])
+    return kit.Toolchain((*command, *FLAGS, *flags), "\n".join(lines), target)
+
+
 def unavailable(device: torch.device) -> str | None:
-    try:
-        name = kit.cxx_command()[0]
-    except ValueError as error:
-        return f"CXX cannot be split into words: {str(error).lower()}"
-    return None if kit.find_program(name) else f"no C++ compiler {name[:200]!r}: install g++, or set CXX"
+    return kit.nothing_built(toolchain())
 
 
 def version() -> str:
@@ -42,8 +54,7 @@ def version() -> str:
 
 def load(signature: Callable[..., _Kernel], source: str, defines: Mapping[str, object], *, fuses: bool) -> _Kernel:
     """`fuses` lets the compiler join a product and a sum, which changes the bits."""
-    # The predefined macros name the compiler's version and every instruction set that "native" stands for.
-    identity = sorted(kit.output_of(*kit.cxx_command(), NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
-    flags = [*FLAGS, NATIVE, f"-ffp-contract={'fast' if fuses else 'off'}"]
-    toolchain = kit.Toolchain((*kit.cxx_command(), *flags), "\n".join(identity))
-    return kit.load_kernel(signature, SOURCES / source, toolchain, defines, [SOURCES, opreg_native.HEADERS])
+    tools = toolchain()
+    if isinstance(tools, kit.Toolchain):
+        tools = replace(tools, command=(*tools.command, f"-ffp-contract={'fast' if fuses else 'off'}"))
+    return kit.load_kernel(signature, SOURCES / source, tools, defines, [SOURCES, opreg_native.HEADERS])

@@ -23,6 +23,7 @@ class Kernel:
         self._function = getattr(import_module("opreg_triton.kernels"), name)
         self._traits = traits
         self._options = options | ({"launch_pdl": True} if target.sm >= 90 else {})
+        self._lacks_e4m3 = INTERPRETED or 0 < target.sm < 89
         self._device = target.device.index
         self._compiled: dict[Any, Any] = {}
         if not INTERPRETED:
@@ -59,6 +60,7 @@ class Kernel:
                 torch.cuda._maybe_exchange_device(previous)
 
     def _through_triton(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> Any:
+        arguments = _e4m3_as_int8(arguments) if self._lacks_e4m3 else arguments  # later launches take only addresses
         return self._function[(programs,)](*arguments, *counts, self._traits, **self._options)
 
     def _is_watched(self) -> bool:
@@ -68,9 +70,16 @@ class Kernel:
         return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
 
 
+def _e4m3_as_int8(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return getattr(type(argument), "_make", tuple)(map(_e4m3_as_int8, argument))
+    is_e4m3 = isinstance(argument, torch.Tensor) and argument.dtype == torch.float8_e4m3fn
+    return argument.view(torch.int8) if is_e4m3 else argument
+
+
 @cache
 def kernel(target: Target, name: str, traits: tuple[Any, ...], **options: Any) -> Kernel:
-    """Raises, so that another backend serves, if Triton cannot start: for one, without a C compiler.
+    """Raises, so that another backend serves, if Triton cannot start.
 
     Always give the option `enable_fp_fusion`. Triton 3.9 warns that its default is about to change.
     """

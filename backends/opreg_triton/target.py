@@ -1,9 +1,13 @@
 """What a device and the installed Triton offer. Triton is imported only once a device could use it."""
 
 import os
+import sysconfig
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
+from subprocess import CalledProcessError
 
 import torch
 
@@ -43,14 +47,25 @@ def unavailable(device: torch.device) -> str | None:
         return "needs an NVIDIA GPU of sm_80 or later"
     if device.type in DEVICES and tuple(map(int, triton_version().split(".")[:2])) < OLDEST_TRITON:
         return f"needs Triton 3.6 or later, which comes with torch 2.10 or later; this is Triton {triton_version()}"
+    if device.type == "cuda" and not INTERPRETED and not _has_launcher():
+        return kit.MissingTool("Triton needs a C compiler and Python's headers: run `apt install gcc python3-dev`")
     return None
 
 
+@cache
+def _has_launcher() -> bool:
+    """Triton compiles its launcher from C, unless its cache has it."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if any(map(kit.find_program, compilers)) and Path(sysconfig.get_path("include"), "Python.h").exists():
+        return True
+    try:
+        return bool(import_module("triton.runtime").driver.active.utils)
+    except (RuntimeError, OSError, CalledProcessError):
+        return False
+
+
 def declines(call: Call, result: torch.dtype | None = None) -> str | None:
-    """The dtypes that no kernel takes on the call's device."""
     dtypes = {tensor.dtype for tensor in call.tensors.values()} | {result}
-    if INTERPRETED and dtypes & {torch.bfloat16, *kit.FLOAT8}:
-        return "Triton's interpreter computes bfloat16 and float8 wrongly"
-    if torch.float8_e4m3fn in dtypes and 0 < of(call.device).sm < 89:
-        return "Triton has no float8_e4m3fn before sm_89"
+    if INTERPRETED and dtypes & {torch.bfloat16, torch.float8_e5m2}:
+        return "Triton's interpreter computes bfloat16 and float8_e5m2 wrongly"
     return None

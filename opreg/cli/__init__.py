@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import typer
 
-from opreg.cli import compare, inspection, parity, tuning
+from opreg.cli import compare, inspection, parity, tuning, warmup
 from opreg.core.errors import InvalidInputError, OpregError, quoted, shortened
 
 MISMATCH, FAILURE = 1, 2
@@ -22,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (inspection.info, inspection.explain, parity.parity, tuning.warmup, tuning.tune, tuning.bench):
+for _command in (inspection.info, inspection.explain, parity.parity, warmup.warmup, tuning.tune, tuning.bench):
     app.command()(_command)
 _compare = typer.Typer(help="Check a port of an operator from its memory dumps.", no_args_is_help=True)
 _compare.command()(compare.rope)

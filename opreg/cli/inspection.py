@@ -11,22 +11,18 @@ import typer
 from opreg.cli import shared
 from opreg.cli.calls import ATTENTION, Model
 from opreg.cli.model import MOST_TOKENS, model
-from opreg.config.policy import Policy
+from opreg.cli.steps import as_if_on, without_data
+from opreg.config.policy import BUILT_IN, Policy
 from opreg.config.schema import Config
 from opreg.core import machine
 from opreg.core.dtypes import dtype_name
-from opreg.core.errors import InvalidInputError, unknown
-from opreg.core.inputs import Inputs
-from opreg.core.spec import Arguments, OpSpec, check_call, check_types, metadata_of
-from opreg.ops.workload import Workload
+from opreg.core.errors import InvalidInputError
+from opreg.core.spec import OpSpec
 from opreg.runtime.backends.selection import Explanation
 from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
 from opreg.tuning.measure import Step
 from opreg.tuning.profile import versions
-
-GPU_NAMES = ", ".join(machine.KNOWN_GPUS)
-META = torch.device("meta")
 
 
 @shared.taking(shared.setup)
@@ -45,6 +41,7 @@ def info(device: shared.Device = None, as_json: shared.Json = False) -> None:
             rule.model_dump(exclude_defaults=True) | {"from": source.name}
             for source in policy.sources
             for rule in source.config.rules
+            if source.name != BUILT_IN
         ],
         "device": str(place),
         "operators": {
@@ -83,23 +80,17 @@ def explain(
     op: Annotated[str, typer.Argument(help="The operator.")],
     model: Model,
     device: shared.Device = None,
-    gpu: Annotated[str | None, typer.Option(help=f"Answer for this GPU, be it here or not: {GPU_NAMES}.")] = None,
+    gpu: shared.Gpu = None,
     dtype: shared.Dtypes = None,
     tokens: Annotated[int, typer.Option(min=1, max=MOST_TOKENS, help="In the call.")] = 1,
     graph: Annotated[bool, typer.Option(help="Choose as while a CUDA graph is captured.")] = False,
     as_json: shared.Json = False,
 ) -> None:
     """Which backend would serve a model's call, and why each other would not. Builds, allocates and runs nothing."""
-    spec, imagined = shared.specs_of([op])[0], gpu and _known_gpu(gpu)
-    if imagined and device is not None and not device.strip().lower().startswith("cuda"):
-        raise InvalidInputError(f"--gpu describes a CUDA device, so --device cannot be {device}")
-    place = torch.device("cuda", 0) if imagined else shared.device_of(device, "to ask about one, use --gpu")
-    with (
-        machine.imagining(imagined) if imagined else nullcontext(),
-        registry.use(graph_safe=True) if graph else nullcontext(),
-    ):
+    spec = shared.specs_of([op])[0]
+    with shared.device_or_gpu(device, gpu) as place, registry.use(graph_safe=True) if graph else nullcontext():
         layers = model.at(spec.name, tokens)
-        whys = [why for each in model.dtypes(dtype) for why in _explanations(spec, place, each, layers)]
+        whys = [why for each in model.dtypes(dtype) for why in _explanations(Step(spec, place, each, layers))]
     unserved = model.unserved if spec.name in ATTENTION or not whys else ()
     if not (whys or unserved):
         hint = "mrope needs --sections, MLA --latent-size, and the delta rule a --model-config that has it"
@@ -113,35 +104,15 @@ def explain(
             print("The config does not say whether attention has sinks. If it has, pass --sinks.")
 
 
-def _known_gpu(name: str) -> machine.Gpu:
-    plain = name.lower().replace("-", "").replace(" ", "")
-    if plain not in machine.KNOWN_GPUS:
-        raise InvalidInputError(unknown("GPU", name, machine.KNOWN_GPUS))
-    return machine.KNOWN_GPUS[plain]
-
-
-def _explanations(
-    spec: OpSpec, device: torch.device, dtype: torch.dtype, layers: list[Workload]
-) -> Iterator[Explanation]:
-    def calls(on: torch.device) -> list[Arguments]:
-        return (
-            Step(spec, on, dtype, layers).calls()
-            if spec.workload
-            else [spec.bind(**spec.cases[0].make(Inputs(on, dtype)))]
+def _explanations(step: Step) -> Iterator[Explanation]:
+    for arguments in without_data(step):
+        yield state.selector(step.spec).explain(
+            state.policy().on(step.device), as_if_on(step.device, step.spec, arguments)
         )
-
-    try:
-        found = calls(META)
-    except (InvalidInputError, RuntimeError, TypeError):  # a plugin's workload may need values
-        found = calls(torch.device("cpu"))
-    for arguments in found:
-        check_types(spec, arguments)
-        check_call(spec, call := metadata_of(spec, arguments, device))
-        yield state.selector(spec).explain(state.policy().on(device), call)
 
 
 def _support(spec: OpSpec, backend: str, device: torch.device, policy: Policy) -> dict[str, Any]:
-    gaps = {dtype: state.selector(spec).verdict(backend, device, dtype).decline for dtype in spec.dtypes}
+    gaps = {dtype: state.selector(spec).declines_all(backend, device, dtype) for dtype in spec.dtypes}
     if backend in policy["disable"]:
         gaps = dict.fromkeys(spec.dtypes, f"disabled by {policy.origin('disable')}")
     served = [dtype_name(dtype) for dtype, gap in gaps.items() if not gap]

@@ -5,7 +5,8 @@ import inspect
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -31,6 +32,7 @@ Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. By default the first GPU, if there is one.")]
+Gpu = Annotated[str | None, typer.Option(help=f"For this GPU, be it here or not: {', '.join(machine.KNOWN_GPUS)}.")]
 Dtypes = Annotated[list[str] | None, typer.Option(help="Repeat it for several. By default the model's, or bfloat16.")]
 Ops = Annotated[list[str] | None, typer.Option(help="Only this operator; repeat it for several.")]
 Backends = Annotated[list[str] | None, typer.Option(help="Only this backend; repeat it for several.")]
@@ -85,6 +87,20 @@ def device_of(name: str | None, advice: str = "") -> torch.device:
         return torch.empty(0, device=device).device
     except Exception:  # torch raises a different error for each kind of device that it lacks
         raise InvalidInputError(f"this torch has no {device.type} device") from None
+
+
+@contextmanager
+def device_or_gpu(device: str | None, gpu: str | None) -> Iterator[torch.device]:
+    """The device of `--device` or, for as long as this lasts, a stand-in for the GPU of `--gpu`."""
+    if not gpu:
+        yield device_of(device, "for one that is elsewhere, use --gpu")
+        return
+    if (plain := gpu.lower().replace("-", "").replace(" ", "")) not in machine.KNOWN_GPUS:
+        raise InvalidInputError(unknown("GPU", gpu, machine.KNOWN_GPUS))
+    if device is not None and not device.strip().lower().startswith("cuda"):
+        raise InvalidInputError(f"--gpu describes a CUDA device, so --device cannot be {device}")
+    with machine.imagining(machine.KNOWN_GPUS[plain]):
+        yield torch.device("cuda", 0)
 
 
 def device_with_values(name: str | None) -> torch.device:

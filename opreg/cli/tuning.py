@@ -1,4 +1,4 @@
-"""`opreg warmup`, `opreg tune` and `opreg bench`: the commands that run a model's calls."""
+"""`opreg tune` and `opreg bench`: the commands that time a model's calls."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -6,66 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
 from opreg.cli import shared
 from opreg.cli.calls import Model
-from opreg.cli.model import MOST_TOKENS, model
+from opreg.cli.model import model
+from opreg.cli.steps import Tokens, steps_of
 from opreg.config.policy import profile_path
 from opreg.config.schema import NO_PROFILE
-from opreg.core import machine
+from opreg.core.call import LONGEST_DECODE
 from opreg.core.dtypes import dtype_name
 from opreg.core.errors import ConfigError, NoBackendError
-from opreg.core.spec import INPLACE
 from opreg.ops.attention.cases.paged import LARGEST_DECODE
-from opreg.ops.workload import Workload
-from opreg.runtime.backends.selection import Report
 from opreg.runtime.dispatch.state import state
-from opreg.runtime.operators import registry
 from opreg.tuning import profile, tuner
 from opreg.tuning.measure import Contest, Entry, Step
-
-WARMUP_TOKENS = "1,7,300,2048"  # a prompt of 300 is too short for staging
-# Sequences, and the queries of each. Draft tokens and short prompts have attention kernels of their own.
-DRAFTS = ((64, 4), (64, 16))
-# A large step has further builds, for shared prefixes and for staging a prompt's keys. Two sequences never take those.
-SHARED_CONTEXT = 2**15  # keys
-LARGE_STEPS = ((64, 1), *DRAFTS, (4096, 1), (2, 1), (2, 4), (2, 16))
-
-Tokens = Annotated[
-    str, typer.Option(help=f"Token counts, with commas between. Up to {LARGEST_DECODE} are decodes; more, one prompt.")
-]
-
-
-@shared.taking(shared.setup)
-@shared.taking(model, "model")
-def warmup(
-    model: Model,
-    device: shared.Device = None,
-    dtype: shared.Dtypes = None,
-    op: shared.Ops = None,
-    tokens: Tokens = WARMUP_TOKENS,
-    as_json: shared.Json = False,
-) -> None:
-    """Build ahead of time, side by side, the kernels that a model will need."""
-    model = model.with_both_values()
-    steps = _steps(model, shared.device_of(device), dtype, op, tokens)
-    one_of_each = {(step.spec, step.dtype): step for step in steps}.values()
-    steps += [replace(step, workloads=layers) for step in one_of_each for layers in _further(step.spec.name, model)]
-    reports = machine.side_by_side(_warm, steps)
-    ready = dict.fromkeys(
-        (why.op, why.device, why.dtype, str(why.backend))
-        for report in shared.progress(reports, "building", len(steps))
-        for why in report
-    )
-    if not ready:
-        raise NoBackendError(f"nothing was built: the model calls none of {', '.join(op or ['the operators'])}")
-    header = ("op", "device", "dtype", "backend")
-    if as_json:
-        shared.print_json([dict(zip(header, row, strict=True)) for row in ready])
-    else:
-        shared.print_table(header, ready)
 
 
 @shared.taking(shared.setup)
@@ -87,9 +42,9 @@ def tune(
         raise ConfigError(f"profile is {NO_PROFILE!r}, so none would be read; give --output")
     if output and output.endswith("/"):
         raise ConfigError(f"{output} is a folder; name a file, such as {output}profile.toml")
-    steps, path = _steps(model, place, dtype, op, tokens), Path(output) if output else profile_path(named)
+    steps, path = steps_of(model, place, dtype, op, tokens), Path(output) if output else profile_path(named)
     profile.reserve(path)
-    contests = _contests(steps, (), eager=False)
+    contests = _contests([*steps, *_short_prompts(model, steps)], (), eager=False, variants=True)
     rules, rejections = tuner.decide(contests, partial(tuner.failed_case, place))
     kept = profile.save(path, place, rules, {(contest.op, dtype_name(contest.dtype)) for contest in contests})
     if as_json:
@@ -125,7 +80,7 @@ def bench(
     for name in shared.lowered(backend):
         state.catalog.backend(name)
     contests = _contests(
-        _steps(model, shared.device_with_values(device), dtype, op, tokens), shared.lowered(backend), eager=True
+        steps_of(model, shared.device_with_values(device), dtype, op, tokens), shared.lowered(backend), eager=True
     )
     faults = [fact for fact in _facts(contests) if fact["status"] == "failed"]
     if as_json:
@@ -143,49 +98,17 @@ def _is_read(path: Path, named: str | None) -> bool:
         return False
 
 
-def _further(op: str, model: Model) -> Iterator[list[Workload]]:
-    """The calls that have builds of their own, though no count of tokens leads to them."""
-    if op == "attention":
-        for size in DRAFTS:  # a long context would only take memory
-            yield [replace(layer, context=Workload.context) for layer in model.at(op, *size)]
-    if op == "paged_attention":
-        for size in LARGE_STEPS:
-            yield [replace(layer, context=256, shared_context=SHARED_CONTEXT) for layer in model.at(op, *size)]
-    if op == "rms_norm":
-        layers = (*model.layers, *model.sparse_layers)
-        inner = (each for it in layers for each in (it.query_latent_size, it.latent_size, it.qk_norm * it.head_size))
-        for width in dict.fromkeys(filter(None, (*inner, *model.norm_sizes))):
-            yield [replace(model.common, hidden_size=width)]
+def _short_prompts(model: Model, steps: Sequence[Step]) -> Iterator[Step]:
+    """For each step of many decodes, one prompt of as many tokens."""
+    for step in steps:
+        count = max((layer.tokens for layer in step.workloads), default=0)
+        if step.spec.phase and step.spec.name != "attention" and LONGEST_DECODE < count <= LARGEST_DECODE:
+            yield replace(step, workloads=model.at(step.spec.name, 1, count))
 
 
-def _warm(step: Step) -> Report:
-    """In place and not, MRoPE on text alone, and the delta rule on finished gates too. Each is a different kernel."""
-    calls = step.calls()
-    calls += [call | {"positions": call["positions"][0]} for call in calls if call.get("sections")]
-    calls += [call | {INPLACE: not call[INPLACE]} for call in calls if INPLACE in call]
-    calls += [
-        call | {"log_decay": call["log_decay"].float(), "a_log": None, "dt_bias": None, "sigmoid_beta": False}
-        for call in calls
-        if "a_log" in call
-    ]
-    return registry.warmup((step.spec.name, call) for call in calls)
-
-
-def _steps(
-    model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
-) -> list[Step]:
-    counts = sorted(set(shared.counts("--tokens", tokens, MOST_TOKENS)))
-    return [
-        Step(spec, device, dtype, model.at(spec.name, count))
-        for spec in shared.specs_of(ops)
-        for dtype in model.dtypes(dtypes)
-        for count in counts
-    ]
-
-
-def _contests(steps: Sequence[Step], backends: Collection[str], eager: bool) -> list[Contest]:
+def _contests(steps: Sequence[Step], backends: Collection[str], **options: bool) -> list[Contest]:
     """Raises if a backend that was named, or every backend, ran nothing."""
-    contests = [each for step in shared.progress(steps, "timing") if (each := step.contest(backends, eager=eager))]
+    contests = [each for step in shared.progress(steps, "timing") if (each := step.contest(backends, **options))]
     for backend in [*backends, None]:
         outcomes = [
             entry.outcome for each in contests for name, entry in each.entries.items() if backend in (name, None)
@@ -201,6 +124,7 @@ def _contests(steps: Sequence[Step], backends: Collection[str], eager: bool) -> 
 def _facts(contests: Sequence[Contest]) -> list[dict[str, Any]]:
     return [
         {"op": contest.op, "dtype": dtype_name(contest.dtype), "tokens": contest.tokens, "backend": name}
+        | {"phase": contest.phase}
         | asdict(entry.outcome)
         | {
             "microseconds": entry.timing and entry.timing.median,
@@ -219,12 +143,19 @@ def _print_times(contests: Sequence[Contest], unit: str) -> None:
             f" ({entry.eager.median:.1f})" if entry.eager and entry.timing.captured else ""
         )
 
-    backends = [name for name in state.catalog.backends() if any(name in contest.entries for contest in contests)]
+    ranks, entrants = list(state.catalog.backends()), {name for contest in contests for name in contest.entries}
+    backends = sorted(entrants, key=lambda name: (ranks.index(name.partition("/")[0]), name))
     print(unit)
     shared.print_table(
-        ["op", "dtype", "tokens", *backends],
+        ["op", "dtype", "tokens", "phase", *backends],
         (
-            [each.op, dtype_name(each.dtype), str(each.tokens), *(cell(each.entries.get(name)) for name in backends)]
+            [
+                each.op,
+                dtype_name(each.dtype),
+                str(each.tokens),
+                each.phase or "",
+                *(cell(each.entries.get(name)) for name in backends),
+            ]
             for each in contests
         ),
     )

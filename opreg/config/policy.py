@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 from opreg.config.schema import NO_PROFILE, Config, ConfigFile, MadeOn, Names
-from opreg.config.sources import locate, read_environment, read_file, read_profile
+from opreg.config.sources import locate, read_built_in_rules, read_environment, read_file, read_profile
 from opreg.core import machine
+from opreg.core.call import Phase
 from opreg.core.errors import ConfigError
 from opreg.core.paths import expanded
 
 log = logging.getLogger("opreg")
+BUILT_IN = "the built-in order"
 _DEFAULTS = Config()
 _WARNING = threading.Lock()  # so that threads which start together warn once
 
@@ -64,24 +66,47 @@ class Policy:
         source = self._setter(key)
         return source.name if source else "default"
 
-    def preferred(self, op: str, device: torch.device, dtype: torch.dtype, tokens: int) -> dict[str, str]:
-        """The backends that the config moves to the front, in order, each with the source that does so.
+    def preferred(
+        self,
+        op: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        tokens: int,
+        phase: Phase | None = None,
+        leaders: Sequence[str] = (),
+    ) -> dict[str, str]:
+        """The backends and variants that the config moves to the front, in order, each with the source that does so.
 
         Within a source its first matching rule comes before its `prefer`. The nearest `prefer` hides
-        those farther off and, when strict, their rules too.
+        those farther off and, when strict, their rules too. The built-in rules never count as strictly preferred, and
+        move nobody ahead of `leaders`.
         """
         order: dict[str, str] = {}
         setter = self._setter("prefer")
         for source in self.sources:
-            matching = (rule.prefer for rule in source.config.rules if rule.matches(op, device, dtype, tokens))
-            for name in next(matching, ()):
-                order.setdefault(name, f"a rule in {source.name}")
+            if source.name == BUILT_IN and self["strict"]:
+                break
+            rules = (
+                rule for rule in source.config.rules if rule.covers(op, device, dtype) and rule.fits(tokens, phase)
+            )
+            if rule := next(rules, None):
+                order |= {name: BUILT_IN for name in leaders if source.name == BUILT_IN and name not in order}
+                origin = f"a rule in {source.name}" + (f" ({rule.basis})" if rule.basis else "")
+                order |= {name: origin for name in rule.prefer if name not in order}
             if source is setter:
-                for name in source.config.prefer:
-                    order.setdefault(name, f"prefer in {source.name}")
+                order |= {name: f"prefer in {source.name}" for name in source.config.prefer if name not in order}
                 if self["strict"]:
                     break
         return order
+
+    def depends_on_size(self, op: str, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether `preferred` looks at the tokens or the phase."""
+        rules = (rule for source in self.sources for rule in source.config.rules)
+        return any(rule.depends_on_size and rule.covers(op, device, dtype) for rule in rules)
+
+    def built_in(self) -> "Policy":
+        """What holds where nothing is configured."""
+        return Policy([source for source in self.sources if source.name == BUILT_IN])
 
     def _setter(self, key: str) -> Source | None:
         return next((source for source in self.sources if key in source.config.model_fields_set), None)
@@ -102,28 +127,29 @@ class Scope:
 class Settings:
     """What the environment, the config file and tuned profiles say. Each is read once."""
 
-    def __init__(self, path_or_name: str | os.PathLike[str] | None, names: Names) -> None:
-        environment, named = read_environment(names)
+    def __init__(self, path_or_name: str | os.PathLike[str] | None, names: Callable[[], Names]) -> None:
+        environment, named = read_environment(names())
         self._names = names
         self._sources = [Source("the environment", environment)]
+        self._built_in = Source(BUILT_IN, read_built_in_rules(names()))
         self._profiles: dict[str | None, list[Source]] = {}
         if (file := named if path_or_name is None else path_or_name) is not None:
             path = locate(file)
-            self._sources.append(Source(str(path), read_file(path, names)))
+            self._sources.append(Source(str(path), read_file(path, names())))
 
     def policy(self, scope: Scope) -> Policy:
         sources = [*scope.sources, *self._sources]
         profile = Policy(sources)["profile"]
         if profile not in self._profiles:
             self._profiles[profile] = self._read_profile(profile)
-        return Policy([*sources, *self._profiles[profile]])
+        return Policy([*sources, *self._profiles[profile], self._built_in])
 
     def _read_profile(self, named: str | None) -> list[Source]:
         if named == NO_PROFILE or (named is None and not _has_default_profile()):
             return []
         try:
             path = profile_path(named)
-            return [Source(str(path), read_profile(path, self._names))]
+            return [Source(str(path), read_profile(path, self._names()))]
         except ConfigError as error:
             log.warning("opreg: not using the tuned profile %s; run `opreg tune` for a new one", error)
             return []

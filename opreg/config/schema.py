@@ -1,17 +1,19 @@
 """The config's keys, and the checks of their values."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 import pydantic
 import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from opreg.core import machine
+from opreg.core.call import Phase
 from opreg.core.dtypes import dtype_name, parse_dtype
 from opreg.core.errors import ConfigError, quoted, unknown
-from opreg.core.machine import is_device
 
 FORMAT_VERSION = 1
 NO_PROFILE = "none"
@@ -21,8 +23,9 @@ NO_PROFILE = "none"
 class Names:
     """What a config may refer to."""
 
-    backend: Collection[str]
+    backend: Collection[str]  # also as backend/variant
     operator: Collection[str]
+    with_phases: Collection[str]  # those of the operators
     dtypes: Collection[torch.dtype]
 
 
@@ -38,7 +41,7 @@ def _known(kind: str) -> AfterValidator:
 
 def _device(name: object) -> str:
     plain = str(name).strip().lower()
-    if not is_device(plain):
+    if not machine.is_device(plain):
         raise ValueError(unknown("device", str(name), ["cpu", "cuda", "mps", "xla", "xpu"]))
     return plain
 
@@ -46,6 +49,12 @@ def _device(name: object) -> str:
 def _dtype(name: Any, info: ValidationInfo) -> str:
     assert isinstance(info.context, Names)
     return dtype_name(parse_dtype(name, info.context.dtypes))
+
+
+def _phase(name: object) -> str:
+    if (plain := str(name).strip().lower()) not in get_args(Phase):
+        raise ValueError(unknown("phase", name, get_args(Phase)))
+    return plain
 
 
 def _split(names: object) -> object:
@@ -59,6 +68,9 @@ def _profile(value: object) -> object:
 
 
 Backends = Annotated[tuple[Annotated[str, _known("backend")], ...], Field(fail_fast=True), BeforeValidator(_split)]
+
+
+Sm = Annotated[int, Field(ge=10, le=999, strict=True)]  # 90 for compute capability 9.0
 
 
 class _Table(BaseModel):
@@ -88,24 +100,46 @@ class Rule(_Table):
     op: Annotated[str, _known("operator")] | None = None
     device: Annotated[str, BeforeValidator(_device)] | None = None
     dtype: Annotated[str, BeforeValidator(_dtype)] | None = None
+    min_sm: Sm | None = None
+    max_sm: Sm | None = None
+    phase: Annotated[Phase, BeforeValidator(_phase)] | None = None
     min_tokens: int = Field(default=0, ge=0, strict=True)
     max_tokens: int | None = Field(default=None, ge=0, strict=True)
     prefer: Backends = Field(min_length=1)
+    basis: str | None = None  # why it holds, for explanations
 
     @pydantic.model_validator(mode="after")
-    def _bounds_in_order(self) -> Self:
-        if self.max_tokens is not None and self.max_tokens < self.min_tokens:
-            raise ValueError(f"min_tokens ({quoted(self.min_tokens)}) is above max_tokens ({quoted(self.max_tokens)})")
+    def _can_match(self, info: ValidationInfo) -> Self:
+        for unit, least, most in (("tokens", self.min_tokens, self.max_tokens), ("sm", self.min_sm, self.max_sm)):
+            if least is not None and most is not None and most < least:
+                raise ValueError(f"min_{unit} ({quoted(least)}) is above max_{unit} ({quoted(most)})")
+        assert isinstance(info.context, Names)
+        if self.phase and self.op and self.op not in info.context.with_phases:
+            raise ValueError(f"{self.op} has no phases; {', '.join(info.context.with_phases)} have")
         return self
 
-    def matches(self, op: str, device: torch.device, dtype: torch.dtype, tokens: int) -> bool:
+    @property
+    def depends_on_size(self) -> bool:
+        return bool(self.phase or self.min_tokens or self.max_tokens is not None)
+
+    def covers(self, op: str, device: torch.device, dtype: torch.dtype) -> bool:
         return (
             self.op in (None, op)
             and self.device in (None, device.type, f"{device.type}:{device.index or 0}")
             and self.dtype in (None, dtype_name(dtype))
-            and self.min_tokens <= tokens
-            and (self.max_tokens is None or tokens <= self.max_tokens)
+            and (self.min_sm is self.max_sm is None or (self.min_sm or 1) <= _sm(device) <= (self.max_sm or math.inf))
         )
+
+    def fits(self, tokens: int, phase: Phase | None) -> bool:
+        is_within = (not self.min_tokens or self.min_tokens <= tokens) and (
+            self.max_tokens is None or tokens <= self.max_tokens
+        )
+        return self.phase in (None, phase) and is_within
+
+
+def _sm(device: torch.device) -> int:
+    """0 on anything but an NVIDIA GPU."""
+    return machine.gpu_of(device).sm if device.type == "cuda" and not machine.missing_device(device) else 0
 
 
 class Config(_Table):

@@ -7,45 +7,35 @@ from difflib import get_close_matches
 from importlib import resources
 from pathlib import Path
 
-from pydantic_settings import BaseSettings, SettingsConfigDict
-
 from opreg.config.schema import FORMAT_VERSION, NO_PROFILE, Config, ConfigFile, Names, parse
 from opreg.core.errors import ConfigError, quoted, unknown
+from opreg.core.machine import variable
 from opreg.core.paths import expanded
 
 LARGEST_FILE = 2**20  # characters
 MOST_DOTS = 64  # in a line; the time and memory that tomllib takes grow with the square of a dotted key's depth
+_SETTABLE = [key for key in Config.model_fields if key != "rules"]
+VARIABLES = [f"OPREG_{key.upper()}" for key in ("config", "cache_dir", *_SETTABLE)]
 _DOTS = re.compile(r"\.+")  # a run of them, as in a comment's ruler, counts once
-
-
-class _Environment(BaseSettings):
-    """The OPREG_* variables, as text for `Config` to check."""
-
-    model_config = SettingsConfigDict(env_prefix="OPREG_", env_ignore_empty=True)
-
-    config: str | None = None
-    cache_dir: str | None = None
-    prefer: str | None = None
-    disable: str | None = None
-    strict: str | None = None
-    verify: str | None = None
-    check_indices: str | None = None
-    graph_safe: str | None = None
-    profile: str | None = None
 
 
 def read_environment(names: Names) -> tuple[Config, str | None]:
     """The keys that the environment sets, and the file that it names."""
-    variables = [f"OPREG_{key.upper()}" for key in _Environment.model_fields]
     for name in (name.upper() for name in os.environ):
         # Only near misses are errors: others use the prefix too, as Kubernetes does for a service.
-        if name.startswith("OPREG_") and name not in variables:
-            nearest = get_close_matches(name, variables, n=1, cutoff=0.88)
+        if name.startswith("OPREG_") and name not in VARIABLES:
+            nearest = get_close_matches(name, VARIABLES, n=1, cutoff=0.88)
             if nearest:
                 raise ConfigError(f"environment: unknown variable {name}; did you mean {nearest[0]}?")
-    settings = _Environment()
-    keys = settings.model_dump(exclude_none=True, exclude={"config", "cache_dir"})
-    return parse(Config, keys, "environment (OPREG_*)", names), settings.config
+    keys = {key: value for key in _SETTABLE if (value := variable(f"OPREG_{key.upper()}"))}
+    return parse(Config, keys, "environment (OPREG_*)", names), variable("OPREG_CONFIG")
+
+
+def read_built_in_rules(names: Names) -> Config:
+    """Without the backends that are absent, as when their import has failed."""
+    rules = tomllib.loads(locate("architectures").read_text(encoding="utf-8"))["rules"]
+    rules = [rule | {"prefer": [name for name in rule["prefer"] if name in names.backend]} for rule in rules]
+    return parse(Config, {"rules": [rule for rule in rules if rule["prefer"]]}, "architectures.toml", names)
 
 
 def locate(path_or_name: str | os.PathLike[str]) -> Path:

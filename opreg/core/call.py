@@ -6,12 +6,15 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from opreg.core.dtypes import dtype_name
+
+Phase = Literal["decode", "prefill"]
+LONGEST_DECODE = 16  # new tokens of a sequence, so that verifying draft tokens counts as a decode
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
 
 LONGEST_NAME = 100  # characters, as are the next two
 LONGEST_LINE = 1000
@@ -38,6 +39,13 @@ class ConfigError(OpregError):
 
 class ParityError(OpregError):
     """A backend's result differs from the reference's."""
+
+
+class MissingTool(str):
+    """A reason to decline that the user can mend, with the command that does. On a GPU, it is also logged once."""
+
+    def __new__(cls, reason: str) -> Self:
+        return super().__new__(cls, reason)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

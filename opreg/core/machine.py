@@ -51,7 +51,7 @@ _imagined = contextvars.ContextVar[Gpu | None]("opreg.imagined_gpu", default=Non
 
 @contextmanager
 def imagining(gpu: Gpu) -> Iterator[None]:
-    """Answer every question about a CUDA device as if it were `gpu`. This is for explaining; nothing can run."""
+    """Answer every question about a CUDA device as if it were `gpu`. This is for explaining and building."""
     token = _imagined.set(gpu)
     try:
         yield
@@ -112,7 +112,7 @@ def side_by_side(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> It
 
 def cache_folder() -> Path:
     """Where built modules are kept."""
-    return _cache_folder(_variable("OPREG_CACHE_DIR") or _xdg("CACHE", "~/.cache"), os.environ.get("HOME"))
+    return _cache_folder(variable("OPREG_CACHE_DIR") or _xdg("CACHE", "~/.cache"), os.environ.get("HOME"))
 
 
 @cache
@@ -139,8 +139,8 @@ def default_profile() -> Path:
     return expanded(_xdg("CONFIG", "~/.config")) / "profile.toml"
 
 
-def _variable(name: str) -> str | None:
-    """In any letter case, like the other OPREG_* variables."""
+def variable(name: str) -> str | None:
+    """Its value, whatever the letter case of its name. An empty one counts as unset."""
     spellings = (spelling for spelling in os.environ if spelling.upper() == name)
     return os.environ.get(name) or next(filter(None, map(os.environ.get, spellings)), None)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opreg.core import tracing, validation
-from opreg.core.call import Bundle, Call, TensorInfo, map_tensors
+from opreg.core.call import Bundle, Call, Phase, TensorInfo, map_tensors
 from opreg.core.dtypes import EVERY_DTYPE, FLOAT8, FLOATS
 from opreg.core.errors import ConfigError, InvalidInputError, unknown
 from opreg.core.inputs import Inputs
@@ -106,6 +106,7 @@ class OpSpec:
         required: Options that no implementation may leave out.
         features: Further kinds of input that an implementation must opt in to.
         tokens: How many tokens a call has, for rules with bounds.
+        phase: Whether a call is a "decode" or a "prefill", by its shapes and hints, for rules with a phase.
         workload: Takes the shapes of a model's layer, and returns the arguments with which that calls it, or None.
             Tuning and warm-up use it.
         compact: An equivalent call without the parts of a huge written argument that it does not touch.
@@ -123,7 +124,7 @@ class OpSpec:
         head_dims: Given the arguments, the dimension of heads in each argument and result that has one.
         bundles: The class of each argument that is a bundle.
         is_backward: It is another operator's backward pass, so `strict` and `disable` only move backends to the end.
-        symbolic: `validate`, `features` and `tokens` may get symbolic sizes, as `Registry.implement` explains.
+        symbolic: `validate`, `features`, `tokens` and `phase` may get symbolic sizes, as `Registry.implement` explains.
     """
 
     name: str
@@ -145,6 +146,7 @@ class OpSpec:
     required: Sequence[str] = ()
     features: Mapping[str, Callable[[Call], bool]] = field(default_factory=dict)
     tokens: Callable[[Call], int] | None = None
+    phase: Callable[[Call], Phase] | None = None
     workload: Callable[[Inputs, Any], Arguments | None] | None = None
     compact: Callable[[Arguments], Arguments] | None = None
     allocate: Callable[..., Any] | None = None

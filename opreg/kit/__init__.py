@@ -5,13 +5,15 @@ These names are supported like those of `opreg` itself. docs/writing-a-backend.m
 
 from opreg.core.call import TensorInfo
 from opreg.core.dtypes import CACHE_DTYPES, FLOAT8, FLOATS, INDICES
+from opreg.core.errors import MissingTool
 from opreg.core.machine import Gpu, gpu_of, missing_device
 from opreg.core.marks import skip_mark
 from opreg.kit.alignment import aligned, declines_strides, is_aligned
-from opreg.kit.build import Toolchain, anchored, cxx_command, find_program, output_of
 from opreg.kit.call_path import use_native_call_path
 from opreg.kit.kernel import load_kernel
 from opreg.kit.modules import import_modules
+from opreg.kit.prebuilt import declining_unbuilt, nothing_built
+from opreg.kit.toolchain import NoCompiler, Toolchain, anchored, cxx_command, find_program, missing_cxx, output_of
 from opreg.ops.attention.shapes import MOST_KEYS, Extent, first_bad_bound
 from opreg.ops.cache_copy.shapes import BlockViews
 from opreg.ops.kv_cache.shapes import CacheShape, harmless_writes
@@ -30,6 +32,8 @@ __all__ = [
     "Extent",
     "Gpu",
     "KvFormat",
+    "MissingTool",
+    "NoCompiler",
     "Sequences",
     "TensorInfo",
     "Toolchain",
@@ -38,6 +42,7 @@ __all__ = [
     "codings",
     "cxx_command",
     "declines_strides",
+    "declining_unbuilt",
     "find_program",
     "first_bad_bound",
     "gpu_of",
@@ -45,7 +50,9 @@ __all__ = [
     "import_modules",
     "is_aligned",
     "load_kernel",
+    "missing_cxx",
     "missing_device",
+    "nothing_built",
     "output_of",
     "skip_mark",
     "store_states",

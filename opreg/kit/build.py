@@ -5,6 +5,9 @@ The cache is not trusted, since loading a damaged library kills the process. For
     NAME-CHECKSUM.so    the library, used only if its bytes have that checksum
     NAME.lock           held by whoever builds it
     NAME.build-*/       a build in progress or, if nobody holds the lock, one that was killed
+
+NAME is SOURCE-RECIPE-TARGET-COMPILER. RECIPE hashes what any machine can work out: the release, the sources and the
+flags. A machine with a compiler takes only that compiler's modules. One without takes any whose TARGET it can run.
 """
 
 import errno
@@ -12,39 +15,31 @@ import hashlib
 import logging
 import os
 import platform
-import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from glob import escape
+from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock
 
+from opreg.core.errors import OpregError
 from opreg.core.machine import stand_in_for_cache
-from opreg.core.paths import located
 from opreg.kit.includes import included_files
+from opreg.kit.toolchain import NoCompiler, Toolchain, run
 
 log = logging.getLogger("opreg")
 
 DIGITS = 24  # of a hash in a file's name
 ROOM_FOR_A_LIBRARY = 2**24  # bytes; ours take a few MB at most
-QUESTION_SECONDS = 60  # that a compiler gets to answer, say, --version
 
 
-@dataclass(frozen=True)
-class Toolchain:
-    """A compiler's command line, and whatever else decides its output: its version, the processor.
-
-    The compiler runs in a folder of its own, so paths in `command` must be absolute; see `anchored`.
-    """
-
-    command: tuple[str, ...]
-    identity: str
+class NotBuiltError(OpregError):
+    """There is no compiler, and the folder has no such module."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class _Job:
 
 
 def build(
-    toolchain: Toolchain,
+    toolchain: Toolchain | NoCompiler,
     source: Path,
     folder: Path,
     flags: Sequence[str] = (),
@@ -65,19 +60,27 @@ def build(
 ) -> Path:
     """The shared library for `source` in `folder`, compiled now if it is missing or damaged.
 
-    If `folder` cannot take it, it lies in a temporary one. A compiler that fails raises RuntimeError.
+    If `folder` cannot take it, it lies in a temporary one. A compiler that fails raises RuntimeError, and
+    one that is absent NotBuiltError.
 
     flags: follow the source on the command line. Their -I and -L paths are left out of the library's name, so that
         machines can share the folder; `depends_on` stands for what those paths hold, such as a package's version
     includes: folders of headers. The name covers the contents of those that the source includes
     """
-    portable = [flag for flag in flags if not flag.startswith(("-I", "-L"))]
-    system = platform.machine(), platform.libc_ver()
-    key = [*toolchain.command, toolchain.identity, system, depends_on, *portable]
+    portable = _portable(flags, "-I", "-L")
+
+    def recipe() -> str:
+        key = [_release(), platform.machine(), depends_on, portable, included_files(source, includes, portable)]
+        return f"{source.stem}-{_checksum(repr(key).encode())}"
+
+    if isinstance(toolchain, NoCompiler):
+        return _built_elsewhere(folder, recipe(), toolchain)
+    program, *options = toolchain.command
 
     def current_name() -> str:
-        files = included_files(source, includes, [*toolchain.command[1:], *portable])
-        return f"{source.stem}-{_checksum(repr([key, files]).encode())}"
+        files = included_files(source, includes, [*options, *portable])  # the options may name further headers
+        key = [Path(program).name, _portable(options, "-L"), toolchain.identity, platform.libc_ver(), files]
+        return f"{recipe()}-{toolchain.target}-{_checksum(repr(key).encode())}"
 
     command = [*toolchain.command, str(source.absolute()), *(f"-I{path.absolute()}" for path in includes), *flags]
     job = _Job(source, command, current_name(), current_name)
@@ -90,32 +93,27 @@ def build(
         return _cached(stand_in_for_cache(str(folder), reason), job)
 
 
+def has_modules(folder: Path, targets: Sequence[str]) -> bool:
+    with suppress(OSError):
+        return any(path for target in targets for path in folder.glob(f"*-{target}-*-*.so"))
+    return False
+
+
+def _built_elsewhere(folder: Path, recipe: str, machine: NoCompiler) -> Path:
+    with suppress(OSError):
+        for target in machine.targets:
+            if library := _intact(folder, f"{recipe}-{target}"):
+                return library
+    raise NotBuiltError(machine.reason)
+
+
+def _portable(words: Sequence[str], *path_options: str) -> list[str]:
+    return [word for word in words if not word.startswith(path_options)]
+
+
 @cache
-def output_of(*command: str) -> str:
-    """What `command` prints. Raises RuntimeError, with its own words, if it fails."""
-    return _run(command, timeout=QUESTION_SECONDS)
-
-
-def find_program(name: str) -> str | None:
-    """The absolute path of a program, given as a path or as a name on PATH."""
-    path = located(name) if os.sep in name else shutil.which(name)
-    return located(path) if path and shutil.which(path) else None
-
-
-def anchored(word: str) -> str:
-    """A word of a user's command, such that it means the same in any folder."""
-    if os.sep not in word and (program := shutil.which(word)):
-        return word if Path(program).is_absolute() else located(program) or word
-    return word if word.startswith("-") or not word else located(word) or word
-
-
-def cxx_command() -> list[str]:
-    """The user's C++ compiler. CXX may hold a launcher and flags too; unpaired quotes raise ValueError."""
-    named = os.environ.get("CXX", "").strip()
-    if " " in named and (whole := find_program(named)):  # a path with a space in it
-        return [whole]
-    words = shlex.split(named) or ["c++"]
-    return list(map(anchored, words)) if find_program(words[0]) else words
+def _release() -> str:
+    return version("opreg")
 
 
 def _cached(folder: Path, job: _Job) -> Path:
@@ -140,9 +138,10 @@ def _libraries(folder: Path, name: str) -> list[Path]:
 
 
 def _intact(folder: Path, name: str) -> Path | None:
+    """A whole library of that name, or whose name begins so."""
     for library in _libraries(folder, name):
         with suppress(OSError):
-            if library.name == _file_name(name, library):
+            if library.name == _file_name(library.name.rpartition("-")[0], library):
                 return library
     return None
 
@@ -157,7 +156,7 @@ def _compile(job: _Job, folder: Path) -> Path:
     with tempfile.TemporaryDirectory(prefix=f"{name}.build-", dir=folder, ignore_cleanup_errors=True) as scratch:
         draft = Path(scratch, f"{name}.out")
         try:
-            _run([*command, "-o", draft.name], cwd=scratch)
+            run([*command, "-o", draft.name], cwd=scratch)
             if not (draft.exists() and draft.stat().st_size):
                 raise RuntimeError(f"{command[0]} reported success, but wrote no library")
         except RuntimeError:
@@ -173,25 +172,6 @@ def _remove_killed_builds(folder: Path) -> None:
         name = scratch.name.rpartition(".build-")[0]
         with suppress(OSError), FileLock(folder / f"{name}.lock", timeout=0):  # its Timeout is an OSError
             shutil.rmtree(scratch)
-
-
-def _run(command: Sequence[str], cwd: str | None = None, timeout: float | None = None) -> str:
-    """In a session of its own, so that Ctrl-C does not make another thread's build look failed."""
-    try:
-        run = subprocess.run(
-            command,
-            cwd=cwd,
-            timeout=timeout,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            start_new_session=True,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RuntimeError(f"cannot run {command[0]}: {getattr(error, 'strerror', None) or error}") from None
-    if run.returncode:
-        raise RuntimeError(f"{command[0]} exited with {run.returncode}:\n{run.stderr.strip()[-3000:]}")
-    return run.stdout
 
 
 def _checksum(data: bytes) -> str:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from opreg.core import machine
-from opreg.kit.build import Toolchain, build
+from opreg.kit.build import build
 from opreg.kit.call_path import use_native_call_path
 from opreg.kit.fields import header_of
+from opreg.kit.toolchain import NoCompiler, Toolchain
 
 HEADERS = Path(__file__).parent / "include"
 
@@ -19,7 +20,7 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., None])
 def load_kernel(
     signature: Callable[..., _Kernel],
     source: Path,
-    toolchain: Toolchain,
+    toolchain: Toolchain | NoCompiler,
     defines: Mapping[str, object] | None = None,
     includes: Sequence[Path] = (),
 ) -> _Kernel:
@@ -40,7 +41,7 @@ def load_kernel(
 def _module(
     signature: type,
     source: Path,
-    toolchain: Toolchain,
+    toolchain: Toolchain | NoCompiler,
     macros: tuple[str, ...],
     includes: tuple[Path, ...],
     folder: Path,

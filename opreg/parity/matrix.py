@@ -200,7 +200,7 @@ def cells(
 
 def declines_all(spec: OpSpec, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the backend declines every call on `device` in `dtype` here."""
-    return machine.missing_device(device) or state.selector(spec).verdict(backend, device, dtype).decline
+    return machine.missing_device(device) or state.selector(spec).declines_all(backend, device, dtype)
 
 
 def _is_reported() -> bool:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import torch
 
-from opreg.core.call import named_tensors
+from opreg.core.call import Call, Phase, named_tensors
 from opreg.core.errors import InvalidInputError
 from opreg.core.inputs import Inputs
 from opreg.core.spec import Arguments, OpSpec
@@ -30,12 +30,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Contest:
-    """The backends on one operator, dtype and token count, in the built-in order."""
+    """The backends or variants on one operator, dtype, phase and token count, in the built-in order."""
 
     op: str
     dtype: torch.dtype
     tokens: int
     entries: dict[str, Entry]
+    phase: Phase | None = None
 
 
 @dataclass(frozen=True)
@@ -62,28 +63,36 @@ class Step:
                 calls.append(self.spec.bind(**arguments))
         return calls
 
-    def contest(self, backends: Collection[str] = (), *, eager: bool = False) -> Contest | None:
-        """Measure `backends`, by default all that the config leaves enabled and that can run here."""
+    def contest(self, backends: Collection[str] = (), *, eager: bool = False, variants: bool = False) -> Contest | None:
+        """Measure `backends`, by default all that the config leaves enabled and that can run here.
+
+        `variants` adds those of a backend's kernels that take the calls, but that it would not choose itself.
+        """
         if not (calls := self.calls()):
             return None
-        tokens = max(self.spec.count_tokens(self.spec.describe(arguments)) for arguments in calls)
+        largest = max(map(self.spec.describe, calls), key=self.spec.count_tokens)
         with registry.use(verify=False, check_indices=False), torch.no_grad():
-            entries = {name: self._entry(name, calls, eager) for name in self._entrants(backends)}
-        return Contest(self.spec.name, self.dtype, tokens, entries)
+            entries = {name: self._entry(name, calls, eager) for name in self._entrants(backends, largest, variants)}
+        phase = self.spec.phase(largest) if self.spec.phase else None
+        return Contest(self.spec.name, self.dtype, self.spec.count_tokens(largest), entries, phase)
 
-    def _entrants(self, named: Collection[str]) -> list[str]:
-        found = [name for name in state.catalog.backends() if state.catalog.variants(self.spec, name)]
-        if named:
-            return [name for name in found if name in named]
-        disabled = state.policy().on(self.device)["disable"]
-        return [
-            name
-            for name in found
-            if name not in disabled and not declines_all(self.spec, name, self.device, self.dtype)
-        ]
+    def _entrants(self, named: Collection[str], call: Call, variants: bool) -> list[str]:
+        """A backend's own name stands for the variant that it would choose."""
+        policy, entrants = state.policy().on(self.device), []
+        for each in state.selector(self.spec).order(policy.built_in(), call):
+            is_disabled = {each.backend, each.name}.intersection(policy["disable"])
+            is_able = not (is_disabled or declines_all(self.spec, each.backend, self.device, self.dtype))
+            if each.implementation and (each.backend in named if named else is_able):
+                chosen = state.selector(self.spec, each.backend).choose(policy, call)
+                if chosen in (None, each.implementation) or not variants:
+                    entrants.append(each.backend)
+                elif state.selector(self.spec, each.backend, each.implementation.variant).choose(policy, call):
+                    entrants.append(each.name)
+        return list(dict.fromkeys(entrants))
 
-    def _entry(self, backend: str, calls: list[Arguments], eager: bool) -> Entry:
-        operator = registry.get(self.spec.name, backend=backend)
+    def _entry(self, name: str, calls: list[Arguments], eager: bool) -> Entry:
+        backend, _, variant = name.partition("/")
+        operator = registry.get(self.spec.name, backend=backend, variant=variant or None)
         for arguments in calls:
             if reason := operator.explain(**arguments).rejected.get(backend):
                 return Entry(Outcome.declined(reason, self.spec, backend))

@@ -1,6 +1,5 @@
 """Writing a tuned profile. It is a config file, so `opreg.config.sources` reads it."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -11,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import tomli_w
 import torch
 
 from opreg.config.schema import FORMAT_VERSION, ConfigFile, MadeOn, Rule
@@ -82,18 +82,6 @@ def _backup(hardware: str, path: Path) -> Path:
 
 
 def _text(keys: dict[str, Any], made_on: MadeOn, rules: Sequence[Rule]) -> str:
-    tables = [
-        _table("# Written by `opreg tune`. It applies only to the hardware below.", {"version": FORMAT_VERSION} | keys),
-        _table("[made_on]", made_on.model_dump(exclude={"versions"})),
-        _table("[made_on.versions]", made_on.versions),
-        *(_table("[[rules]]", rule.model_dump(exclude_defaults=True)) for rule in rules),
-    ]
-    return "\n\n".join(tables) + "\n"
-
-
-def _table(header: str, keys: dict[str, Any]) -> str:
-    def literal(value: object) -> str:  # JSON's strings, integers, booleans and arrays are TOML's too
-        return json.dumps(value, ensure_ascii=False)
-
-    bare = (key if key.isascii() and key.isidentifier() else literal(key) for key in keys)
-    return "\n".join([header, *(f"{k} = {literal(v)}" for k, v in zip(bare, keys.values(), strict=True))])
+    tables = {"made_on": made_on.model_dump(), "rules": [rule.model_dump(exclude_defaults=True) for rule in rules]}
+    text = tomli_w.dumps({"version": FORMAT_VERSION} | keys | tables)
+    return f"# Written by `opreg tune`. It applies only to the hardware under [made_on].\n{text}"

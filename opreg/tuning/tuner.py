@@ -1,10 +1,11 @@
-"""From measurements to rules: which backends to try first, at which token counts."""
+"""From measurements to rules: which backends and variants to try first, in which phase and at which token counts."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -30,7 +31,8 @@ class Rejection:
 
 
 def decide(contests: Iterable[Contest], vet: Vet) -> tuple[list[Rule], list[Rejection]]:
-    """The rules that the contests support. A backend that is wrong once is trusted at no token count.
+    """The rules that the contests support. A backend that is wrong once is trusted at no token count,
+    and in none of its variants.
 
     A rule also catches calls that were never timed, so a backend moves up only if `vet(op, backend, dtype)`
     finds no fault with it.
@@ -41,7 +43,8 @@ def decide(contests: Iterable[Contest], vet: Vet) -> tuple[list[Rule], list[Reje
     rules, rejections = [], []
     for (op, dtype), group in series.items():
         wrong = _faults(group, vet)
-        rules += _rules(group, wrong)
+        for phase in dict.fromkeys(contest.phase for contest in group):
+            rules += _rules([contest for contest in group if contest.phase == phase], wrong)
         rejections += [Rejection(op, dtype_name(dtype), *fault) for fault in wrong.items()]
     return rules, rejections
 
@@ -58,11 +61,15 @@ def beats(challenger: Timing, holder: Timing) -> bool:
     return holder.median - challenger.median > max(MARGIN * holder.median, holder.noise + challenger.noise)
 
 
+def _backend(entrant: str) -> str:
+    return entrant.partition("/")[0]
+
+
 def _faults(group: Sequence[Contest], vet: Vet) -> dict[str, str]:
     outcomes = [(name, entry.outcome) for contest in group for name, entry in contest.entries.items()]
-    wrong = {name: outcome.reason for name, outcome in reversed(outcomes) if outcome.status == "failed"}
+    wrong = {_backend(name): outcome.reason for name, outcome in reversed(outcomes) if outcome.status == "failed"}
     vetted: set[str] = set()
-    while risers := {name for contest in group for name in _ranking(contest, wrong)[1]} - vetted:
+    while risers := {_backend(name) for contest in group for name in _ranking(contest, wrong)[1]} - vetted:
         vetted.add(name := min(risers))
         if fault := vet(group[0].op, name, group[0].dtype):
             wrong[name] = fault
@@ -74,7 +81,7 @@ def _ranking(contest: Contest, wrong: Collection[str]) -> tuple[list[str], set[s
     order: list[str] = []
     risers = set()
     for name, entry in contest.entries.items():
-        if name in wrong:
+        if _backend(name) in wrong:
             continue
         place = len(order)
         for index in reversed(range(len(order))):
@@ -104,10 +111,11 @@ def _rules(group: Sequence[Contest], wrong: Collection[str]) -> list[Rule]:
     """A rule for each run of equal preferences. Two runs meet at the geometric mean of their token counts."""
     preferences = [_preference(contest, wrong) for contest in group]
     borders = [math.isqrt(a.tokens * b.tokens) for a, b in pairwise(group)]
-    op, dtype, rules, low = group[0].op, dtype_name(group[0].dtype), [], 0
+    scope: dict[str, Any] = {"op": group[0].op, "dtype": dtype_name(group[0].dtype), "phase": group[0].phase}
+    rules, low = [], 0
     for prefer, following, high in zip(preferences, [*preferences[1:], None], [*borders, None], strict=True):
         if prefer != following and (high is None or high >= low):
             if prefer:
-                rules.append(Rule.model_construct(op=op, dtype=dtype, min_tokens=low, max_tokens=high, prefer=prefer))
+                rules.append(Rule.model_construct(**scope, min_tokens=low, max_tokens=high, prefer=prefer))
             low = (high or 0) + 1
     return rules

@@ -52,19 +52,22 @@ def gemma(tmp_path):
     return ["--model-config", tmp_path / "config.json"]
 
 
-def test_info_says_where_each_value_came_from_and_how_to_close_a_gap(opreg_command, monkeypatch):
+def test_info_says_where_each_value_came_from_and_how_to_close_a_gap(opreg_command, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPREG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("OPREG_PREFER", "torch")
     monkeypatch.setenv("CXX", "no-such-compiler")
     facts = json.loads(opreg_command("info", "--json", "--config", "debug", "--device", "cpu").out)
     assert facts["config"]["prefer"] == {"value": ["torch"], "from": "the environment"}
     assert facts["config"]["verify"]["from"].endswith("debug.toml")
     assert facts["operators"]["rope"]["torch"] == {"dtypes": ["float32", "float16", "bfloat16"], "gap": None}
-    assert "cpp: no C++ compiler 'no-such-compiler': install g++" in opreg_command("info", "--device", "cpu").out
+    assert (
+        "cpp: no C++ compiler 'no-such-compiler': run `apt install g++`" in opreg_command("info", "--device", "cpu").out
+    )
 
 
 def test_explain_gives_the_choice_and_each_losers_reason(opreg_command, gemma):
     (why,) = json.loads(opreg_command("explain", "attention", "--tokens", 64, "--json", *SMALL).out)
-    assert (why["backend"], set(why["rejected"])) == ("cpp", {"cuda", "triton", "fla", "flashinfer", "torch"})
+    assert (why["backend"], set(why["rejected"])) == ("cpp", {"cuda", "triton", "fla", "flashinfer", "sdpa", "torch"})
     assert "served by cpp" in opreg_command("explain", "paged_attention", "--device", "cpu", *gemma).out
 
 

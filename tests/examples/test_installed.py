@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -31,6 +33,26 @@ def test_the_wheel_holds_every_source_and_config(tmp_path):
         ]
     facts = json.loads(python("-m", "opreg", "info", "--config", "debug", "--json", **environment).stdout)
     assert facts["config"]["verify"]["from"].startswith(str(tmp_path / "site"))
+
+
+@pytest.mark.parametrize("form", ["wheel", "git URL"])
+def test_the_readmes_example_runs_on_a_package_that_is_installed_elsewhere(form, tmp_path, monkeypatch):
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    offline = "--no-index", "--no-deps", "--no-build-isolation"
+    if form == "wheel":
+        assert python("-m", "pip", "wheel", *offline, "--wheel-dir", tmp_path, source).returncode == 0
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "All"]):
+            subprocess.run(["git", *words], cwd=source, check=True, capture_output=True)
+        package = f"git+{source.as_uri()}"
+    run = python("-m", "pip", "install", *offline, "--target", site := tmp_path / "site", package)
+    assert run.returncode == 0, run.stderr
+    shutil.rmtree(source)
+    monkeypatch.chdir(tmp_path)
+    example = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
+    run = python("-c", f"{example}\nimport opreg_cpp; print(opreg.__file__, opreg_cpp.__file__)", PYTHONPATH=site)
+    assert (run.stdout.count(str(site)), "served by cpp" in run.stdout) == (2, True), run.stderr
 
 
 @pytest.fixture(scope="module")

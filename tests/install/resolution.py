@@ -14,7 +14,7 @@ from support import ROOT
 LINUX, MACOS = "x86_64-manylinux_2_35", "aarch64-apple-darwin"
 TORCH_RELEASES = ["2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1"]
 OPREG = str(ROOT / "pyproject.toml")
-USER_EXTRAS = ["--extra=fla", "--extra=flashinfer", "--extra=plot", "--extra=transformers"]
+USER_EXTRAS = ["--extra=cuda", "--extra=fla", "--extra=flashinfer", "--extra=plot", "--extra=transformers"]
 
 
 def resolve(requirements, *arguments, platform=LINUX):
@@ -53,6 +53,13 @@ def test_the_extras_keep_a_torch_release_and_its_triton(release):
     together = resolve([f"torch=={release}"], OPREG, *USER_EXTRAS)
     assert (together["torch"], together["triton"]) == (release, installed["triton"])
     assert "flashinfer-python" in together
+
+
+@pytest.mark.parametrize("release", TORCH_RELEASES[3:])
+def test_the_extra_cuda_brings_the_nvcc_of_the_cuda_that_torch_uses(release):
+    versions = resolve([f"torch=={release}"], OPREG, "--extra=cuda")
+    parts = (f"nvidia-{name}" for name in ("cuda-nvcc", "cuda-crt", "cuda-cccl", "nvvm", "cuda-runtime"))
+    assert len({tuple(versions[name].split(".")[:2]) for name in parts}) == 1
 
 
 @pytest.mark.parametrize("platform", [LINUX, "aarch64-manylinux_2_35", MACOS])

@@ -9,8 +9,8 @@ import time
 
 import pytest
 
-from opreg import registry
-from opreg.kit import build, kernel
+from opreg import kit, registry
+from opreg.kit import kernel
 from support import case_arguments
 
 SOURCE = """
@@ -22,10 +22,11 @@ void opreg::run(const Arguments&) { throw std::runtime_error(WORD); }
 COMMAND = ["c++", "-std=c++17", "-shared", "-fPIC"]
 LOAD = """
 import pathlib, sys
-from opreg.kit import build, kernel
+from opreg import kit
+from opreg.kit import kernel
 class Word:
     def __call__(self): ...
-kernel.load_kernel(Word, pathlib.Path(sys.argv[1]), build.Toolchain(tuple(sys.argv[2:]), ""))
+kernel.load_kernel(Word, pathlib.Path(sys.argv[1]), kit.Toolchain(tuple(sys.argv[2:]), ""))
 """
 
 
@@ -45,7 +46,7 @@ def source(tmp_path, monkeypatch):
 def word(source, command=COMMAND, identity=""):
     kernel._module.cache_clear()  # as in a new process
     with pytest.raises(RuntimeError) as raised:
-        kernel.load_kernel(Word, source, build.Toolchain(tuple(command), identity))()
+        kernel.load_kernel(Word, source, kit.Toolchain(tuple(command), identity))()
     return str(raised.value)
 
 
@@ -62,7 +63,7 @@ def test_a_loaded_module_is_found_again_without_reading_its_sources(source):
     word(source)
     source.with_name("word.h").unlink()
     with pytest.raises(RuntimeError, match=r"^first$"):
-        kernel.load_kernel(Word, source, build.Toolchain(tuple(COMMAND), ""))()
+        kernel.load_kernel(Word, source, kit.Toolchain(tuple(COMMAND), ""))()
 
 
 def test_two_processes_build_once(source):

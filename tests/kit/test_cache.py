@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from opreg import kit
 from opreg.core import machine
 from opreg.kit import build
 from opreg.runtime.dispatch.state import state
@@ -30,7 +31,7 @@ def compile_into(tmp_path):
     """Builds with a shell script as the compiler."""
     (tmp_path / "sources").mkdir()
     (source := tmp_path / "sources" / "kernel.cpp").touch()
-    return lambda folder, script=WRITE: build.build(build.Toolchain(("sh", "-c", script, "cc"), ""), source, folder)
+    return lambda folder, script=WRITE: build.build(kit.Toolchain(("sh", "-c", script, "cc"), ""), source, folder)
 
 
 @pytest.mark.parametrize("remains", [b"", CODE[:6], CODE.upper(), bytes(len(CODE)), CODE * 2])
@@ -82,8 +83,8 @@ def test_a_read_only_folder_still_serves_what_it_holds(compile_into, cache, monk
 
 def test_the_next_build_removes_a_killed_ones_folder_but_not_a_live_ones(compile_into, cache, tmp_path):
     code = (
-        "import sys, pathlib; from opreg.kit import build\n"
-        "build.build(build.Toolchain(('sh', '-c', 'touch started; sleep 600'), ''), *map(pathlib.Path, sys.argv[1:]))"
+        "import sys, pathlib; from opreg import kit; from opreg.kit import build\n"
+        "build.build(kit.Toolchain(('sh', '-c', 'touch started; sleep 600'), ''), *map(pathlib.Path, sys.argv[1:]))"
     )
     command = [sys.executable, "-c", code, tmp_path / "sources" / "kernel.cpp", cache]
     (mine := cache / "build-mine").mkdir(parents=True)
@@ -101,7 +102,7 @@ def test_the_next_build_removes_a_killed_ones_folder_but_not_a_live_ones(compile
 
 def test_a_compiler_may_print_any_bytes(compile_into, cache):
     latin_1 = r"printf 'd\351j\340 vu'"
-    assert build.output_of("sh", "-c", latin_1).endswith(" vu")
+    assert kit.output_of("sh", "-c", latin_1).endswith(" vu")
     assert compile_into(cache, f"{latin_1} >&2; {WRITE}").read_bytes() == CODE
     with pytest.raises(RuntimeError, match=r"exited with 3:\nd.j. vu"):
         compile_into(cache, f"{latin_1} >&2; exit 3")
@@ -145,7 +146,7 @@ def test_a_relative_program_is_still_found_after_a_change_of_folder(tmp_path, mo
     (tmp_path / "tools").mkdir()
     (program := tmp_path / "tools" / "my-shell").symlink_to(shutil.which("sh"))
     monkeypatch.chdir(tmp_path)
-    first = build.find_program("./tools/my-shell")
+    first = kit.find_program("./tools/my-shell")
     monkeypatch.chdir("tools")
-    assert Path(first) == Path(build.find_program("./tools/my-shell")) == program
-    assert build.find_program("./tools") is None
+    assert Path(first) == Path(kit.find_program("./tools/my-shell")) == program
+    assert kit.find_program("./tools") is None

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import opreg_native
+from opreg import kit
 from opreg.kit import build, includes, kernel
 from opreg_cpp import compiler
 from opreg_cuda import nvcc
@@ -54,7 +55,7 @@ class Tree:
     def build(self, arguments=(), launcher=(), cache="sources/cache"):
         command = *launcher, "c++", "-E", "-P", *(each.format(root=self.root) for each in arguments)
         source, folders = self.root / "sources/kernel.cpp", [self.root / "first", self.root / "second"]
-        return build.build(build.Toolchain(command, ""), source, self.root / cache, includes=folders)
+        return build.build(kit.Toolchain(command, ""), source, self.root / cache, includes=folders)
 
     def words(self, *arguments, **options):
         return self.build(*arguments, **options).read_text().split()
@@ -72,7 +73,7 @@ def test_an_edit_of_an_included_file_shows_and_a_hit_runs_no_compiler(form, tree
     for word in ("before", "after"):
         tree.write(header, word)
         assert tree.words(arguments) == [word]
-    monkeypatch.delattr(build, "_run")
+    monkeypatch.delattr(build, "run")
     assert tree.words(arguments) == ["after"]
 
 

@@ -58,7 +58,7 @@ def config_keys():
         "config": keys(schema.ConfigFile),
         "config [[rules]]": keys(schema.Rule),
         "config [made_on]": keys(schema.MadeOn),
-        "config from the environment": [[f"OPREG_{name.upper()}", *rest] for name, *rest in keys(sources._Environment)],
+        "config from the environment": [[name, "KEY", "None"] for name in sources.VARIABLES],
         "ready configs": [[name, "FILE", ""] for name in ready],
     }
 

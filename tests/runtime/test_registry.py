@@ -39,7 +39,7 @@ def test_importing_opreg_and_finding_its_backends_loads_nothing_heavy():
 
 def test_a_plugin_comes_after_the_fast_backends_and_before_torch():
     add("mine")
-    assert list(state.catalog.backends()) == ["cuda", "triton", "fla", "flashinfer", "cpp", "mine", "torch"]
+    assert list(state.catalog.backends()) == ["cuda", "triton", "fla", "flashinfer", "cpp", "mine", "sdpa", "torch"]
 
 
 def test_an_option_that_a_function_lacks_never_reaches_it():

@@ -20,7 +20,8 @@ from opreg_triton.kernels.common import (
     only_if,
     scale_of,
 )
-from opreg_triton.kernels.loads import Channels, Source, has_bad_block, load_channels, load_tile, place_keys, widened
+from opreg_triton.kernels.float8 import is_float8, widened
+from opreg_triton.kernels.loads import Channels, Source, has_bad_block, load_channels, load_tile, place_keys
 from opreg_triton.kernels.mask import (
     KeyRange,
     Mask,
@@ -147,7 +148,7 @@ def attention(
     exists = row < q_len * GROUP
     place = Place(task.sequence if q_bounds is None else 0, q_start + token)
     q = load_channels(query, place, head, exists, TRAITS)
-    if q.first.dtype.is_fp8():  # both products are taken in the result's dtype, which holds every float8 exactly
+    if is_float8(q.first.dtype):  # both products are taken in the result's dtype, which holds every float8 exactly
         q = Channels(widened(q.first, out.data.dtype.element_ty), widened(q.more, out.data.dtype.element_ty))
     if TRAITS.key_bits == 4:
         first = rotated(q.first.to(tl.float32), 0, TRAITS.head_size).to(q.first.dtype)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from opreg_triton.kernels.common import Place, await_inputs, channels_at, element, head_at, only_if, scale_of
-from opreg_triton.kernels.loads import widened
+from opreg_triton.kernels.float8 import widened
 from opreg_triton.kernels.packed import load_decoded, saturated, unrotated
 from opreg_triton.kernels.rows import COUNTS, index_rows, inside, split_tile, tile_at
 from opreg_triton.views import Vector

@@ -1,7 +1,7 @@
-"""Rounding to a float8 cache's type: to nearest, ties to even, saturating, and NaN stays NaN.
+"""Float8 on any GPU. A write rounds to nearest, ties to even, saturates, and keeps NaN.
 
-Triton 3.6's own cast does that only from sm_90 on. On sm_89 it truncates to float16 first, so a value just above a tie
-becomes the tie. Before sm_89 it also rounds ties away from zero, and turns NaN into -0.
+Triton's own cast does that only from sm_90 on, so older GPUs round with integers. Before sm_89 Triton has no e4m3 at
+all, and a kernel gets such tensors as int8.
 """
 
 from typing import Any
@@ -10,36 +10,62 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def is_float8(dtype: tl.dtype) -> bool:
+    return bool(dtype.is_fp8() or dtype.is_int8())
+
+
+@triton.jit
+def widened(stored: tl.tensor, DTYPE: tl.constexpr) -> Any:
+    """Through float16, since before sm_89 Triton 3.6 cannot convert float8 straight to float32."""
+    if stored.dtype.is_int8():
+        result = from_e4m3_bits(stored)
+    elif stored.dtype.is_fp8():
+        result = stored.to(tl.float16)
+    else:
+        result = stored
+    return result.to(DTYPE)
+
+
+@triton.jit
+def from_e4m3_bits(bits: tl.tensor) -> Any:
+    """Moved into float16's fields, they stand for 2**-8 of their value, subnormals included."""
+    moved = (bits.to(tl.int16) << 7) & ~0x4000  # the sign is extended, and so stands in bit 14 too
+    value = moved.to(tl.int16).to(tl.float16, bitcast=True) * 256.0
+    return tl.where((bits & 0x7F) == 0x7F, float("nan"), value).to(tl.float16)
+
+
 @triton.jit
 def quantised(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr, SM: tl.constexpr) -> Any:
     LIMIT: tl.constexpr = 57344.0 if DTYPE.is_fp8e5() else 448.0
     scaled = tl.clamp(tl.div_rn(values.to(tl.float32), scale), -LIMIT, LIMIT, tl.PropagateNan.ALL)
     if SM >= 90:
         result = scaled.to(DTYPE)
-    elif DTYPE.is_fp8e5():
-        result = e5m2_bits(scaled).to(DTYPE, bitcast=True)
     else:
-        result = with_sticky_bit(scaled).to(DTYPE)
+        result = (e5m2_bits(scaled) if DTYPE.is_fp8e5() else e4m3_bits(scaled)).to(DTYPE, bitcast=True)
     return result
 
 
 @triton.jit
-def with_sticky_bit(x: tl.tensor) -> Any:
-    """`x` with float16's last bit set if any below it is, so that truncating to float16 makes no new tie of e4m3."""
-    bits = x.to(tl.int32, bitcast=True)
-    return tl.where((bits & 0x1FFF) != 0, bits | 0x2000, bits).to(tl.float32, bitcast=True)
+def e5m2_bits(x: tl.tensor) -> Any:
+    return _nearest(x, 2, 15)
 
 
 @triton.jit
-def e5m2_bits(x: tl.tensor) -> Any:
-    """The nearest e5m2, as uint8, to a float32 that is NaN or at most 57344 in magnitude."""
+def e4m3_bits(x: tl.tensor) -> Any:
+    return _nearest(x, 3, 7)
+
+
+@triton.jit
+def _nearest(x: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> Any:
+    """The nearest float8, as uint8, to a float32 that is NaN or within its range."""
+    DROPPED: tl.constexpr = 23 - MANTISSA
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
     magnitude = tl.abs(x)
     bits = magnitude.to(tl.int32, bitcast=True)
-    # Drop 21 of the 23 bits of the mantissa, and lower the exponent's bias from 127 to 15.
-    is_odd = (bits >> 21) & 1
-    normal = ((bits - ((127 - 15) << 23)) + (2**20 - 1) + is_odd) >> 21
-    # Next to 128, float32's step is 2**-16, as a subnormal e5m2's is, so the addition rounds.
-    subnormal = (magnitude + 128.0).to(tl.int32, bitcast=True) & 0x7
-    rounded = tl.where(magnitude < 2.0**-14, subnormal, normal)
-    return (sign | tl.where(magnitude <= 57344.0, rounded, 0x7F)).to(tl.uint8)
+    is_odd = (bits >> DROPPED) & 1
+    normal = ((bits - ((127 - BIAS) << 23)) + (2 ** (DROPPED - 1) - 1) + is_odd) >> DROPPED
+    # Next to this power of two, float32's step is a subnormal float8's, so the addition rounds.
+    subnormal = (magnitude + 2.0 ** (DROPPED + 1 - BIAS)).to(tl.int32, bitcast=True) & 0xF
+    rounded = tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal)
+    return (sign | tl.where(magnitude == magnitude, rounded, 0x7F)).to(tl.uint8)

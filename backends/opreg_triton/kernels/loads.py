@@ -76,12 +76,6 @@ def load_channels(heads: tl.tuple, place: tl.tuple, head: tl.tensor, exists: tl.
 
 
 @triton.jit
-def widened(stored: tl.tensor, DTYPE: tl.constexpr) -> Any:
-    """Before sm_89, Triton 3.6 cannot compile a conversion of float8 straight to float32."""
-    return (stored.to(tl.float16) if stored.dtype.is_fp8() else stored).to(DTYPE)
-
-
-@triton.jit
 def has_bad_block(blocks: tl.tuple, keys: tl.tuple, cache_blocks: tl.tensor, BLOCK_SIZE: tl.constexpr) -> Any:
     """Whether a key of the KeyRange `keys` lies in a block that the cache does not have."""
     stop = tl.cdiv(keys.stop, BLOCK_SIZE)

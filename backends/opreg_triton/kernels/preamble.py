@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from opreg_triton.kernels.common import Place, await_inputs, channels_at, element, head_at, only_if, scale_of
-from opreg_triton.kernels.float8 import quantised
+from opreg_triton.kernels.float8 import is_float8, quantised
 from opreg_triton.kernels.packed import store_encoded
 from opreg_triton.views import Vector
 
@@ -223,7 +223,7 @@ def _store(
 ) -> None:
     STORED: tl.constexpr = part.destination.data.dtype.element_ty
     values = values.to(part.source.data.dtype.element_ty)
-    if STORED.is_fp8():
+    if is_float8(STORED):
         values = quantised(values, scale[:, None], STORED, SM)
     is_inside = rows.exist[:, None] & channel_exists[None, :]
     tl.store(channels_at(rows.pointers, part.destination, channels), values, is_inside)

@@ -217,8 +217,7 @@ class Backend(Claims):
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:
-        """Where vLLM runs FlashAttention 2 or 3. On a B200 it has kernels for tensor cores that ours do not use."""
-        return capability.major in (8, HOPPER, 12)
+        return bool(capability.major >= 8)
 
     @classmethod
     def validate_configuration(cls, *args: Any, **needs: Any) -> list[str]:

@@ -84,11 +84,11 @@ def before_quantisation(config: Any) -> str | None:
     return None if config.quant_config is None else "in a quantised model, vLLM fuses its own with the quantisation"
 
 
-def any_attention() -> str | None:
+def any_attention(capability: Any) -> str | None:
     config = get_current_vllm_config_or_none()
     if config and (version := config.attention_config.flash_attn_version):
         return f"the config asks for FlashAttention {version}"
-    return model(config) or _layer() or passes(config, "fuse_attn_quant") or _without_cuda()
+    return model(config) or _layer() or passes(config, "fuse_attn_quant") or _slower(capability)
 
 
 def _layer() -> str | None:
@@ -102,10 +102,14 @@ def _layer() -> str | None:
     return None
 
 
-def _without_cuda() -> str | None:
-    """vLLM's attention is faster than that of our other backends, so they serve only a user who names them."""
+def _slower(capability: Any) -> str | None:
+    """Where vLLM's attention is faster than ours, ours serves only a user who prefers one of its backends."""
     device = torch.device("cuda")
-    if not torch.cuda.is_available() or state.policy().on(device)["prefer"]:
+    if state.policy().on(device)["prefer"]:
+        return None
+    if capability.major in (10, 11):
+        return "on Blackwell, vLLM's kernels use tensor cores that ours do not; to use ours, set OPREG_PREFER=cuda"
+    if not torch.cuda.is_available():
         return None
     try:
         registry.get("paged_attention", backend="cuda", device=device)

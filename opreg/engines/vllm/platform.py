@@ -22,8 +22,9 @@ class OpregPlatform(CudaPlatform):
         if selected_backend is None:
             backend = mla.Backend if attn_selector_config.use_mla else attention.Backend
             needs = attn_selector_config._asdict()
-            reasons = backend.validate_configuration(device_capability=cls.get_device_capability(), **needs)
-            if takes("attention", "; ".join(reasons) or declines.any_attention()):
+            capability = cls.get_device_capability()
+            reasons = backend.validate_configuration(device_capability=capability, **needs)
+            if takes("attention", "; ".join(reasons) or declines.any_attention(capability)):
                 return ".".join(backend.full_cls_name())
         return super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
 

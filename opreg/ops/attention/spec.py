@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 import opreg_reference
-from opreg.core.call import Call, TensorInfo
+from opreg.core.call import LONGEST_DECODE, Call, Phase, TensorInfo
 from opreg.core.dtypes import FLOATS, INDICES
 from opreg.core.spec import Arguments, Gradient, OpSpec, Tolerance
 from opreg.core.validation import FLOAT32, need, need_dtype, need_shape
 from opreg.ops.attention import indices
 from opreg.ops.attention.batch import PagedBatch
 from opreg.ops.attention.cases import backward, dense, merge, paged
-from opreg.ops.attention.shapes import result_of
+from opreg.ops.attention.shapes import Extent, result_of
 from opreg.ops.kv_cache import spec as kv_cache
 from opreg.ops.kv_cache.shapes import CacheShape
 from opreg_reference.attention import result_dtype
@@ -132,6 +132,10 @@ def _gradients(
     return backward(**options, output=output, lse=lse, grad_output=gradients["out"], grad_lse=grad_lse)
 
 
+def _phase(call: Call) -> Phase:
+    return "decode" if Extent.of(call).longest_query <= LONGEST_DECODE else "prefill"
+
+
 ATTENTION = OpSpec(
     "attention",
     opreg_reference.attention,
@@ -144,6 +148,7 @@ ATTENTION = OpSpec(
     required=("causal",),
     features={"value_size": lambda call: call.key.shape[-1] != call.value.shape[-1]},
     tokens=lambda call: math.prod(call.query.shape[:-2]),
+    phase=_phase,
     workload=dense.workload,
     allocate=lambda query, value, return_lse, **_: allocate(query, value.shape[-1], return_lse),
     gradient=Gradient(DIFFERENTIABLE, _gradients, backward="attention_backward", reuses={"return_lse": True}),
@@ -227,6 +232,7 @@ PAGED_ATTENTION = OpSpec(
     tolerance=tolerance,
     required=("causal",),
     features={"value_size": kv_cache.caches_differ_in_size},
+    phase=_phase,
     workload=paged.workload,
     allocate=lambda query, return_lse, out, **rest: allocate(
         query, CacheShape.of_values(rest).head_size, return_lse, out

@@ -3,7 +3,7 @@
 import torch
 
 import opreg_reference
-from opreg.core.call import Call
+from opreg.core.call import LONGEST_DECODE, Call, Phase
 from opreg.core.spec import Arguments, OpSpec, Tolerance, two_roundings
 from opreg.core.validation import FLOAT32, need, need_dtype, need_shape
 from opreg.ops.recurrent import indices
@@ -21,6 +21,12 @@ def _validate_pool(call: Call, tokens: int, *shape: int) -> None:
     _need(call, "state", "slots", *shape, may_be_float32=True)
     need(call.state.shape[0] > 0, "state", call.state, "of at least one slot")
     indices.validate_batch(call, tokens)
+
+
+def _phase(call: Call) -> Phase:
+    """A `StateBatch` has no hints, so the sequences' mean length decides."""
+    tokens = (call.arguments.get("x") or call.query).shape[0]
+    return "decode" if tokens <= LONGEST_DECODE * call.batch.slots.shape[0] else "prefill"
 
 
 def _validate_conv(call: Call) -> None:
@@ -44,6 +50,7 @@ CAUSAL_CONV1D = OpSpec(
     writes=("state",),
     caches=("state",),
     tolerance=lambda call, output: Tolerance(same_bits=True) if output == "state" else two_roundings(call, output),
+    phase=_phase,
     workload=conv.workload,
     compact=indices.with_touched_states,
     allocate=lambda x, **_: x.new_empty(x.shape),
@@ -94,6 +101,7 @@ GATED_DELTA_RULE = OpSpec(
     writes=("state",),
     caches=("state",),
     tolerance=_rule_tolerance,
+    phase=_phase,
     workload=delta_rule.workload,
     compact=indices.with_touched_states,
     allocate=lambda value, **_: value.new_empty(value.shape),

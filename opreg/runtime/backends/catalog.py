@@ -68,8 +68,11 @@ class Catalog:
         return self.backend(implementation.backend).failure or self._tables.failures.get(implementation)
 
     def names(self) -> Names:
-        dtypes = {dtype for spec in self.specs().values() for dtype in spec.dtypes}
-        return Names(self._tables.backends.keys(), self._tables.specs.keys(), dtypes)
+        specs = self.specs()
+        variants = (each.name for group in list(self._tables.variants.values()) for each in group if each.variant)
+        dtypes = {dtype for spec in specs.values() for dtype in spec.dtypes}
+        with_phases = [name for name, spec in specs.items() if spec.phase]
+        return Names({*self._tables.backends, *variants}, specs.keys(), with_phases, dtypes)
 
 
 class CatalogEditor:

@@ -17,7 +17,7 @@ from opreg.core.machine import is_device
 from opreg.core.spec import OUT, OpSpec, is_typed_by_out
 
 REFERENCE = "reference"
-DEFAULT_RANK = 50
+FIRST_BUILT_IN_RANK, DEFAULT_RANK = 10, 50
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,13 @@ class Implementation:
         """The function's parameters, without the one that receives what `prepare` returned."""
         return dict(list(inspect.signature(self.function).parameters.items())[1 if self.prepare else 0 :])
 
+    def runs_on(self, device: torch.device) -> bool:
+        return self.devices is None or device.type in self.devices
+
     def declines_all(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why it serves no call on `device` in `dtype`."""
-        if self.devices is not None and device.type not in self.devices:
-            return f"runs on {', '.join(self.devices)}, not on {device.type}"
+        if not self.runs_on(device):
+            return f"runs on {', '.join(self.devices or ())}, not on {device.type}"
         dtypes = self.dtypes
         if dtypes is EVERY_DTYPE and dtype in self.spec.opt_in_dtypes:
             dtypes = [each for each in self.spec.dtypes if each not in self.spec.opt_in_dtypes]

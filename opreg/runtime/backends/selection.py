@@ -1,18 +1,21 @@
 """Choosing an implementation for a call, and saying why the others declined."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import torch
 
-from opreg.config.policy import Policy
+from opreg.config.policy import BUILT_IN, Policy
 from opreg.core import tracing
 from opreg.core.call import Call
 from opreg.core.dtypes import dtype_name
-from opreg.core.errors import NoBackendError
+from opreg.core.errors import MissingTool, NoBackendError
 from opreg.core.spec import OpSpec
 from opreg.runtime.backends.catalog import Catalog
-from opreg.runtime.backends.implementation import Implementation
+from opreg.runtime.backends.implementation import FIRST_BUILT_IN_RANK, Implementation
 
 
 @dataclass(frozen=True)
@@ -48,19 +51,16 @@ class Report(list[Explanation]):
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """One backend's answer: the variant that takes the call, or None; and why those before it, or all, declined."""
+class Candidate:
+    """One place in the order: an implementation, unless its backend has none, and why the config rules it out."""
 
+    backend: str
     implementation: Implementation | None
-    reasons: dict[str | None, str]
+    ban: str | None = None
 
     @property
-    def decline(self) -> str | None:
-        if self.implementation:
-            return None
-        if len(distinct := set(self.reasons.values())) == 1:
-            return distinct.pop()
-        return "; ".join(f"{variant or 'default'}: {reason}" for variant, reason in self.reasons.items())
+    def name(self) -> str:
+        return self.implementation.name if self.implementation else self.backend
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,18 @@ class Selector:
     variant: str | None = None
 
     def choose(self, policy: Policy, call: Call) -> Implementation | None:
-        """The backends after the one that serves are not asked."""
-        call = _as_configured(policy, call)
-        verdicts = self._verdicts(policy, self._preferred(policy, call), call.device, call.dtype, call)
-        return next((verdict.implementation for _, verdict in verdicts if verdict.implementation), None)
+        """Those after the one that serves are not asked."""
+        return self._choose(policy, call)[0]
 
     def demand(self, policy: Policy, call: Call) -> Implementation:
-        if implementation := self.choose(policy, call):
-            return implementation
-        raise NoBackendError(str(self.explain(policy, tracing.plain(call))))
+        """For a call that is about to run."""
+        implementation, reasons = self._choose(policy, call)
+        if implementation is None:
+            raise NoBackendError(str(self.explain(policy, tracing.plain(call))))
+        for backend, reason in reasons if call.device.type == "cuda" else ():
+            if isinstance(reason, MissingTool) and backend != implementation.backend:
+                _warn_once(backend, reason)
+        return implementation
 
     def explain(self, policy: Policy, call: Call) -> Explanation:
         call = _as_configured(policy, call)
@@ -92,73 +95,104 @@ class Selector:
         """The first backend that claims `device` and `dtype`; it may still decline some calls."""
         return self._explain(policy, policy.preferred(self.spec.name, device, dtype, 1), device, dtype, None)
 
-    def verdict(self, backend: str, device: torch.device, dtype: torch.dtype, call: Call | None = None) -> Verdict:
-        """What that backend says, whatever the config does."""
-        reasons: dict[str | None, str] = {}
-        for implementation in self.catalog.variants(self.spec, backend):
-            if self.variant in (None, implementation.variant):
-                if not (reason := self._decline(implementation, device, dtype, call)):
-                    return Verdict(implementation, reasons)
-                reasons[implementation.variant] = reason
-        absent = self.catalog.backend(backend).failure or f"does not implement {self.spec.name}"
-        return Verdict(None, reasons or {None: absent})
+    def order(self, policy: Policy, call: Call) -> list[Candidate]:
+        return self._order(policy, self._preferred(policy, call), call.device)
 
-    def _decline(
-        self, implementation: Implementation, device: torch.device, dtype: torch.dtype, call: Call | None
-    ) -> str | None:
-        unavailable = self.catalog.backend(implementation.backend).unavailable
+    def declines_all(self, backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why that backend serves no call on `device` in `dtype`, whatever the config says."""
+        return replace(self, backend=backend).explain_any(Policy([]), device, dtype).rejected.get(backend)
+
+    def _choose(self, policy: Policy, call: Call) -> tuple[Implementation | None, list[tuple[str, str]]]:
+        call, reasons = _as_configured(policy, call), list[tuple[str, str]]()
+        for candidate in self.order(policy, call):
+            if not (reason := self._decline(candidate, call.device, call.dtype, call)):
+                return candidate.implementation, reasons
+            reasons.append((candidate.backend, reason))
+        return None, reasons
+
+    def _decline(self, candidate: Candidate, device: torch.device, dtype: torch.dtype, call: Call | None) -> str | None:
+        backend, implementation = self.catalog.backend(candidate.backend), candidate.implementation
+        if candidate.ban or implementation is None:
+            return candidate.ban or backend.failure or f"does not implement {self.spec.name}"
         try:
             return (
                 implementation.declines_all(device, dtype)
                 or self.catalog.failure(implementation)
-                or (unavailable(device) if unavailable else None)
+                or (backend.unavailable(device) if backend.unavailable else None)
                 or (implementation.declines_call(call) if call else None)
             )
         except Exception as error:  # many backends are asked about a call, so none may break the others'
             return self.mark_failed(implementation, f"asking it about {self.spec.name}", error)
 
     def _preferred(self, policy: Policy, call: Call) -> dict[str, str]:
+        spec = self.spec
+        leaders = [name for name, backend in self.catalog.backends().items() if backend.rank < FIRST_BUILT_IN_RANK]
+        at = partial(policy.preferred, spec.name, call.device, call.dtype, leaders=leaders)
+
         def preferred(call: Call) -> dict[str, str]:
-            return policy.preferred(self.spec.name, call.device, call.dtype, self.spec.count_tokens(call))
+            return at(spec.count_tokens(call), spec.phase(call) if spec.phase else None)
 
-        if self.backend or not any(source.config.rules for source in policy.sources):
-            return policy.preferred(self.spec.name, call.device, call.dtype, 1)
-        return tracing.ask(preferred, call, self.spec.symbolic, gist=tuple)
+        if self.backend or not policy.depends_on_size(spec.name, call.device, call.dtype):
+            return at(1)
+        return tracing.ask(preferred, call, spec.symbolic, gist=tuple)
 
-    def _verdicts(
-        self, policy: Policy, preferred: dict[str, str], device: torch.device, dtype: torch.dtype, call: Call | None
-    ) -> Iterator[tuple[str, Verdict]]:
+    def _order(self, policy: Policy, preferred: dict[str, str], device: torch.device) -> list[Candidate]:
         if self.backend:
-            yield self.backend, self.verdict(self.backend, device, dtype, call)
-            return
-        bans = {name: _ban(policy, preferred, name) for name in [*preferred, *self.catalog.backends()]}
+            return self._named(device, self.backend, self.variant)
+        names = [*preferred, *self.catalog.backends()]
+        named = (each for name in names for each in self._named(device, *name.split("/")))
+        order = [replace(each, ban=_ban(policy, preferred, each)) for each in dict.fromkeys(named)]
         if self.spec.is_backward:  # a config that allows a forward pass must not leave it without its backward pass
-            bans = dict.fromkeys(sorted(bans, key=lambda name: bans[name] is not None))
-        for name, ban in bans.items():
-            yield name, Verdict(None, {None: ban}) if ban else self.verdict(name, device, dtype, call)
+            return [replace(each, ban=None) for each in sorted(order, key=lambda each: each.ban is not None)]
+        return order
+
+    def _named(self, device: torch.device, backend: str, variant: str | None = None) -> list[Candidate]:
+        """A variant that only other operators have names nothing. Those for other devices matter only if all are."""
+        variants = [each for each in self.catalog.variants(self.spec, backend) if variant in (None, each.variant)]
+        found = [Candidate(backend, each) for each in [each for each in variants if each.runs_on(device)] or variants]
+        return found if found or variant else [Candidate(backend, None)]
 
     def _explain(
         self, policy: Policy, preferred: dict[str, str], device: torch.device, dtype: torch.dtype, call: Call | None
     ) -> Explanation:
+        reasons: dict[str, dict[str, str]] = defaultdict(dict)  # by backend and variant
+        takers: dict[str, Implementation] = {}  # the first of each backend
+        for each in self._order(policy, preferred, device):
+            if each.backend not in takers:
+                by_variant = reasons[each.backend]
+                if reason := self._decline(each, device, dtype, call):
+                    by_variant[each.name.partition("/")[2] or "default"] = reason
+                elif each.implementation:
+                    takers[each.backend] = each.implementation
         why = Explanation(self.spec.name, str(device), dtype_name(dtype), None, {})
-        for name, verdict in self._verdicts(policy, preferred, device, dtype, call):
-            if reason := verdict.decline:
-                why.rejected[name] = reason
-            elif why.backend:
-                why.rejected[name] = f"{why.backend} comes first, by {preferred.get(why.backend, 'the built-in order')}"
-            elif verdict.implementation:
-                earlier = {variant or "default": reason for variant, reason in verdict.reasons.items()}
-                why = replace(why, backend=name, variant=verdict.implementation.variant, rejected_variants=earlier)
-        return why
+        if first := next(iter(takers.values()), None):
+            why = replace(
+                why, backend=first.backend, variant=first.variant, rejected_variants=reasons.pop(first.backend)
+            )
+            origin = preferred.get(first.name) or preferred.get(first.backend, BUILT_IN)
+            reasons |= {name: {"": f"{first.backend} comes first, by {origin}"} for name in takers if name in reasons}
+        return replace(why, rejected={name: _in_one(by_variant) for name, by_variant in reasons.items()})
 
 
 def _as_configured(policy: Policy, call: Call) -> Call:
     return replace(call, capturing=True) if policy["graph_safe"] and call.device.type == "cuda" else call
 
 
-def _ban(policy: Policy, preferred: dict[str, str], backend: str) -> str | None:
-    if backend in policy["disable"]:
+def _ban(policy: Policy, preferred: dict[str, str], candidate: Candidate) -> str | None:
+    names = {candidate.backend, candidate.name}
+    if names.intersection(policy["disable"]):
         return f"disabled by {policy.origin('disable')}"
-    if policy["strict"] and backend not in preferred:
+    if policy["strict"] and not names.intersection(preferred):
         return f"not preferred, and {policy.origin('strict')} sets strict"
     return None
+
+
+def _in_one(reasons: dict[str, str]) -> str:
+    if len(distinct := set(reasons.values())) == 1:
+        return distinct.pop()
+    return "; ".join(f"{variant}: {reason}" for variant, reason in reasons.items())
+
+
+@cache
+def _warn_once(backend: str, reason: str) -> None:
+    logging.getLogger("opreg").warning("opreg: a slower backend serves in place of %r: %s", backend, reason)

@@ -27,18 +27,18 @@ class State:
 
     @delaying_forks()
     def configure(self, path_or_name: str | os.PathLike[str] | None) -> None:
-        settings = Settings(path_or_name, self.catalog.names())
+        settings = Settings(path_or_name, self.catalog.names)
         with self._reading:
             self._settings = settings
         self.forget()
 
     @delaying_forks()
     def policy(self) -> Policy:
-        names = self.catalog.names()
+        self.editor.discover()  # before the lock, since a plugin may ask for the policy while it is imported
         with self._reading:
             # Not before the first call, so that the config may name a script's own backend.
             if self._settings is None:
-                self._settings = Settings(None, names)
+                self._settings = Settings(None, self.catalog.names)
             return self._settings.policy(self.scope.get())
 
     def selector(self, spec: OpSpec, backend: str | None = None, variant: str | None = None) -> Selector:

@@ -41,7 +41,8 @@ def test_cxx_means_the_same_in_the_builds_own_folder(tmp_path, monkeypatch, name
     ],
     ids=["open quote", "empty word", "folder", "long"],
 )
-def test_an_unusable_cxx_is_named_and_torch_serves(scratch_registry, monkeypatch, named, reason):
+def test_an_unusable_cxx_is_named_and_torch_serves(scratch_registry, monkeypatch, tmp_path, named, reason):
+    monkeypatch.setenv("OPREG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("CXX", named)
     why = registry.get("rope").explain(**case_arguments("rope"))
     assert why.backend == "torch"

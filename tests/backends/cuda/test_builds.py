@@ -15,7 +15,7 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
-from opreg.cli.tuning import DRAFTS, LARGE_STEPS, SHARED_CONTEXT, WARMUP_TOKENS
+from opreg.cli.warmup import DRAFTS, LARGE_STEPS, SHARED_CONTEXT, WARMUP_TOKENS
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.kit import kernel
@@ -70,6 +70,8 @@ ATTENTION_BUILDS = {
     "hopper, a float8 query": (hopper, "h100", float8_e4m3fn, 9, {}),
     "latent": (latent, "h100", bfloat16, 2, MLA),
     "heads of 512": (latent, "h100", bfloat16, 200, {"sizes": (512, 512)}),
+    "decode on Blackwell": (decode, "b200", bfloat16, 1, {}),
+    "general on Blackwell": (general, "b200", bfloat16, 200, {}),
     "general, masked": (general, "a100", bfloat16, 200, {"batch_invariant": True, "key_range": RANGES}),
     "general from e4m3": (
         general,
@@ -107,6 +109,8 @@ OTHER_BUILDS = [
     ("act_and_mul", "gpt-oss", bfloat16, "h100"),
     ("causal_conv1d", "bias, no activation", bfloat16, "a100"),
     ("gated_delta_rule", "Qwen's sizes", bfloat16, "h100"),
+    ("gated_delta_rule", "Qwen's sizes", bfloat16, "b200"),
+    ("rope_kv_write", "norms", bfloat16, "b200"),
 ]
 
 

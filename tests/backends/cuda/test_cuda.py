@@ -14,14 +14,10 @@ from opreg_cuda import nvcc
 from support import case_arguments
 
 
-def test_without_nvcc_the_reason_says_how_to_get_it(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    assert "nvcc not found: install" in nvcc.unavailable(torch.device("cuda"))
-
-
 @pytest.mark.gpu
 def test_without_nvcc_triton_serves(monkeypatch, tmp_path):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(nvcc, "installed", list)
+    monkeypatch.setenv("OPREG_CACHE_DIR", str(tmp_path))
     why = registry.get("rope").explain(**case_arguments("rope", device="cuda"))
     assert (why.backend, why.rejected["cuda"][:14]) == ("triton", "nvcc not found")
 

@@ -10,6 +10,8 @@ CALLS = [
     ("mrope", "plain", torch.bfloat16, {}),
     ("mrope", "interleaved", torch.bfloat16, {}),
     ("kv_cache_write", "e5m2, tensor scales, HND", torch.bfloat16, {}),
+    ("kv_cache_write", "e4m3", torch.bfloat16, {}),
+    ("kv_cache_read", "scales", torch.float8_e4m3fn, {}),
     ("rope_kv_write", "norms", torch.bfloat16, {}),
     ("rope_mla_write", "norm, 128 heads", torch.bfloat16, {}),
     ("rms_norm", "heads before tokens", torch.bfloat16, {}),
@@ -35,7 +37,9 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize("name", ["h100", *(pytest.param(gpu, marks=pytest.mark.sweep) for gpu in ("a100", "mi300x"))])
+@pytest.mark.parametrize(
+    "name", ["h100", *(pytest.param(gpu, marks=pytest.mark.sweep) for gpu in ("a100", "b200", "mi300x"))]
+)
 @pytest.mark.parametrize(("op", "case", "dtype", "options"), CALLS, ids=[f"{op}-{case}" for op, case, *_ in CALLS])
 def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, dtype, options, name, mock_gpu):
     gpu = mock_gpu(name, compiles=True)
@@ -46,7 +50,7 @@ def test_a_kernel_compiles_and_fits_in_shared_memory(op, case, dtype, options, n
         assert kernel.real.metadata.shared <= gpu.facts.shared_bytes
 
 
-@pytest.mark.parametrize("name", ["l40s", "h100"])
+@pytest.mark.parametrize("name", ["a100", "l40s", "h100"])
 @pytest.mark.parametrize("case", ["query scale", "query scale, float16 out", "head size 256", "latent attention"])
 def test_attention_from_a_float8_query_compiles_and_fits_in_shared_memory(case, name, mock_gpu):
     gpu = mock_gpu(name, compiles=True)

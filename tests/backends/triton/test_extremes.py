@@ -132,13 +132,14 @@ def assert_rounded_like_torch(actual, values):
     assert torch.equal(actual.view(torch.uint8)[~is_nan], values.to(actual.dtype).view(torch.uint8)[~is_nan])
 
 
-def test_our_rounding_to_e5m2_has_torchs_bits(device):
-    values = around_every_tie(torch.float8_e5m2)
-    assert_rounded_like_torch(applied("e5m2_bits", values, torch.uint8, device).view(torch.float8_e5m2), values)
+@pytest.mark.parametrize(("name", "dtype"), [("e5m2_bits", torch.float8_e5m2), ("e4m3_bits", torch.float8_e4m3fn)])
+def test_our_rounding_to_float8_has_torchs_bits(name, dtype, device):
+    values = around_every_tie(dtype)
+    assert_rounded_like_torch(applied(name, values, torch.uint8, device).view(dtype), values)
 
 
-def test_rounding_to_e4m3_survives_a_truncation_to_float16(device):
-    values = around_every_tie(torch.float8_e4m3fn)
-    marked = applied("with_sticky_bit", values, torch.float32, device)
-    truncated = (marked.view(torch.int32) & ~0x1FFF).view(torch.float32)
-    assert_rounded_like_torch(truncated.to(torch.float8_e4m3fn), values)
+def test_our_reading_of_every_e4m3_is_torchs(device):
+    bits = torch.arange(4096).to(torch.int8)
+    actual, expected = applied("from_e4m3_bits", bits, torch.float16, device), bits.view(torch.float8_e4m3fn).half()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit()[~expected.isnan()], expected.signbit()[~expected.isnan()])

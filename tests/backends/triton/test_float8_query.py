@@ -1,25 +1,15 @@
-"""A float8 query in Triton's interpreter.
-
-The backend declines float8 there, since the interpreter takes e4m3's NaN for 480 and rounds wrongly. It does read
-finite values rightly, which is all that attention with a float16 result needs.
-"""
+"""A float8 query in Triton's interpreter, with a float16 result, since it computes bfloat16 wrongly."""
 
 import pytest
 import torch
 
 from opreg import registry
-from opreg_triton import target
 from support import case_arguments
 
 pytestmark = [
     pytest.mark.interpreter,
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's NumPy reports each overflow
 ]
-
-
-@pytest.fixture(autouse=True)
-def _float8_is_taken(scratch_registry, monkeypatch):
-    monkeypatch.setattr(target, "declines", lambda call, result=None: None)
 
 
 def check(case, **options):

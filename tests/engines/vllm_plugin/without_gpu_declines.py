@@ -36,7 +36,8 @@ def is_served(layer):
         ({"use_batch_invariant": True}, 9, "batch invariance"),
         ({"use_rswa": True}, 9, "R-SWA"),
         ({"attn_type": "encoder", "has_sliding_window": True}, 9, "window of an encoder"),
-        ({}, 10, "compute capability"),
+        ({}, 10, "on Blackwell"),
+        ({}, 7, "compute capability"),
         ({"use_mla": True, "head_size": 576}, 8, "compute capability"),
         ({"use_mla": True, "head_size": 576, "use_sparse": True}, 9, "sparse"),
         ({"use_mla": True, "head_size": 576, "use_batch_invariant": True}, 9, "batch invariance"),
@@ -55,6 +56,21 @@ def test_attention_that_opreg_does_not_serve_is_chosen_by_vllm(needs, sm, cause,
     (message,) = log()
     assert message.startswith("opreg leaves attention to vLLM")
     assert cause in message
+
+
+def test_on_blackwell_attention_serves_a_user_who_asks(monkeypatch):
+    from vllm.platforms import current_platform, interface
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    from opreg import registry
+    from opreg.engines.vllm.attention import Backend
+
+    capability = interface.DeviceCapability(10, 0)
+    monkeypatch.setattr(type(current_platform), "get_device_capability", lambda: capability)
+    needs = AttentionSelectorConfig(128, torch.bfloat16, "auto", None)
+    assert Backend.validate_configuration(device_capability=capability, **needs._asdict()) == []  # if it is named
+    with registry.use(prefer=["cuda"]):
+        assert current_platform.get_attn_backend_cls(None, needs, 8).startswith("opreg.")
 
 
 @pytest.mark.parametrize(

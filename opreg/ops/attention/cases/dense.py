@@ -133,6 +133,8 @@ ATTENTION = (
     Case("decode", partial(call, queries=None, keys=300, return_lse=True), replay=True),
     Case("decode, cap and scale", partial(call, queries=None, keys=81, soft_cap=1.5, scale=0.2)),
     Case("causal", partial(_causal, queries=70, keys=70, heads=(2, 1))),
+    Case("prompts", partial(_causal, queries=130, keys=130, batch=[2], return_lse=True), replay=True),
+    Case("whole tiles", misaligned(partial(call, queries=128, keys=256, scale=0.2, return_lse=True))),
     Case("causal alignment", partial(_causal, queries=2, keys=5, return_lse=True)),
     Case("more queries than keys", partial(_causal, queries=5, keys=2, return_lse=True)),
     Case("scale", partial(call, scale=0.02)),

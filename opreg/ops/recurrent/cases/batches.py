@@ -29,7 +29,7 @@ class Step:
     @classmethod
     def of(cls, model: Workload) -> "Step":
         """Decodes up to 256 tokens, and beyond that one prompt."""
-        return cls([model.queries] * (model.tokens // model.queries) if model.tokens <= 256 else [model.tokens])
+        return cls([model.queries] * model.tokens if model.tokens <= 256 else [model.tokens])
 
     @property
     def tokens(self) -> int:

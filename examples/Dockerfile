@@ -1,0 +1,12 @@
+# An image with built kernels and no compiler. The machine that builds it needs no GPU.
+# Put your model's config.json into the clone, and run `docker build -f examples/Dockerfile .` there.
+FROM python:3.12 AS build
+COPY . /src
+RUN python -m venv /venv && /venv/bin/pip install "/src[cuda]"
+ENV OPREG_CACHE_DIR=/kernels
+RUN /venv/bin/opreg warmup --gpu h100 --model-config /src/config.json
+
+FROM python:3.12-slim
+COPY --from=build /venv /venv
+COPY --from=build /kernels /opt/kernels
+ENV PATH=/venv/bin:$PATH OPREG_CACHE_DIR=/opt/kernels

@@ -1,0 +1,29 @@
+"""What `sdpa` does around torch's kernels."""
+
+import pytest
+import torch
+
+import opreg_reference
+from opreg_sdpa import attention
+
+
+def test_cudnn_sees_few_lengths_and_none_much_too_long():
+    lengths = {tokens: attention.planned_length(tokens) for tokens in range(1, 2**17 + 1)}
+    assert len(set(lengths.values())) == 64
+    assert all(tokens <= length < max(tokens + 128, tokens * 1.125) for tokens, length in lengths.items())
+
+
+@pytest.mark.parametrize("shape", [(2,), (128,), (2, 129), (2100,)], ids=str)
+def test_padding_to_a_planned_length_changes_nothing(shape):
+    query, key, value = torch.randn(*shape, 8, 16).split([4, 2, 2], dim=-2)
+    lengths = []
+
+    def kernel(query, *rest):  # whose lse has a further dimension, like cuDNN's
+        lengths.append(query.shape[2])
+        out, lse = attention.on_cpu(query, *rest)
+        return out, lse[..., None]
+
+    actual = attention.attention(attention.padding(kernel), query, key, value, causal=True, return_lse=True)
+    torch.testing.assert_close(actual, opreg_reference.attention(query, key, value, causal=True, return_lse=True))
+    assert lengths[0] % 128 == 0
+    assert all(each.is_contiguous() for each in actual)
