@@ -4,11 +4,17 @@ None of vLLM's own kernels can run on CPU tensors. These tests stand in for its 
 with_gpu.py runs the whole engine.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from engines.vllm_plugin import models
-from opreg import PagedBatch, registry
+from opreg import PagedBatch, cli, registry
+from opreg.core import machine, tracing
+from opreg.runtime.dispatch.dispatcher import Dispatcher
+from opreg.runtime.dispatch.state import state
+from opreg_cuda import nvcc
 
 BLOCK = 16
 
@@ -139,3 +145,35 @@ def test_an_encoder_equals_transformers(family, tmp_path):
 def test_the_report_shows_what_ran(family, operators, scratch_registry, tmp_path):
     Model(family, tmp_path).step(torch.randint(5, models.VOCABULARY, (2, 150)), [(0, 2), (0, 150)])
     assert {each.op for each in registry.report()} >= set(operators.split())
+
+
+@pytest.mark.parametrize(
+    ("family", "cache", "options"),
+    [
+        ("qwen3", "auto", []),
+        ("qwen3", "k8v4", ["--kv-format", "k8v4"]),
+        ("gemma2", "fp8", ["--cache-dtype", "float8_e4m3fn"]),
+        ("deepseek", "auto", []),
+    ],
+)
+def test_warmup_for_a_gpu_builds_all_that_vllm_calls(family, cache, options, tmp_path, monkeypatch):
+    state.forget()
+    calls, builds, real_build = [], set(), Dispatcher._build
+    monkeypatch.setattr(nvcc, "load", lambda _, *build: builds.add(repr(build)))
+    with monkeypatch.context() as patch:
+        patch.setattr(Dispatcher, "_build", lambda *given: calls.append(given) or real_build(*given))
+        model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
+        for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
+            model.step(texts, spans)
+    with machine.imagining(machine.KNOWN_GPUS["h100"]), registry.use(prefer=[]):
+        for dispatcher, _, on_cpu in calls:
+            call = replace(tracing.plain(on_cpu), device=torch.device("cuda", 0))
+            if (chosen := dispatcher.selector.demand(state.policy(), call)).backend == "cuda":
+                chosen.bind(call)
+    needed, dtype = builds.copy(), models.engine_options(family)["dtype"]
+    builds.clear()
+    with registry.use(prefer=[]):
+        options = ["--gpu", "h100", "--model-config", str(tmp_path), "--dtype", dtype, *options]
+        cli.app(["warmup", *options], standalone_mode=False)
+    assert len(needed) >= 4
+    assert needed <= builds

@@ -36,7 +36,6 @@ def is_served(layer):
         ({"use_batch_invariant": True}, 9, "batch invariance"),
         ({"use_rswa": True}, 9, "R-SWA"),
         ({"attn_type": "encoder", "has_sliding_window": True}, 9, "window of an encoder"),
-        ({}, 10, "on Blackwell"),
         ({}, 7, "compute capability"),
         ({"use_mla": True, "head_size": 576}, 8, "compute capability"),
         ({"use_mla": True, "head_size": 576, "use_sparse": True}, 9, "sparse"),
@@ -58,8 +57,8 @@ def test_attention_that_opreg_does_not_serve_is_chosen_by_vllm(needs, sm, cause,
     assert cause in message
 
 
-def test_on_blackwell_attention_serves_a_user_who_asks(monkeypatch):
-    from vllm.platforms import current_platform, interface
+def test_on_blackwell_attention_serves_only_a_user_who_asks(monkeypatch, log):
+    from vllm.platforms import cuda, current_platform, interface
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
     from opreg import registry
@@ -69,6 +68,10 @@ def test_on_blackwell_attention_serves_a_user_who_asks(monkeypatch):
     monkeypatch.setattr(type(current_platform), "get_device_capability", lambda: capability)
     needs = AttentionSelectorConfig(128, torch.bfloat16, "auto", None)
     assert Backend.validate_configuration(device_capability=capability, **needs._asdict()) == []  # if it is named
+    monkeypatch.setattr(cuda.CudaPlatformBase, "get_attn_backend_cls", lambda *arguments: "vLLM's")
+    with registry.use(prefer=[]):
+        assert current_platform.get_attn_backend_cls(None, needs, 8) == "vLLM's"
+    assert "on Blackwell" in log()[0]
     with registry.use(prefer=["cuda"]):
         assert current_platform.get_attn_backend_cls(None, needs, 8).startswith("opreg.")
 
