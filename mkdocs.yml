@@ -48,14 +48,13 @@ nav:
       - RoPE and cache writes: operators.md
       - Attention: attention.md
       - Recurrent layers: recurrent-layers.md
-      - Norms and the gate: norms-and-gate.md
+      - Norms and gated activations: norms-and-gate.md
       - Managing a cache: managing-a-cache.md
       - Caches of 8, 6 and 4 bits: small-caches.md
       - Errors and accuracy: errors-and-accuracy.md
       - API reference: api.md
   - Guides:
       - RoPE for real models: rope.md
-      - Model configs: model-configs.md
       - Images and video: vision.md
       - Speculative decoding: speculation.md
       - Latent attention (MLA): mla.md
@@ -70,9 +69,9 @@ nav:
       - Selection and tuning: selection.md
       - Configuration: configuration.md
       - Performance: performance.md
+      - Benchmark results: results.md
   - Extending:
       - Writing a backend: writing-a-backend.md
-      - Native kernels: native-kernels.md
       - Architecture: architecture.md
       - How attention is scheduled: schedule.md
       - Adding an operator or option: adding.md

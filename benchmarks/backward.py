@@ -18,9 +18,9 @@ from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, fle
 import opreg
 import opreg_reference
 from benchmarks import report
+from benchmarks.record import Record
 from benchmarks.rows import GEMMA_9B, GEMMA_27B, LLAMA, Model
 from opreg import ParityError, Tolerance
-from opreg.core import machine
 from opreg.runtime.dispatch.comparison import largest_error
 from opreg.tuning.timing import device_time, sets_needed
 
@@ -178,9 +178,12 @@ def main(match: Annotated[str, typer.Option(help="Only the rows whose names hold
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
     device = torch.device("cuda")
-    results = [measure(row, OURS | PEERS, device) for row in ROWS if match in str(row)]
-    print(f"{machine.hardware(device)}, torch {torch.__version__}\n\n{report.table(results, list(OURS))}")
-    sys.exit(report.has_own_fault(results))
+    record = Record("backward", device)
+    for row in ROWS:
+        if match in str(row):
+            record.append(measure(row, OURS | PEERS, device))
+    record.show()
+    sys.exit(report.has_own_fault(record.results))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ import typer
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 import opreg
+from benchmarks.record import Record
 from opreg import Inputs, registry
-from opreg.core import machine
 from opreg.core.dtypes import dtype_name
 from opreg.core.spec import Arguments
 from opreg.ops.attention.cases import forests, paged
@@ -27,7 +27,7 @@ from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk
 from opreg_reference.formats import FORMATS
 
-Row = tuple[str, dict[str, float]]  # milliseconds; cpp comes first, then the yardstick
+Row = tuple[str, dict[str, float]]  # milliseconds; cpp comes first, then its peers
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = (torch.float32, torch.bfloat16)
 LLAMA: dict[str, Any] = {"heads": (32, 8), "sizes": (128, 128)}
@@ -237,12 +237,12 @@ def main(
     }
     if unknown := set(groups or ()) - set(known):
         raise typer.BadParameter(f"{', '.join(sorted(unknown))}: choose from {', '.join(known)}")
-    print(f"{machine.hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for group in groups or known:
+        record = Record(f"cpu-{group}", "cpu", "ms", note=f"Threads: {torch.get_num_threads()}.")
         for title, times in known[group]():
-            ours, yardstick, *_ = times.values()
-            listed = ", ".join(f"{name} {value:.4g}" for name, value in times.items())
-            print(f"{title}: {listed} ms; ratio {ours / yardstick:.2f}", flush=True)
+            (_, ours), *others = times.items()
+            record.add(title, {"opreg": ours, **dict(others)}, [name for name, _ in others])
+        record.show()
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from benchmarks import attention_peers, layer_peers, measure, peers
 from benchmarks.peers import Peer, in_turn
+from benchmarks.record import Record
+from benchmarks.report import DEFAULT, MATMULS
 from benchmarks.rows import BLOCK_SIZE, DEVICE, LLAMA, Model, table
 from benchmarks.steps import Step, even
 from opreg import Tolerance
-from opreg.core import machine
 from opreg.runtime.dispatch.comparison import largest_error
 from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk, device_time
@@ -30,7 +31,7 @@ VLLM: Kernels = {
     "paged_attention": partial(attention_peers.fa3, planned=True),
     "act_and_mul": layer_peers.vllm,
 }
-OURS: Kernels = dict.fromkeys(VLLM, partial(measure.ours, measure.DEFAULT))
+OURS: Kernels = dict.fromkeys(VLLM, partial(measure.ours, DEFAULT))
 
 
 class Layer:
@@ -91,19 +92,17 @@ def times(layer: Layer, entrants: Mapping[str, Kernels]) -> dict[str, float]:
     runs = {name: layer.on(kernels) for name, kernels in entrants.items()}
     for name, run in runs.items():
         largest_error(name, layer.output_of(run), expected, TOLERANCE)
-    runs["products"] = layer.on(None)
+    runs[MATMULS] = layer.on(None)
     rounds = [{name: device_time([run] * LAYERS, DEVICE).median for name, run in runs.items()} for _ in range(ROUNDS)]
     medians = {name: statistics.median(each[name] for each in rounds) for name in runs}
-    return {name: taken - medians["products"] * (name in entrants) for name, taken in medians.items()}
+    return {name: taken - medians[MATMULS] * (name in entrants) for name, taken in medians.items()}
 
 
 def main() -> None:
-    print(f"{machine.hardware(torch.device(DEVICE))}, torch {torch.__version__}; microseconds a layer\n")
-    print("| Batch | The products | opreg adds | vLLM with FA3 adds | Ratio |\n|---|--:|--:|--:|--:|")
+    record = Record("decoder", DEVICE)
     for sequences, keys in BATCHES:
-        found = times(Layer(sequences, keys), {"opreg": OURS, "vLLM": VLLM})
-        cells = " | ".join(f"{found[name]:.1f}" for name in ("products", "opreg", "vLLM"))
-        print(f"| {sequences}x{keys} | {cells} | {found['opreg'] / found['vLLM']:.2f} |", flush=True)
+        record.add(f"{sequences}x{keys}", times(Layer(sequences, keys), {DEFAULT: OURS, "vLLM": VLLM}), ["vLLM"])
+    record.show()
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from benchmarks import attention_peers, peers
+from benchmarks.record import Record
 from benchmarks.rows import TOLERANCE
 from opreg import PagedBatch, RotaryEmbedding, registry
-from opreg.core import machine
 from opreg.core.call import as_tuple, map_tensors
 from opreg.core.spec import Arguments
 from opreg.runtime.dispatch.comparison import largest_error
@@ -115,12 +115,12 @@ def entrants_for(op: str) -> Iterator[tuple[str, Entrant]]:
 
 
 def main() -> None:
-    print(f"{machine.hardware(DEVICE)}, torch {torch.__version__}; microseconds a call\n")
-    print("| Operator | Entrant | Seen shape | New shape |\n|---|---|--:|--:|")
+    record = Record("eager", DEVICE)
     for op in ("rope", "kv_cache_write", "rope_kv_write", "paged_attention"):
         found = times(op, entrants := dict(entrants_for(op)))
-        for name in entrants:
-            print(f"| `{op}` | {name} | {found[name, 'seen']:.1f} | {found[name, 'new']:.1f} |", flush=True)
+        for shapes in ("seen", "new"):
+            record.add(f"{op}, {shapes}", {name: found[name, shapes] for name in entrants}, ["vLLM", "FA3"])
+    record.show()
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.eager import DEVICE
+from benchmarks.record import Record
 from opreg import PagedBatch, attention, kv_cache_write, paged_attention
-from opreg.core import machine
 from opreg.flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 ROUNDS, CALLS = 200, 50
@@ -58,13 +58,13 @@ def rows() -> Iterator[tuple[str, Call, Call]]:
 
 @torch.inference_mode()
 def main() -> None:
-    print(f"{machine.hardware(DEVICE)}, torch {torch.__version__}; microseconds a call, in the best round\n")
-    print("| Call | Direct | Added |\n|---|--:|--:|")
+    record = Record("flash_attn", DEVICE)
     for name, *calls in rows():
         torch.testing.assert_close(*(call().flatten() for call in calls))
         rounds = [[timeit.timeit(call, number=CALLS) * 1e6 / CALLS for call in calls] for _ in range(ROUNDS)]
         adapted, direct = map(min, zip(*rounds, strict=True))
-        print(f"| {name} | {direct:.1f} | {adapted - direct:.1f} |", flush=True)
+        record.add(name, {"direct": direct, "added": adapted - direct}, [])
+    record.show()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opreg.transformers
 from benchmarks.eager import DEVICE
-from opreg.core import machine
+from benchmarks.record import Record
 
 ROUNDS, NEW_TOKENS = 3, 32  # one more round comes first, and is not counted
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -85,17 +86,16 @@ def main(
     entrants |= {name: (theirs, partial(sdpa_kernel, getattr(SDPBackend, name))) for name in BACKENDS}
 
     actual, expected = map(partial(prefill, inputs=prompts(batch, length, is_padded=True)), (ours, theirs))
-    print(f"{machine.hardware(DEVICE)}, {batch} prompts of {length}, {dtype}; milliseconds")
+    record = Record(f"generate-{Path(model).name}", DEVICE, "ms")
     print(f"the last logits differ by {(actual - expected).norm() / expected.norm():.1e}\n")
-    print("| Work | Padded | Lengths | opreg | Fastest `sdpa` | Ratio |\n|---|---|---|--:|--:|--:|")
     unseen = iter(range(length + 1, 2 * length + 100))
     for work, is_padded, is_new in product((prefill, generate), (False, True)[:batch], (False, True)):
         found = times(
             entrants, work, [prompts(batch, next(unseen) if is_new else length, is_padded) for _ in range(ROUNDS + 1)]
         )
-        own, best = found.pop("opreg"), min(found, key=found.__getitem__)
-        row = work.__name__, "yes" if is_padded else "no", "new" if is_new else "seen", f"{own:.0f}"
-        print(f"| {' | '.join(row)} | {found[best]:.0f} ({best}) | {own / found[best]:.2f} |", flush=True)
+        row = f"{work.__name__}, {'padded' if is_padded else 'unpadded'}, {'new' if is_new else 'seen'} lengths"
+        record.add(row, found, [name for name in found if name != "opreg"], kind=work.__name__)
+    record.show()
 
 
 if __name__ == "__main__":

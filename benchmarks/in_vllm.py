@@ -18,6 +18,7 @@ from typing import Annotated, Any
 import transformers
 import typer
 
+from benchmarks.record import Record
 from opreg.core.errors import unknown
 
 ROUNDS = 2  # one more comes first, and is not counted
@@ -80,17 +81,19 @@ def serve(switch: str, options: dict[str, Any], pipe: Connection) -> None:
     engine.llm_engine.engine_core.shutdown()  # or this process would wait for that one for ever
 
 
-def compare(options: dict[str, Any], cache_bytes: int, ours: list[str], theirs: list[str], match: str) -> None:
-    """Each engine's ratio is over the first of `theirs`."""
+def compare(
+    options: dict[str, Any], cache_bytes: int, ours: list[str], theirs: list[str], match: str, record: Record
+) -> None:
+    """The ratios are over the fastest of `theirs`."""
     context, pipes = multiprocessing.get_context("spawn"), {}
     for name, switch, caches in (("vLLM", "0", theirs), ("opreg", "1", ours)):
         for cache in caches:
-            pipes[f"{name}, {cache}"], its_end = context.Pipe()
+            pipes[f"{name}, {cache}".removesuffix(", auto")], its_end = context.Pipe()
             storage = {"kv_cache_dtype": cache, "kv_cache_memory_bytes": int(cache_bytes * CACHES[cache])}
             context.Process(target=serve, args=(switch, options | storage, its_end)).start()
             its_end.close()
     try:
-        print("| Workload | Engine and cache | ms | Ratio |\n|---|---|--:|--:|")
+        peers = [engine for engine in pipes if engine.startswith("vLLM")]
         for name, requests in workloads().items():
             if match not in name:
                 continue
@@ -98,8 +101,9 @@ def compare(options: dict[str, Any], cache_bytes: int, ours: list[str], theirs: 
             logprobs = [logprob for _, logprob in rounds[0]]
             assert max(logprobs) - min(logprobs) < LOGPROB_TOLERANCE, f"the results differ: {logprobs}"
             times = [statistics.median(seconds for seconds, _ in each) for each in zip(*rounds[1:], strict=True)]
-            for engine, seconds in zip(pipes, times, strict=True):
-                print(f"| {name} | {engine} | {seconds * 1e3:.1f} | {seconds / times[0]:.3f} |", flush=True)
+            milliseconds = {engine: seconds * 1e3 for engine, seconds in zip(pipes, times, strict=True)}
+            record.add(name, milliseconds, peers, kind=name.partition(":")[0])
+        record.show()
     finally:
         for pipe in pipes.values():
             with suppress(OSError):  # that engine has died
@@ -130,7 +134,8 @@ def main(
         options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         options |= {"dtype": "bfloat16", "max_model_len": 20480, "max_num_seqs": 128}
         options |= {"gpu_memory_utilization": 0.1} | ({} if compiled else {"compilation_config": {"mode": 0}})
-        compare(options, CACHE_BYTES * shape["num_hidden_layers"], ours or ["auto"], theirs or ["auto"], match)
+        record, cache_bytes = Record(f"in_vllm-{model}", "cuda", "ms"), CACHE_BYTES * shape["num_hidden_layers"]
+        compare(options, cache_bytes, ours or ["auto"], theirs or ["auto"], match, record)
 
 
 if __name__ == "__main__":

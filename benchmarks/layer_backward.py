@@ -1,4 +1,4 @@
-"""The norms' and the gate's forward plus backward pass, through autograd, against Liger's."""
+"""The forward plus backward pass of the norms and of SwiGLU, through autograd, against Liger's."""
 
 import sys
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from torch import Tensor
 import opreg
 import opreg_reference
 from benchmarks import report
+from benchmarks.record import Record
 from benchmarks.rows import DEVICE, LLAMA
 from opreg import Tolerance
-from opreg.core import machine
 from opreg.core.call import as_tuple
 from opreg.runtime.dispatch.comparison import largest_error
 from opreg.tuning.timing import device_time, sets_needed
@@ -81,19 +81,22 @@ def measure(row: Row) -> list[dict[str, Any]]:
     loops = {name: [partial(gradients_of, function, *each) for each in sets] * 2 for name, function in entrants.items()}
     facts = {"row": f"{row.op} {row.size} T={row.tokens}", "bytes": moved_bytes, "peers": ["Liger"], "faults": faults}
     return [
-        facts | {"times": {name: device_time(calls, DEVICE, capture=capture).median for name, calls in loops.items()}}
-        for capture in (True, False)
+        facts
+        | {"row": f"{facts['row']}, {kind}", "kind": kind}
+        | {"times": {name: device_time(calls, DEVICE, capture=capture).median for name, calls in loops.items()}}
+        for kind, capture in (("CUDA graph", True), ("wall clock", False))
     ]
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a GPU")
-    print(f"{machine.hardware(torch.device(DEVICE))}, torch {torch.__version__}; microseconds")
-    tables = zip(*map(measure, ROWS), strict=True)
-    for title, results in zip(("From a CUDA graph", "On the wall clock"), tables, strict=True):
-        print(f"\n{title}\n\n{report.table(list(results), ['opreg'])}", flush=True)
-    sys.exit(report.has_own_fault(list(results)))
+    record = Record("layer_backward", DEVICE)
+    for row in ROWS:
+        for result in measure(row):
+            record.append(result)
+    record.show()
+    sys.exit(report.has_own_fault(record.results))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.peers import Peer, in_turn
-from benchmarks.report import baseline_of
+from benchmarks.report import COPY, DEFAULT, baseline_of
 from benchmarks.rows import DEVICE, LLAMA, TOLERANCE, Row
 from opreg import Tolerance, registry
 from opreg.runtime.backends.implementation import qualified
@@ -23,8 +23,6 @@ from opreg.runtime.dispatch.comparison import largest_error
 from opreg.runtime.dispatch.state import state
 from opreg.tuning.timing import Thunk, device_time, sets_needed
 
-DEFAULT = "opreg"  # the registry's own choice
-COPY = "copy"
 ROUNDS = 3  # in alternating orders. Each entrant's median counts, so one disturbed timing does not.
 # An entrant's power draw slows the next one by up to a tenth, so the GPU rests before each on a large row.
 HEAVY_FLOPS, LARGE_BYTES = 1e11, 1e8

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 import opreg.transformers
+from benchmarks.record import Record
 from opreg.tuning.timing import device_time
 
 TOKENS, LAYERS = 8192, 4
@@ -19,16 +20,18 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
         tokens = torch.randint(config.vocab_size, (1, TOKENS))
     prefill, logits = partial(model.eval(), tokens, logits_to_keep=1), {}
-    print(f"Gemma-2-9B's shape, {LAYERS} layers, {TOKENS} tokens, bfloat16, on {torch.cuda.get_device_name()}")
+    times, peaks = {}, []
     for name in ("eager", "opreg"):
         if name == "opreg":
             opreg.transformers.apply(model)
         torch.cuda.reset_peak_memory_stats()
         weights = torch.cuda.memory_allocated()
         logits[name] = prefill().logits.float()
-        milliseconds = device_time([prefill], "cuda", capture=False).median / 1e3
-        peak = (torch.cuda.max_memory_allocated() - weights) / 1e9
-        print(f"{name}: {milliseconds:.1f} ms, peak {peak:.2f} GB above the weights")
+        times[name] = device_time([prefill], "cuda", capture=False).median / 1e3
+        peaks.append(f"{name} {(torch.cuda.max_memory_allocated() - weights) / 1e9:.2f} GB")
+    record = Record("model", "cuda", "ms")
+    record.add(f"prefill of {TOKENS}", times, ["eager"], remark=f"peak above the weights: {', '.join(peaks)}")
+    record.show()
     print(f"the last logits differ by {(logits['opreg'] - logits['eager']).norm() / logits['eager'].norm():.1e}")
 
 

@@ -18,7 +18,6 @@ import opreg
 from benchmarks import report
 from benchmarks.cpu import MODEL
 from benchmarks.formats import LONG_DECODE
-from benchmarks.measure import DEFAULT
 from examples.engine import load, model_of
 from examples.engine.layers import Step
 from examples.engine.models import Llama
@@ -59,7 +58,7 @@ def plot(found: dict[str, tuple[float, float]], speeds: dict[str, Any], model: s
     axes = figure.subplots()
     for name, (divergence, _) in found.items():
         rows = [row for row in speeds["results"] if row["kind"] == f"{name} {LONG_DECODE}"]
-        ratio = geometric_mean(value for row in rows if (value := report.ratio(row, DEFAULT)))
+        ratio = geometric_mean(value for row in rows if (value := report.ratio(row, report.DEFAULT)))
         axes.plot(ratio, divergence, "o", color="tab:gray" if name == "float8" else "tab:blue")
         axes.annotate(name, (ratio, divergence), xytext=(7, -3), textcoords="offset points")
     axes.set(xlim=(0, 1), yscale="log", ylabel=f"KL divergence, {model.rpartition('/')[2]}")

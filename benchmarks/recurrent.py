@@ -17,6 +17,7 @@ from torch.nn import functional
 import opreg
 from benchmarks import recurrent_peers
 from benchmarks.peers import Peer
+from benchmarks.record import Record
 from benchmarks.rows import DEVICE, LLAMA, Row
 from opreg.core.spec import Arguments
 from opreg.tuning.timing import device_time, sets_needed
@@ -145,15 +146,15 @@ def _whole_decodes(count: int) -> dict[str, Callable[[], Any]]:
 
 
 def main() -> None:
-    print(f"{torch.cuda.get_device_name()}; microseconds")
+    record = Record("recurrent-layer", DEVICE)
     for count in BATCHES[:2]:
         sets = [_whole_decodes(count) for _ in range(sets_needed(_decode(count).moved_bytes))]
         ours, *theirs = (call().float().flatten() for call in sets[0].values())
         assert all((each - ours).norm() < 0.02 * ours.norm() for each in theirs), "the results differ"
         rounds = [{name: device_time([each[name] for each in sets], DEVICE).median for name in sets[0]} for _ in "abc"]
         times = {name: median(each[name] for each in rounds) for name in sets[0]}
-        listed = ", ".join(f"{name} {taken:.3g}" for name, taken in times.items())
-        print(f"B={count}: {listed}; ratio {times.pop('opreg') / min(times.values()):.2f}")
+        record.add(f"B={count}", times, recurrent_peers.WHOLE)
+    record.show()
 
 
 if __name__ == "__main__":

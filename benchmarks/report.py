@@ -1,21 +1,50 @@
-"""Results as a Markdown table and as a plot."""
+"""A run's results as Markdown tables and as a plot."""
 
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-Results = list[dict[str, Any]]
+Run = dict[str, Any]  # one suite's JSON
+Result = dict[str, Any]  # one row of it
+Results = list[Result]
+
+DEFAULT = "opreg"  # the registry's own choice of a backend
+COPY, MATMULS = "copy", "the matmuls"  # timed only for comparison, so they get no ratio
+
+
+class Summary(NamedTuple):
+    """Of the ratios of some rows."""
+
+    rows: int
+    mean: float
+    worst: float
 
 
 def baseline_of(backend: str) -> str:
     return f"{backend} baseline"
 
 
-def ratio(result: dict[str, Any], backend: str) -> float | None:
-    """The backend's time over the fastest peer's or, in a row with a baseline, over its own on that."""
+def ratio(result: Result, backend: str, peer: str = "") -> float | None:
+    """The backend's time over `peer`'s. By default over the fastest peer's or, in a row with a baseline, over its own.
+
+    A row of rounded times states its ratios, since those were computed before the rounding.
+    """
+    if "ratios" in result and not peer:
+        stated: float | None = result["ratios"].get(backend)
+        return stated
     times = result["times"]
-    fastest = min((times[rival] for rival in (*result["peers"], baseline_of(backend)) if rival in times), default=None)
+    rivals = [peer] if peer else [*result["peers"], baseline_of(backend)]
+    fastest = min((times[rival] for rival in rivals if rival in times), default=None)
     return times[backend] / fastest if fastest and backend in times else None
+
+
+def backends_of(results: Results) -> list[str]:
+    """The entrants of ours that have a ratio in some row."""
+    names = dict.fromkeys(name for result in results for name in result.get("ratios") or result["times"])
+    others = {COPY, MATMULS, *map(baseline_of, names), *(peer for result in results for peer in result["peers"])}
+    return [name for name in names if name not in others and any(ratio(result, name) for result in results)]
 
 
 def has_own_fault(results: Results) -> bool:
@@ -23,68 +52,115 @@ def has_own_fault(results: Results) -> bool:
     return any(name not in result["peers"] for result in results for name in result["faults"])
 
 
-def progress(result: dict[str, Any]) -> str:
+def progress(result: Result) -> str:
     times = ", ".join(f"{name} {_figure(taken)}" for name, taken in result["times"].items())
-    return f"{result['row']}: {times} (on {result['served_by']}; took {result['seconds']:.1f} s)"
+    details = f" (on {result['served_by']}; took {result['seconds']:.1f} s)" if "served_by" in result else ""
+    return f"{result['row']}: {times}{details}"
 
 
-def summary(results: Results, backend: str) -> str:
-    """The geometric mean and the worst ratio: of all rows, then of each kind."""
-    kinds = {"all": results}
-    for result in results:
-        if result["kind"]:
-            kinds.setdefault(result["kind"], []).append(result)
-    lines = []
-    for kind, rows in kinds.items():
-        ratios = {result["row"]: value for result in rows if (value := ratio(result, backend))}
-        line = f"{backend}, {kind}: {len(ratios)} of {len(rows)} rows have a ratio"
-        if ratios:
-            worst = max(ratios, key=ratios.__getitem__)
-            line += f"; geometric mean {geometric_mean(ratios.values()):.2f}, worst {ratios[worst]:.2f} ({worst})"
-        lines.append(line)
-    return "\n".join(lines)
+def summaries(run: Run, kind: str = "", peer: str = "", backend: str = DEFAULT) -> dict[int | None, Summary]:
+    """For each seed, or for None if nothing is drawn. A row that is not drawn counts with every seed.
+
+    kind: a regular expression for the rows' kinds. By default, all rows count.
+    """
+    parts = [
+        (each.get("seed"), Summary(each["rows"], each["mean"], each["worst"]))
+        for each in run.get("summaries", ())
+        if re.fullmatch(kind, each["kind"]) and each.get("peer", "") == peer and backend == DEFAULT
+    ]
+    for result in run["results"]:
+        if re.fullmatch(kind or ".*", result.get("kind", "")) and (value := ratio(result, backend, peer)):
+            parts.append((result.get("seed"), Summary(1, value, value)))
+    seeds = sorted({seed for seed, _ in parts if seed is not None}) or [None] * bool(parts)
+    return {seed: _merged([part for own, part in parts if own in (seed, None)]) for seed in seeds}
 
 
-def table(results: Results, backends: list[str]) -> str:
-    columns = list(dict.fromkeys(name for result in results for name in result["times"]))
-    lines = [["Row", "MB", *columns, *(f"{backend} ratio" for backend in backends)]]
-    lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
-    for result in results:
-        times = [_figure(result["times"].get(name)) for name in columns]
-        ratios = [f"{value:.2f}" if (value := ratio(result, backend)) else "" for backend in backends]
-        lines.append([result["row"], _figure(result["bytes"] / 1e6), *times, *ratios])
-    known = [[value for result in results if (value := ratio(result, backend))] for backend in backends]
-    for title, statistic in (("Geometric mean", geometric_mean), ("Worst", max)):
-        figures = [f"**{statistic(values):.2f}**" if values else "" for values in known]
-        lines.append([title, *[""] * (len(columns) + 1), *figures])
-    if any(result.get("faults") for result in results):
-        for line, cell in zip(lines, ["Faults", "---", *map(_faults, results), "", ""], strict=True):
-            line.append(cell)
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def tables(run: Run) -> str:
+    """The rows; then, if some are drawn or only their summaries were kept, a summary for each kind and seed."""
+    found = [table(run["results"])] if run["results"] else []
+    if "summaries" in run or any("seed" in result for result in run["results"]):
+        found.append(_summary_table(run))
+    return "\n\n".join(found)
 
 
-def plot(results: Results, backends: list[str], title: str, path: Path) -> None:
-    """A line for each row or, where rows have kinds, for each kind."""
+def table(results: Results) -> str:
+    names = dict.fromkeys(name for result in results for name in result["times"])
+    columns = {"Row": [result["row"] for result in results]}
+    columns["Seed"] = [str(result.get("seed", "")) for result in results]
+    columns["MB"] = [_figure(result["bytes"] / 1e6) if "bytes" in result else "" for result in results]
+    columns |= {name: [_figure(result["times"].get(name)) for result in results] for name in names}
+    footer = [{"Row": "Geometric mean"}, {"Row": "Worst"}]
+    for backend in backends_of(results):
+        title, ratios = f"{backend} ratio", [ratio(result, backend) for result in results]
+        columns[title] = [f"{value:.2f}" if value else "" for value in ratios]
+        known = [value for value in ratios if value]
+        footer[0][title], footer[1][title] = f"**{geometric_mean(known):.2f}**", f"**{max(known):.2f}**"
+    columns["Remarks"] = [_remarks(result) for result in results]
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    lines: list[Sequence[str]] = list(zip(*columns.values(), strict=True))
+    lines += [[line.get(title, "") for title in columns] for line in footer if len(line) > 1 and len(results) > 1]
+    return markdown(list(columns), lines, left=("Row", "Remarks"))
+
+
+def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]], left: Sequence[str]) -> str:
+    """A table whose columns are aligned right, except those that `left` names."""
+    rule = ["---" if title in left else "--:" for title in titles]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (titles, rule, *lines))
+
+
+def plot(run: Run, title: str, file: Path | IO[bytes]) -> None:
+    """A line for each row or, where rows have kinds, for each kind. A stated summary is a bar from mean to worst."""
     from matplotlib.figure import Figure
 
-    lines = [result["kind"] or result["row"] for result in results]
-    width = 6.5 + 0.08 * max(map(len, lines), default=0)  # inches, with room for the names
-    figure = Figure(figsize=(width, 1.4 + 0.22 * len(set(lines))), layout="constrained")
+    results = run["results"]
+    lines = [result.get("kind") or result["row"] for result in results]
+    bars = {_label(each): (each["mean"], each["worst"]) for each in run.get("summaries", ()) if "peer" not in each}
+    count = max(len({*lines, *bars}), 1)
+    width = 6.5 + 0.08 * max(map(len, [*lines, *bars]), default=0)  # inches, with room for the names
+    figure = Figure(figsize=(width, 1.4 + 0.22 * count), layout="constrained")
     axes = figure.subplots()
-    for backend, marker in zip(backends, "oxs^v", strict=False):
+    for backend, marker in zip(backends_of(results), "oxs^v", strict=False):
         values = [ratio(result, backend) or float("nan") for result in results]
         axes.plot(values, lines, marker, label=backend, alpha=0.7)
+    for number, (name, ends) in enumerate(bars.items()):
+        axes.plot(ends, [name, name], "|-", color="tab:blue", label=None if number else "from mean to worst")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(title=title, xlabel="time / fastest peer's time (less is better)", xlim=(0, None))
-    axes.margins(y=0.5 / max(len(set(lines)), 1))
+    axes.margins(y=0.5 / count)
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper left")
-    figure.savefig(path, dpi=90)
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="best")
+    figure.savefig(file, dpi=90, format="png")
 
 
-def _faults(result: dict[str, Any]) -> str:
-    text = "; ".join(f"{name}: {fault}" for name, fault in result["faults"].items())
+def _merged(parts: Sequence[Summary]) -> Summary:
+    means = [part.mean for part in parts for _ in range(part.rows)]
+    return Summary(len(means), geometric_mean(means), max(part.worst for part in parts))
+
+
+def _summary_table(run: Run) -> str:
+    stated = run.get("summaries", ())
+    groups = [(each["kind"], each.get("peer", "")) for each in stated] or [("", "")]
+    groups += [(result["kind"], "") for result in run["results"] if result.get("kind")]
+    lines = [
+        [backend, _label({"kind": kind, "peer": peer, "seed": seed}), str(rows), f"{mean:.2f}", f"{worst:.2f}"]
+        for backend in backends_of(run["results"]) or [DEFAULT]
+        for kind, peer in dict.fromkeys(groups)
+        for seed, (rows, mean, worst) in summaries(run, re.escape(kind), peer, backend).items()
+    ]
+    return markdown(["Backend", "Kind", "Rows", "Geometric mean", "Worst"], lines, left=("Backend", "Kind"))
+
+
+def _label(summary: dict[str, Any]) -> str:
+    peer = f", against {summary['peer']} alone" if summary.get("peer") else ""
+    seed = "" if summary.get("seed") is None else f", seed {summary['seed']}"
+    return f"{summary['kind'] or 'all'}{peer}{seed}"
+
+
+def _remarks(result: Result) -> str:
+    faults = [f"{name}: {fault}" for name, fault in result.get("faults", {}).items()]
+    text = "; ".join(filter(None, [*faults, result.get("remark")]))
     return " ".join(text.split()).replace("|", "\\|")
 
 

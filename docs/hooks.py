@@ -1,7 +1,8 @@
-"""The site's pages that are no files in this folder: those of the repository's root, and the API reference."""
+"""The site's generated pages: those of the repository's root, the benchmarks' results and the API reference."""
 
 import inspect
 import re
+import sys
 from pathlib import Path
 from types import ModuleType
 
@@ -16,6 +17,10 @@ from opreg.runtime.operator import Operator
 from opreg.runtime.registry import Registry
 
 ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))  # for the benchmarks, which are not installed
+
+from benchmarks import publish  # noqa: E402
+
 PAGES = {"README.md": "index.md", "CHANGELOG.md": "changelog.md", "CONTRIBUTING.md": "contributing.md"}
 
 
@@ -25,6 +30,15 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
         text = re.sub(r"(?<=\]\()[A-Z]+\.md", lambda link: PAGES[link[0]], text)
         files.append(File.generated(config, page, content=text))
     files.append(File.generated(config, "api.md", content=_reference()))
+    results, plots = publish.site()
+    files.append(File.generated(config, "results.md", content=results.replace("](../../docs/", "](")))
+    for path, picture in plots.items():
+        files.append(File.generated(config, path, content=picture))
+
+
+def on_page_markdown(markdown: str, **_: object) -> str:
+    """On a git host these links lead to the results' folder, and in the site to the page that is made from it."""
+    return re.sub(r"(?<=\]\()(\.\./)?benchmarks/results/README\.md", "results.md", markdown)
 
 
 def _reference() -> str:

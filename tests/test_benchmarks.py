@@ -1,7 +1,9 @@
 """The GPU benchmarks' rows are valid calls, and their check tells right from wrong. They run here in miniature."""
 
 import json
+import shutil
 import sys
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -17,12 +19,14 @@ from benchmarks import (
     decoder,
     drawn,
     measure,
+    publish,
     quality,
     report,
     rows,
     sample,
     steps,
 )
+from benchmarks.record import Record
 from benchmarks.steps import Dense, Lengths, Step
 from checkpoints import random_model
 from examples.engine import model_of
@@ -129,7 +133,7 @@ def test_a_wrong_gradient_is_shown_in_its_row_and_fails_the_run_only_if_it_is_ou
         results = [backward.measure(row, entrants | {culprit: wrong}, torch.device("cpu"))]
     assert report.has_own_fault(results) == fails
     assert culprit not in results[0]["times"]
-    assert f"{culprit}: ParityError" in report.table(results, ["opreg"]).splitlines()[2]
+    assert f"{culprit}: ParityError" in report.table(results).splitlines()[2]
 
 
 def test_a_peer_that_goes_wrong_while_it_is_timed_gets_no_time(clock):
@@ -180,12 +184,12 @@ def test_the_seed_alone_chooses_the_drawn_rows():
 def test_the_command_prints_a_suites_ratios_and_stores_its_results(monkeypatch, tmp_path, capsys):
     row = replace(PLAIN, peers={"peer": [altered()], "unwanted": [with_a_hole]})
     monkeypatch.setattr(command, "all_suites", lambda seed: {"tiny": [row]})
-    gpu = SimpleNamespace(is_available=lambda: True, get_device_name=lambda: "a card")
+    gpu = SimpleNamespace(is_available=lambda: True)
     monkeypatch.setattr(command, "torch", SimpleNamespace(cuda=gpu))
     with pytest.raises(SystemExit) as end:
         command.main(["tiny"], backend=["torch"], without=["unwanted"], output=tmp_path)
     assert not end.value.code
-    assert "geometric mean 1.33, worst 1.33 (plain)" in capsys.readouterr().out  # medians of 1, 4, 5 and 2, 3, 6
+    assert "| 4.00 | 3.00 | 1.33 |" in capsys.readouterr().out  # medians of 1, 4, 5 and 2, 3, 6
     assert json.loads((tmp_path / "tiny.json").read_text())["results"][0]["times"] == {"torch": 4, "peer": 3}
 
 
@@ -196,21 +200,45 @@ def test_building_runs_each_backend_once_and_no_peer(monkeypatch):
     assert called == ["torch", "cpp"]
 
 
-def test_the_summary_has_the_geometric_mean_and_the_worst_ratio():
+def test_a_row_that_no_seed_changes_is_timed_once():
+    assert Counter(seed for seed, _ in command.rows_of("mla", [3, 5])) == {None: 19, 3: 4, 5: 4}
+
+
+def test_each_seed_has_its_geometric_mean_and_its_worst_ratio():
     results = [
-        {"row": "a", "kind": "", "peers": ["x", "y"], "times": {"opreg": 1.0, "x": 8.0, "y": 9.0}},
-        {"row": "b", "kind": "", "peers": [], "times": {"opreg": 4.0, "opreg baseline": 2.0}},
-        {"row": "c", "kind": "", "peers": ["x"], "times": {"opreg": 4.0}},
+        {"row": "fixed", "peers": ["x", "y"], "times": {"opreg": 1.0, "x": 8.0, "y": 9.0}},
+        {"row": "a", "seed": 1, "peers": [], "times": {"opreg": 4.0, "opreg baseline": 2.0}},
+        {"row": "b", "seed": 2, "peers": ["x"], "times": {"opreg": 8.0, "x": 1.0}},
+        {"row": "no ratio", "seed": 2, "peers": ["x"], "times": {"opreg": 4.0}},
     ]
-    expected = "opreg, all: 2 of 3 rows have a ratio; geometric mean 0.50, worst 2.00 (b)"
-    assert report.summary(results, "opreg") == expected
+    assert report.summaries({"results": results}) == {1: pytest.approx((2, 0.5, 2)), 2: pytest.approx((2, 1, 8))}
+
+
+def test_the_manuals_table_is_what_the_committed_results_give():
+    """If a change is meant, run `python -m benchmarks.publish`."""
+    assert publish.TABLE.findall(publish.PERFORMANCE.read_text(encoding="utf-8")) == [publish.ratio_table()]
+
+
+def test_the_results_readme_describes_each_file_once():
+    linked = publish.FILE_LINK.findall((publish.RESULTS / "README.md").read_text(encoding="utf-8"))
+    assert sorted(suite for _, suite in linked) == sorted(file.stem for file in publish.RESULTS.glob("*.json"))
+
+
+def test_a_published_run_gives_the_manual_its_range_over_the_seeds(monkeypatch, tmp_path):
+    monkeypatch.setattr(publish, "RESULTS", shutil.copytree(publish.RESULTS, tmp_path / "results"))
+    monkeypatch.setattr(publish, "PERFORMANCE", shutil.copyfile(publish.PERFORMANCE, tmp_path / "page.md"))
+    run = Record("drawn", "cpu", folder=tmp_path)
+    for seed, taken in ((4, 1.0), (4, 4.0), (7, 8.0)):
+        run.add("a row", {"opreg": taken, "FA3": 4.0}, ["FA3"], seed=seed)
+    publish.main([run.path])
+    assert "(seeds 4, 7) | FA3 | 0.50 to 2.00 | 2.00 |" in publish.PERFORMANCE.read_text(encoding="utf-8")
 
 
 def test_a_decoder_layer_is_checked_and_then_timed_less_its_products(monkeypatch):
     readings = iter([7, 5] * decoder.ROUNDS)
     monkeypatch.setattr(decoder, "device_time", lambda calls, device: SimpleNamespace(median=next(readings)))
     layer = decoder.Layer(3, 40, rows.Model(4, 2, 32, max_position=64), hidden=64, wide=96)
-    assert decoder.times(layer, {"opreg": decoder.OURS}) == {"opreg": 2, "products": 5}
+    assert decoder.times(layer, {"opreg": decoder.OURS}) == {"opreg": 2, "the matmuls": 5}
     without_rope = decoder.OURS | {"rope_kv_write": lambda op, a: lambda: None}
     with pytest.raises(ParityError):
         decoder.times(layer, {"wrong": without_rope})
