@@ -1,4 +1,4 @@
-"""A native kernel as a Python function. docs/native-kernels.md shows one from start to end."""
+"""A native kernel as a Python function. docs/writing-a-backend.md shows one from start to end."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
