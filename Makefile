@@ -83,7 +83,7 @@ test-vllm-engine: .venv-vllm/.installed
 test-xla: .venv-xla/.installed
 	PJRT_DEVICE=CPU .venv-xla/bin/pytest -q -m xla tests/backends/test_xla.py tests/scenarios/test_4_paged_cache.py
 
-# Rewrites what comes from the backends' claims: the parity cells that each declines, and docs/support.md.
+# Rewrites what comes from the backends' claims: the parity cells that each declines, and docs/backends.md.
 declines: $(VENV)/.installed
 	$(BIN)/python tests/support_page.py
 	$(BIN)/python tests/declines.py

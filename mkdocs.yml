@@ -63,11 +63,9 @@ nav:
       - The example engine: engine.md
       - Checking a port: checking-a-port.md
   - Backends:
-      - Needs and limits: backends.md
-      - What runs where: support.md
+      - Backends and their limits: backends.md
       - Builds and warm-up: builds.md
-      - Selection and tuning: selection.md
-      - Configuration: configuration.md
+      - Selection and configuration: configuration.md
       - Performance: performance.md
       - Benchmark results: results.md
   - Extending:

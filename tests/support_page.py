@@ -1,4 +1,4 @@
-"""docs/support.md, from the backends' own claims. Run as a script, it rewrites that page."""
+"""The last section of docs/backends.md, from the backends' own claims. Run as a script, it rewrites that section."""
 
 from contextlib import nullcontext
 from functools import partial
@@ -9,26 +9,17 @@ from opreg import Inputs
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.ops.attention.cases import backward, dense, paged
-from opreg.runtime.backends.implementation import qualified
 from opreg.runtime.dispatch.state import state
 from support import ROOT
 
-PAGE = ROOT / "docs" / "support.md"
+PAGE = ROOT / "docs" / "backends.md"
 GPUS = {"a100": "A100", "l40s": "L40S", "h100": "H100", "b200": "B200", "rtx5090": "RTX 5090", "mi300x": "MI300X"}
 NOT_ON_AMD = ("cuda", "flashinfer", "sdpa")
-BACKENDS = ("cuda", "triton", "fla", "flashinfer", "cpp", "sdpa", "torch")
-INTRODUCTION = """# What runs where
-
-Each cell lists the backends that take a call, in the order in which they are asked, so the first one serves. `torch`
-takes all of these calls everywhere, and is named only where no other does. A name after a slash is one of `cuda`'s
-[attention kernels](backends.md#cuda).
-
-The tables come from the backends' own claims, and assume that their [compilers and libraries](backends.md) are
-installed. Only an H100 and the CPU have run the kernels. For a call of your own, use
-[`opreg explain --gpu`](selection.md#commands).
-
-Unless a row says otherwise, the calls are in bfloat16, and paged attention has 32 query heads and 8 KV heads of 128.
-`attention` has the same kernels as `paged_attention`.
+HEADING = "## What runs where\n"
+INTRODUCTION = """
+A cell names the backend that serves, and then the one that would without it, unless that is `torch`.
+It assumes that all are installed. Calls are in bfloat16, with 32 query heads and 8 KV heads of 128.
+For a call of your own, use `opreg explain --gpu`.
 """
 
 
@@ -76,6 +67,7 @@ STEPS = {
     "`alibi_slopes`": with_option("alibi_slopes", 32, dtype=torch.float32),
     "`batch_invariant`": partial(step, batch_invariant=True),
 }
+OTHERS = "causal_conv1d", "gated_delta_rule", "merge_attention", "rms_norm_backward", "act_and_mul_backward"
 GRADIENTS = {
     "Head size 128": gradients(),
     "Soft cap, window and sinks": gradients(soft_cap=50.0, window=128, sinks=True),
@@ -88,17 +80,19 @@ def takers(spec, arguments, gpu):
     device = torch.device("cuda:0" if gpu else "cpu")
     call = metadata_of(spec, arguments, device)
     left_out = NOT_ON_AMD if gpu == "mi300x" else () if gpu else ("triton",)  # whose interpreter is only for tests
-    names = []
     with machine.imagining(machine.KNOWN_GPUS[gpu]) if gpu else nullcontext():
-        for backend in (name for name in BACKENDS if name not in left_out):
-            variants = state.catalog.variants(spec, backend)
-            taking = (
-                each for each in variants if not (each.declines_all(device, call.dtype) or each.declines_call(call))
-            )
-            if first := next(taking, None):
-                names.append(qualified(backend, first.variant))
-    assert names[-1] == "torch"
-    return ", ".join(names[:-1]) or "torch"
+        names = {}
+        for candidate in state.selector(spec).order(state.policy().built_in(), call):
+            each = candidate.implementation
+            if (
+                each
+                and each.backend not in left_out
+                and not (each.declines_all(device, call.dtype) or each.declines_call(call))
+            ):
+                names.setdefault(each.backend, each.name)
+    *others, last = names.values()
+    assert last == "torch"
+    return ", ".join(others[:2]) or "torch"
 
 
 def table(title, calls):
@@ -112,16 +106,25 @@ def table(title, calls):
         ["---"] * (len(columns) + 1),
         *zip(calls, *columns, strict=True),
     ]
-    return f"\n## {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return f"\n### {title}\n\n" + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
 def text():
     specs = {name: spec for name, spec in state.catalog.specs().items() if state.catalog.is_built_in(spec)}
-    others = {f"`{name}`": (spec, spec.cases[0].make) for name, spec in specs.items() if "attention" not in name}
-    others["`merge_attention`"] = specs["merge_attention"], specs["merge_attention"].cases[0].make
+    others = {f"`{name}`": (specs[name], specs[name].cases[0].make) for name in OTHERS}
+    others["Other norms, rotations, writes and copies"] = specs["rope_kv_write"], specs["rope_kv_write"].cases[0].make
+    rest = {name for name in specs if "attention" not in name} - set(OTHERS)
+    calls = [
+        (specs[name], specs[name].bind(**specs[name].cases[0].make(Inputs("meta", torch.bfloat16)))) for name in rest
+    ]
+    assert len({tuple(takers(*call, gpu) for gpu in [*GPUS, None]) for call in calls}) == 1, "give it a row of its own"
+    steps = {name: (specs["paged_attention"], make) for name, make in STEPS.items()}
+    steps["A prompt by `attention`"] = specs["attention"], partial(dense.call, queries=512, keys=512, causal=True)
     return (
-        INTRODUCTION
-        + table("`paged_attention`", {name: (specs["paged_attention"], make) for name, make in STEPS.items()})
+        PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
+        + HEADING
+        + INTRODUCTION
+        + table("Attention", steps)
         + table("`attention_backward`", {name: (specs["attention_backward"], make) for name, make in GRADIENTS.items()})
         + table("The other operators", others)
     )

@@ -27,3 +27,10 @@ def test_padding_to_a_planned_length_changes_nothing(shape):
     torch.testing.assert_close(actual, opreg_reference.attention(query, key, value, causal=True, return_lse=True))
     assert lengths[0] % 128 == 0
     assert all(each.is_contiguous() for each in actual)
+
+
+@pytest.mark.parametrize("kernel", [attention.padding(attention.on_cudnn), attention.on_flash], ids=["cudnn", "flash"])
+def test_the_gpus_kernels_are_called_as_torch_declares_them(kernel):
+    query, key, value = torch.empty(3, 200, 8, 64, dtype=torch.bfloat16, device="meta").split([4, 2, 2], dim=2)
+    out, lse = attention.attention(kernel, query, key, value, causal=True, return_lse=True)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == (query.shape, query.dtype, (3, 200, 4), torch.float32)
