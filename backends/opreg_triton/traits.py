@@ -26,6 +26,22 @@ class PreambleTraits(NamedTuple):
     value_bits: int = 0
 
 
+class LocateTraits(NamedTuple):
+    sm: int
+    tokens: int  # that one program owns
+
+
+class AppendTraits(NamedTuple):
+    sm: int
+    heads: int  # programs for each row: the query's heads if it is rotated, and otherwise the key's
+    key_heads: int
+    key_size: int
+    value_size: int  # 0 without values
+    pairs: int  # of elements that are rotated
+    is_neox: bool
+    query_step: int  # from one query's position to the next's: 1 or 0
+
+
 class RowTraits(NamedTuple):
     sm: int
     size: int  # of a row

@@ -1,7 +1,7 @@
 """How a device tells the host that it lost a write, without either waiting for the other.
 
-Each operator has a byte of one word in pinned host memory. A kernel stores 1 there when it meets bad input, and every
-eager call looks at the word. A device that cannot reach that memory, such as a TPU, keeps a flag of its own, which
+Each operator has a byte of two words in pinned host memory. A kernel stores 1 there when it meets bad input, and every
+eager call looks at the words. A device that cannot reach that memory, such as a TPU, keeps a flag of its own, which
 only `check_writes` reads.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
 
-BYTES = 8
+BYTES = 16
 
 
 class Marks:
@@ -53,7 +53,7 @@ class Marks:
             self._flags[op, device] = any_lost | self._flags.get((op, device), False)
 
     def report_seen(self) -> None:
-        """For a call that finds `word` set. A capture must not wait, and leaves that to the next call."""
+        """For a call that finds one of `words` set. A capture must not wait, and leaves that to the next call."""
         if not (self._gpus and torch.cuda.is_current_stream_capturing()):
             self.report()
 
@@ -61,7 +61,7 @@ class Marks:
         for device in list(self._gpus):  # also so that a kernel that is still running does not mark anew
             torch.cuda.synchronize(device)
         with self._lock:
-            seen, self.word[0] = bytes(self.word), 0
+            seen, self.words[0], self.words[1] = bytes(self.words), 0, 0
             flags, self._flags = self._flags, {}
         ops = {op for op, byte in self._names.items() if seen[byte]} | {op for (op, _), flag in flags.items() if flag}
         if ops:
@@ -75,11 +75,11 @@ class Marks:
         return BYTES + self._names.setdefault(op, len(self._names) % BYTES)
 
     def _allocate(self, is_pinned: bool) -> None:
-        """The second word has the marks. `leave` must store somewhere in any case, and so the first takes the rest."""
+        """The second half has the marks. `leave` must store somewhere in any case, and so the first takes the rest."""
         with torch.inference_mode(False):
             self._memory = torch.zeros(2 * BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
         self._retired.append(self._memory)
-        self.word = self._memory.numpy()[BYTES:].data.cast("Q")
+        self.words = self._memory.numpy()[BYTES:].data.cast("Q")
 
 
 marks = Marks()

@@ -114,15 +114,16 @@ class OpSpec:
             `out`. This needs `allocate`.
         later_options: Options that came after the operator's release. They go last in `torch.ops.opreg.NAME`, behind
             what opreg adds there for `out` and for bundles, so that recorded programs still run.
-        apart: Has the same effect through calls `run(op, arguments)` that each write one cache. It serves caches that
-            overlap and, under torch.compile, those that are views of one tensor.
+        apart: Has the same effect through calls `run(op, arguments)` that each write one cache, and returns the
+            results. It serves caches that overlap and, under torch.compile, those that are views of one tensor.
         caches_agree: Given the arguments, whether caches that overlap get the same values wherever they do.
         may_alias: Two arguments, one of them written, that every implementation takes as the very same view. Other
             overlaps go through temporaries.
         gradient: The backward pass, for an operator without `writes`.
         head_dims: Given the arguments, the dimension of heads in each argument and result that has one.
         bundles: The class of each argument that is a bundle.
-        is_backward: It is another operator's backward pass, so `strict` and `disable` only move backends to the end.
+        is_backward: It is another operator's backward pass, or likewise runs without the user naming it, so `strict`
+            and `disable` only move backends to the end.
         symbolic: `validate`, `features` and `tokens` may get symbolic sizes, as `Registry.implement` explains.
     """
 
@@ -150,7 +151,7 @@ class OpSpec:
     allocate: Callable[..., Any] | None = None
     out_sets_dtype: Callable[[Mapping[str, Any]], bool] | None = None
     later_options: Sequence[str] = ()
-    apart: Callable[[Run, Arguments], None] | None = None
+    apart: Callable[[Run, Arguments], Any] | None = None
     caches_agree: Callable[[Arguments], bool] | None = None
     may_alias: Sequence[str] = ()
     gradient: Gradient | None = None

@@ -140,6 +140,14 @@ class CopyBlocks(Operator):
     __call__ = staticmethod(reference.copy_blocks)
 
 
+class LocateTokens(Operator):
+    __call__ = staticmethod(reference.locate_tokens)
+
+
+class KvCacheAppend(Operator):
+    __call__ = staticmethod(reference.kv_cache_append)
+
+
 class RmsNorm(Operator):
     __call__ = staticmethod(reference.rms_norm)
 
@@ -229,6 +237,10 @@ class TypedRegistry(Registry):
         @overload
         def get(self, op: Literal["copy_blocks"], **choice: Unpack[Choice]) -> CopyBlocks: ...
         @overload
+        def get(self, op: Literal["locate_tokens"], **choice: Unpack[Choice]) -> LocateTokens: ...
+        @overload
+        def get(self, op: Literal["kv_cache_append"], **choice: Unpack[Choice]) -> KvCacheAppend: ...
+        @overload
         def get(self, op: Literal["rms_norm"], **choice: Unpack[Choice]) -> RmsNorm: ...
         @overload
         def get(self, op: Literal["add_rms_norm"], **choice: Unpack[Choice]) -> AddRmsNorm: ...
@@ -261,6 +273,8 @@ mla_cache_write: MlaCacheWrite = built_in("mla_cache_write")
 rope_mla_write: RopeMlaWrite = built_in("rope_mla_write")
 kv_cache_read: KvCacheRead = built_in("kv_cache_read")
 copy_blocks: CopyBlocks = built_in("copy_blocks")
+locate_tokens: LocateTokens = built_in("locate_tokens")
+kv_cache_append: KvCacheAppend = built_in("kv_cache_append")
 rms_norm: RmsNorm = built_in("rms_norm")
 add_rms_norm: AddRmsNorm = built_in("add_rms_norm")
 rms_norm_backward: RmsNormBackward = built_in("rms_norm_backward")
@@ -268,3 +282,5 @@ act_and_mul: ActAndMul = built_in("act_and_mul")
 act_and_mul_backward: ActAndMulBackward = built_in("act_and_mul_backward")
 causal_conv1d: CausalConv1d = built_in("causal_conv1d")
 gated_delta_rule: GatedDeltaRule = built_in("gated_delta_rule")
+
+PagedBatch._locate_tokens = locate_tokens  # which its module, lying below the runtime, cannot import

@@ -97,6 +97,51 @@ def test_a_bad_slot_or_bound_of_a_state_batch_is_reported(op, field, values, is_
     assert is_reported(way, op, arguments | {"batch": batch}) == is_lost
 
 
+@pytest.mark.parametrize(
+    ("case", "change", "is_lost"),
+    [
+        ("rotation", {"cache_seqlens": [9, 0, 9]}, False),
+        ("rotation", {"cache_seqlens": [10, 0, 9]}, True),
+        ("rotation", {"cache_seqlens": [0, -1, 0]}, True),
+        ("rotation", {"cache_seqlens": [0, 0, 2**63 - 1]}, True),
+        ("no table", {"cache_seqlens": [8, 8, 9]}, True),
+        ("plain", {"block_table": [[99, -1, 99], [0, 99, 99], [99, 99, 9]]}, False),
+        ("plain", {"block_table": [[0, 1, 2], [10, 3, 4], [5, 6, 7]]}, True),
+        ("packed", {"cu_seqlens_k": [0, 0, 7, 7]}, False),
+        ("packed", {"cu_seqlens_k": [0, 0, 8, 8]}, True),
+        ("packed", {"cu_seqlens_k": [1, 2, 3, 4]}, True),
+        ("packed", {"cu_seqlens_k": [0, 2, 1, 4]}, True),
+    ],
+)
+def test_an_appended_token_without_room_is_reported(case, change, is_lost, way):
+    if way == "flashinfer":
+        pytest.skip("that backend does not append")
+    arguments = arguments_for(way, "kv_cache_append", case)
+    change = {name: torch.tensor(values, device=arguments["key"].device) for name, values in change.items()}
+    assert is_reported(way, "kv_cache_append", arguments | change) == is_lost
+
+
+@pytest.mark.parametrize(
+    ("change", "is_lost"),
+    [
+        ({"kv_lens": [12, 0, 6]}, False),
+        ({"kv_lens": [13, 4, 6]}, True),
+        ({"kv_lens": [9, 3, 6]}, True),
+        ({"kv_lens": [-1, 4, 6]}, True),
+        ({"block_table": [[-1, -1, 0], [1, -1, -1], [-1, 2, 3]]}, False),
+        ({"block_table": [[0, 1, -1], [2, 3, 4], [5, 6, 7]]}, True),
+        ({"cu_seqlens_q": [0, 1, 5, 12]}, True),
+        ({"cu_seqlens_q": [1, 1, 5, 11]}, True),
+    ],
+)
+def test_a_token_that_cannot_be_located_is_reported(change, is_lost, way):
+    if way == "flashinfer":
+        pytest.skip("that backend does not locate")
+    arguments = arguments_for(way, "locate_tokens")
+    change = {name: torch.tensor(values, device=arguments["kv_lens"].device) for name, values in change.items()}
+    assert is_reported(way, "locate_tokens", arguments | change) == is_lost
+
+
 MANY = [[block, 200 + block] for block in range(200)]
 
 
@@ -171,4 +216,4 @@ opreg.check_writes()
 
 @pytest.mark.gpu
 def test_the_marks_may_begin_in_a_capture_and_do_not_reach_a_forked_child():
-    assert "InvalidInputError: PagedBatch.locate: an earlier" in python("-c", FIRST_IN_A_CAPTURE_THEN_FORKED).stderr
+    assert "InvalidInputError: locate_tokens: an earlier" in python("-c", FIRST_IN_A_CAPTURE_THEN_FORKED).stderr

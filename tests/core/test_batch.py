@@ -109,7 +109,7 @@ def test_a_token_that_cannot_be_located_is_refused(arguments, complaint):
 )
 def test_a_gpu_reports_such_a_token_later(kv_lens, bounds, tokens):
     PagedBatch(*(each and torch.tensor(each, device="cuda") for each in ([[0]], kv_lens, bounds))).locate(tokens, 4)
-    with pytest.raises(InvalidInputError, match=r"^PagedBatch\.locate: "):
+    with pytest.raises(InvalidInputError, match=r"^locate_tokens: "):
         opreg.check_writes()
 
 
@@ -147,7 +147,7 @@ def test_a_batch_that_changed_in_place_gives_what_a_new_one_gives(backend, devic
         ([4], [2, 3], "cu_seqlens_q must rise from 0"),
         ([-1], None, r"kv_lens\[0\] is -1"),
         ([2], [0, 3], r"kv_lens\[0\] is 2, but must be 0, or at least its 3 new tokens"),
-        (None, None, "kv_lens must be an int32 or int64 tensor"),
+        (None, None, "kv_lens is None .*, but must be of type Tensor"),
     ],
 )
 def test_lengths_that_contradict_each_other_are_refused(kv_lens, bounds, complaint):
@@ -171,7 +171,7 @@ def test_a_traced_locate_follows_new_contents_and_refuses_a_token_without_a_bloc
     traced(*first)
     with torch.compiler.set_stance("fail_on_recompile"):
         found = traced(*tensors(5, [[1, 0], [3], [6]], [8, 4, 0], [2, 2, 0]))
-        with pytest.raises(InvalidInputError, match=r"^PagedBatch\.locate: "):
+        with pytest.raises(InvalidInputError, match=r"^locate_tokens: "):
             traced(*tensors(5, [[1, 0], [3], [6]], [9, 5, 0], [2, 2, 0]))
             opreg.check_writes()
     assert [each.tolist() for each in found] == [[6, 7, 2, 3, 0], [2, 3, 14, 15, -1]]

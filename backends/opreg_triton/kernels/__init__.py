@@ -8,14 +8,17 @@ from opreg_triton.kernels.grad_query import grad_query
 from opreg_triton.kernels.merge import merge_parts, merge_two
 from opreg_triton.kernels.norm import norm, norm_backward
 from opreg_triton.kernels.preamble import preamble
+from opreg_triton.kernels.step import append, locate_tokens
 
 __all__ = [
+    "append",
     "attention",
     "copy_blocks",
     "gate",
     "gate_backward",
     "grad_key_value",
     "grad_query",
+    "locate_tokens",
     "merge_parts",
     "merge_two",
     "norm",

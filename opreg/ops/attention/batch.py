@@ -1,15 +1,16 @@
 """The sequences of one step of paged attention."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from opreg.core.call import Bundle, named_tensors
+from opreg.core.errors import InvalidInputError
 from opreg.core.validation import naming
-from opreg.ops.attention import step_lists, step_slots
+from opreg.ops.attention import step_lists
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,7 @@ class PagedBatch(Bundle):
     max_kv_len: int | None = None
     # A compiled graph passes only tensors and numbers. This one empty tensor carries `plans` through it.
     _token: list[Tensor] = field(default_factory=list, init=False, repr=False)
+    _locate_tokens: ClassVar[Callable[..., tuple[Tensor, Tensor]]]  # the operator, which the runtime puts here
 
     def __post_init__(self) -> None:
         if not torch.compiler.is_compiling() and isinstance(self.kv_lens, Tensor):
@@ -107,4 +109,7 @@ class PagedBatch(Bundle):
             >>> [each.tolist() for each in batch.locate(5, block_size=4)]
             [[5, 0, 1, 2, 0], [9, 20, 21, 22, -1]]
         """
-        return step_slots.locate(self.block_table, self.kv_lens, self.cu_seqlens_q, num_tokens, block_size)
+        try:
+            return PagedBatch._locate_tokens(self.block_table, self.kv_lens, self.cu_seqlens_q, num_tokens, block_size)
+        except InvalidInputError as error:
+            raise InvalidInputError(str(error).replace("locate_tokens: ", "PagedBatch.locate: ", 1)) from None

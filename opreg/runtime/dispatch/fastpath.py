@@ -134,7 +134,7 @@ _SOURCE = """
 def __call__(_self, {parameters}):
     if _is_compiling():
         return _through_torch({by_name})
-    if _marks.word[0]:
+    if _marks.words[0] or _marks.words[1]:
         _marks.report_seen()
     try:
         _key, _sizes = _metadata.read({writable}, {read})

@@ -87,7 +87,7 @@ class LibraryOp:
                 pass
         return self._record(backend, arguments, kept)
 
-    def _record_apart(self, backend: str | None, arguments: Arguments, copy: Callable[..., list[Tensor]]) -> None:
+    def _record_apart(self, backend: str | None, arguments: Arguments, copy: Callable[..., list[Tensor]]) -> Any:
         """The rows to store may come from the caches, so all are read before the first part writes."""
         spec = self._spec
         assert spec.apart
@@ -95,7 +95,7 @@ class LibraryOp:
             given = {name: x for name, x in named_tensors(arguments) if name in self._names and name not in spec.writes}
             rows = [name for name, x in given.items() if x.is_floating_point() and x.dim() > 1]
             arguments = arguments | dict(zip(rows, copy([given[name] for name in rows]), strict=True))
-        spec.apart(partial(self._record_part, backend), arguments)
+        return spec.apart(partial(self._record_part, backend), arguments)
 
     def _record(
         self,
@@ -109,19 +109,19 @@ class LibraryOp:
             self._spec, arguments, self._caches, lambda given: self._call_op(backend, with_copies(given, kept), options)
         )
 
-    def apart(self, backend: str | None, arguments: Arguments) -> None:
+    def apart(self, backend: str | None, arguments: Arguments) -> Any:
         """Write one cache at a time, eagerly."""
 
-        def run(op: str, given: Arguments) -> None:
+        def run(op: str, given: Arguments) -> Any:
             other, named, own = self._part(backend, op, given)
-            other.fetch(named)(**own)
+            return other.fetch(named)(**own)
 
         assert self._spec.apart
-        self._spec.apart(run, arguments)
+        return self._spec.apart(run, arguments)
 
-    def _record_part(self, backend: str | None, op: str, given: Arguments) -> None:
+    def _record_part(self, backend: str | None, op: str, given: Arguments) -> Any:
         other, named, own = self._part(backend, op, given)
-        other._record(named, own)
+        return other._record(named, own)
 
     def _part(self, backend: str | None, op: str, given: Arguments) -> tuple["LibraryOp", str | None, Arguments]:
         """Who does a part of this operator's work, on what. A variant's name means nothing to another operator."""

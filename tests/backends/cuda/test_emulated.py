@@ -19,6 +19,8 @@ CELLS = [
     ("act_and_mul", "general", "odd width"),
     ("kv_cache_read", "general", "bad slots"),
     ("copy_blocks", "general", "bad blocks"),
+    ("locate_tokens", "general", "empty sequences"),
+    ("kv_cache_append", "general", "packed"),
     ("causal_conv1d", "general", "prompts and decodes"),
     ("gated_delta_rule", "hopper", "saved prefixes"),
     ("attention", "general", "packed"),

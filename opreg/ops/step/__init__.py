@@ -1,0 +1,1 @@
+"""`locate_tokens` and `kv_cache_append`, which find the slots of new tokens from their sequences' lengths."""
