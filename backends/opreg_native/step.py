@@ -2,11 +2,11 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from opreg import Call
 from opreg_reference.append import Appended, empty_results
+from opreg_reference.locate import empty_places
 
 
 class LocateKernel(Protocol):
@@ -58,12 +58,11 @@ def locate_tokens(
     block_table: Tensor,
     kv_lens: Tensor,
     cu_seqlens_q: Tensor | None,
-    num_tokens: int,
+    num_tokens: int | None,
     block_size: int,
 ) -> tuple[Tensor, Tensor]:
     kernel, mark = plan
-    positions = block_table.new_empty(num_tokens, dtype=torch.int64)
-    slots = torch.empty_like(positions)
+    positions, slots = empty_places(kv_lens, num_tokens)
     kernel(block_table, kv_lens, cu_seqlens_q, block_size, positions, slots, mark)
     return positions, slots
 

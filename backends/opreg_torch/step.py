@@ -10,7 +10,7 @@ from opreg_torch.kv_cache import kv_cache_write
 
 @implement("locate_tokens", features=["strided"])
 def locate_tokens(
-    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int, block_size: int
+    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int | None, block_size: int
 ) -> tuple[Tensor, Tensor]:
     return opreg_reference.locate_tokens(block_table, kv_lens, cu_seqlens_q, num_tokens, block_size)
 

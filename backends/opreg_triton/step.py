@@ -2,12 +2,12 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from opreg import Call
 from opreg.kit import skip_mark
 from opreg_reference.append import Appended, empty_results
+from opreg_reference.locate import empty_places
 from opreg_triton import claims, launch, target
 from opreg_triton.tiling import ceil_div
 from opreg_triton.traits import AppendTraits, LocateTraits
@@ -30,17 +30,16 @@ def locate_tokens(
     block_table: Tensor,
     kv_lens: Tensor,
     cu_seqlens_q: Tensor | None,
-    num_tokens: int,
+    num_tokens: int | None,
     block_size: int,
 ) -> tuple[Tensor, Tensor]:
     kernel, mark = plan
-    positions = block_table.new_empty(num_tokens, dtype=torch.int64)
-    slots = torch.empty_like(positions)
+    positions, slots = empty_places(kv_lens, num_tokens)
     (sequences, width), (table_stride, column_stride) = block_table.shape, block_table.stride()
     kernel.launch(
-        ceil_div(max(num_tokens, sequences), LOCATED_AT_ONCE),
+        ceil_div(max(slots.shape[0], sequences), LOCATED_AT_ONCE),
         (block_table, column_stride, *indices(kv_lens), *indices(cu_seqlens_q), positions, slots, mark),
-        (table_stride, width, sequences, num_tokens, block_size),
+        (table_stride, width, sequences, slots.shape[0], block_size),
     )
     return positions, slots
 

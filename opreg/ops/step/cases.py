@@ -51,6 +51,7 @@ LOCATE_TOKENS = (
     Case("300 sequences", partial(locate_call, kv_lens=[7, 12, 3] * 100, q_lens=[2, 0, 3] * 100)),
     Case("no sequences", partial(locate_call, kv_lens=[], q_lens=[], padding=2)),
     Case("no blocks", partial(locate_call, kv_lens=[0], q_lens=None, width=0)),
+    Case("no count", lambda inputs: locate_call(inputs, q_lens=None) | {"num_tokens": None}),
     Case("no tokens", partial(locate_call, q_lens=[0, 0, 0])),
     Case("gaps between elements", spread(locate_call)),
     Case("bad lengths", _with(locate_call, kv_lens=[2**40, 2, 14]), bad_indices=True),
@@ -126,7 +127,7 @@ def locate_workload(inputs: Inputs, model: Workload) -> Arguments:
 
 def append_workload(inputs: Inputs, model: Workload) -> Arguments | None:
     """One sequence's tokens, for a cache that FlashAttention could read."""
-    if model.kv_format or model.layout != "NHD" or model.latent_size:
+    if model.kv_format or model.layout != "NHD":
         return None
     query, key, value = (rows[None] for rows in projected(inputs, model))
     caches = model_destination(inputs, model)

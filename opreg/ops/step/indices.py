@@ -8,16 +8,16 @@ from torch import Tensor
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import need, need_range
 from opreg_reference.append import positions_of, slots_of
-from opreg_reference.locate import block_at, locate_tokens
+from opreg_reference.locate import block_at, count_rows, locate_tokens
 
 
 def check_located(
-    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int, block_size: int
+    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int | None, block_size: int
 ) -> None:
     """Each new token of a sequence that has keys must get a slot."""
     _need_rising("cu_seqlens_q", cu_seqlens_q)
     q_lens = torch.ones_like(kv_lens) if cu_seqlens_q is None else cu_seqlens_q.diff()
-    tokens = int(q_lens.sum())
+    tokens, num_tokens = int(q_lens.sum()), count_rows(kv_lens, num_tokens)
     need(num_tokens >= tokens, "num_tokens", num_tokens, "at least the batch's {} new tokens", tokens)
     for short in ((kv_lens < q_lens) & (kv_lens != 0)).nonzero()[:1, 0].tolist():
         need(False, f"kv_lens[{short}]", int(kv_lens[short]), f"0, or at least its {int(q_lens[short])} new tokens")
@@ -29,12 +29,12 @@ def check_located(
 
 
 def lost_in_locating(
-    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int, block_size: int
+    block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int | None, block_size: int
 ) -> Tensor:
     slots = locate_tokens(block_table, kv_lens, cu_seqlens_q, num_tokens, block_size)[1]
     bounds = torch.arange(len(kv_lens) + 1, device=kv_lens.device) if cu_seqlens_q is None else cu_seqlens_q
     due = (bounds.diff() * (kv_lens != 0)).sum()
-    return _are_unsound(bounds, num_tokens) | (due != (slots >= 0).sum())
+    return _are_unsound(bounds, len(slots)) | (due != (slots >= 0).sum())
 
 
 def check_appended(

@@ -8,7 +8,6 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import opreg_reference
 from opreg.core.call import Call
@@ -18,20 +17,16 @@ from opreg.core.validation import need, need_dtype, need_shape
 from opreg.ops.attention.spec import validate_indices
 from opreg.ops.step import cases, indices
 from opreg_reference.append import empty_results
+from opreg_reference.locate import empty_places
 
 
 def _validate_locate(call: Call) -> None:
-    need(call.num_tokens >= 0, "num_tokens", call.num_tokens, "an int, at least 0")
+    need(call.num_tokens is None or call.num_tokens >= 0, "num_tokens", call.num_tokens, "an int, at least 0")
     need(call.block_size >= 1, "block_size", call.block_size, "an int, at least 1")
     need_shape("block_table", call.block_table, "B", "max_blocks")
     validate_indices("kv_lens", call.kv_lens, call.block_table.shape[0])
     if call.cu_seqlens_q:
         validate_indices("cu_seqlens_q", call.cu_seqlens_q, call.block_table.shape[0] + 1)
-
-
-def _empty_places(block_table: Tensor, num_tokens: int, **_: Any) -> tuple[Tensor, Tensor]:
-    positions = block_table.new_empty(num_tokens, dtype=torch.int64)
-    return positions, torch.empty_like(positions)
 
 
 LOCATE_TOKENS = OpSpec(
@@ -44,9 +39,9 @@ LOCATE_TOKENS = OpSpec(
     check_indices=indices.check_located,
     skips=indices.lost_in_locating,
     results=("positions", "slots"),
-    tokens=lambda call: call.num_tokens,
+    tokens=lambda call: call.kv_lens.shape[0] if call.num_tokens is None else call.num_tokens,
     workload=cases.locate_workload,
-    allocate=_empty_places,
+    allocate=empty_places,
     is_backward=True,
     symbolic=True,
 )
