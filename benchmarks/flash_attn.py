@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.eager import DEVICE
-from opreg import PagedBatch, attention, kv_cache_write, paged_attention
+from opreg import PagedBatch, attention, flash_attn_interface, kv_cache_write, paged_attention, rope_kv_write
 from opreg.core import machine
 from opreg.flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
@@ -25,12 +25,21 @@ def rows() -> Iterator[tuple[str, Call, Call]]:
     table, lengths = ends[:2, None], ends[1:]
     slots, longer = table[:, 0] * 16 + lengths, lengths + 1
 
+    angles = torch.rand(16, 32, device=DEVICE)
+    cos, sin = angles.cos(), angles.sin()
+    cos_sin, turned, batch = torch.cat([cos, sin], dim=1), q3.clone(), PagedBatch(table, longer, ends)
+
     def decode(kv_lens: torch.Tensor = lengths) -> torch.Tensor:
         return paged_attention(q3, keys, values, PagedBatch(table, kv_lens))
 
     def append_and_decode() -> torch.Tensor:
         kv_cache_write(k3, v3, keys, values, slots)
         return decode(longer)
+
+    def rotate_append_and_decode() -> torch.Tensor:
+        """It rotates the query in place, so only its first result can be compared."""
+        rope_kv_write(lengths, turned, k3, v3, 64, cos_sin, keys, values, slots, is_neox=False)
+        return paged_attention(turned, keys, values, PagedBatch(table, longer))
 
     yield "`flash_attn_func`", lambda: flash_attn_func(q, k, v, causal=True), lambda: attention(q, k, v, causal=True)
     yield (
@@ -54,6 +63,24 @@ def rows() -> Iterator[tuple[str, Call, Call]]:
         lambda: flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=lengths),
         append_and_decode,
     )
+    yield (
+        "Appending, block table",
+        lambda: flash_attn_with_kvcache(q, keys, values, k, v, cache_seqlens=lengths, block_table=table),
+        append_and_decode,
+    )
+    yield (
+        "The same, rotating",
+        lambda: flash_attn_with_kvcache(q, keys, values, k, v, cos, sin, cache_seqlens=lengths, block_table=table),
+        rotate_append_and_decode,
+    )
+    yield (
+        "Version 3's `flash_attn_with_kvcache`, packed",
+        lambda: flash_attn_interface.flash_attn_with_kvcache(
+            q3, keys, values, cache_seqlens=lengths, page_table=table, cu_seqlens_q=ends, max_seqlen_q=1, causal=True
+        ),
+        lambda: paged_attention(q3, keys, values, PagedBatch(table, lengths, ends, max_q_len=1)),
+    )
+    yield "`PagedBatch.locate`, over a copy of its slots", lambda: batch.locate(2, 16)[1], slots.long().clone
 
 
 @torch.inference_mode()

@@ -98,11 +98,12 @@ register_moved_modules()
 
 if TYPE_CHECKING:
     from opreg import flash_attn as flash_attn
+    from opreg import flash_attn_interface as flash_attn_interface
     from opreg import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
         """The adapters are imported when they are first used, since one imports transformers."""
-        if name not in ("flash_attn", "transformers"):
+        if name not in ("flash_attn", "flash_attn_interface", "transformers"):
             raise AttributeError(f"module 'opreg' has no attribute {name!r}")
         return import_module(f"opreg.{name}")

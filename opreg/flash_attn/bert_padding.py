@@ -8,6 +8,7 @@ from opreg.engines.flash_attn.options import bad_shape
 
 __all__ = [
     "index_first_axis",
+    "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
     "unpad_input",
@@ -18,6 +19,11 @@ __all__ = [
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows of `input` that `indices` name."""
     return input.index_select(0, indices)
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Those rows, and all of `input` for a residual connection."""
+    return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:

@@ -7,8 +7,9 @@ import numpy
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from opreg import InvalidInputError, flash_attn, registry
+from opreg import InvalidInputError, PagedBatch, flash_attn, registry
 from opreg.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 HEADS, KV_HEADS, SIZE = 4, 2, 64
@@ -338,6 +339,65 @@ def test_no_tensor_is_read_on_the_host(cache):
     blocks, table = given["q"].requires_grad_(), ends[1:, None]
     out = flash_attn_varlen_func(q, blocks, blocks, ends, ends, 2, 2, **options, block_table=table)
     assert torch.autograd.grad(out.sum(), blocks)[0].shape == blocks.shape
+
+
+class Work(TorchDispatchMode):
+    """Lists the operators of a call, apart from views and allocations."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view and "empty" not in function.name():
+            self.names.append(function.name())
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("rotation", [{}, angles()], ids=["plain", "rotating"])
+@pytest.mark.parametrize("cache", ["lengths", "blocks"])
+def test_a_decode_step_appends_with_one_operator(cache, rotation):
+    given = step(cache, 1, 1) | rotation
+    with Work() as work:
+        flash_attn_with_kvcache(**given, causal=True)
+    assert work.names == ["opreg::kv_cache_append", "opreg::paged_attention"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cuda", "triton"])
+def test_appending_and_locating_are_one_launch_each(backend):
+    given = step("blocks", 1, 1, "cuda") | angles("cuda")
+    batch = PagedBatch(given["block_table"], given["cache_seqlens"])
+    attending = {name: given[name] for name in ("q", "k_cache", "v_cache", "cache_seqlens", "block_table")}
+
+    def count_launches(call):
+        call()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        return sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events())
+
+    with registry.use(prefer=[backend]):
+        without = count_launches(lambda: flash_attn_with_kvcache(**attending))
+        assert count_launches(lambda: flash_attn_with_kvcache(**given)) == without + 1
+        assert count_launches(lambda: batch.locate(3, 4)) == 1
+
+
+def test_a_strict_config_may_name_a_backend_that_cannot_locate():
+    with registry.use(prefer=["cpp"], strict=True):
+        assert PagedBatch.from_lists([[3]], [2]).locate(1, 4)[1].tolist() == [13]
+
+
+def test_caches_that_are_views_of_one_tensor_are_appended_to_when_compiled():
+    given = step("blocks", 2, 2) | angles()
+    expected = by_formula(given, {"causal": True})
+    pool = torch.stack([given.pop("k_cache"), given.pop("v_cache")], dim=1)
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda pool: flash_attn_with_kvcache(k_cache=pool[:, 0], v_cache=pool[:, 1], **given, causal=True),
+        fullgraph=True,
+    )
+    assert_close((compiled(pool), *pool.unbind(1)), (expected[0], *expected[2:]), **CLOSE)
 
 
 @pytest.mark.gpu

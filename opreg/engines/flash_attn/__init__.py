@@ -1,1 +1,1 @@
-"""The functions of the `flash_attn` package, version 2, on opreg's operators. `opreg.flash_attn` is the public name."""
+"""FlashAttention 2 and 3 on opreg's operators. `opreg.flash_attn` and `opreg.flash_attn_interface` export them."""

@@ -1,20 +1,75 @@
-"""Rotating a step's new tokens, and storing them in the caches. No index is read on the host."""
-
-from functools import partial
+"""Rotating a step's new tokens and storing them, with `kv_cache_append`. No index is read on the host."""
 
 import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.core.validation import need_range
-from opreg.engines.flash_attn.options import bad_shape, need_indices
-from opreg.runtime.operators import kv_cache_write, rope
+from opreg.engines.flash_attn.options import bad_shape, need_indices, one_for_each
+from opreg.engines.flash_attn.rotation import need_angles
+from opreg.runtime.operators import kv_cache_append
 
 
-def check_before_writing(
-    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, lengths: int | Tensor, table: Tensor, slopes: Tensor | None
+def append(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: int | Tensor | None,
+    table: Tensor | None,
+    table_name: str,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    advances: bool,
+    rotary_seqlens: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The query as attention takes it, the new lengths, and the table.
+
+    The operator checks the query too, so that attention cannot refuse it once the caches have changed.
+    """
+    if k is None or v is None or lengths is None:
+        raise InvalidInputError("k, v and cache_seqlens must all be given to append, and rotary_cos needs all three")
+    if k.requires_grad or v.requires_grad:
+        k, v = k.detach(), v.detach()
+    if cos is not None and sin is not None and (cos.requires_grad or sin.requires_grad):
+        cos, sin = cos.detach(), sin.detach()
+    if not isinstance(lengths, Tensor):
+        lengths = one_for_each(lengths, q, cu_seqlens_q)
+    try:
+        rotated, kv_lens, own_blocks = kv_cache_append(
+            k,
+            v,
+            k_cache,
+            v_cache,
+            lengths,
+            table,
+            query=q,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            rotary_cos=cos,
+            rotary_sin=sin,
+            rotary_seqlens=rotary_seqlens,
+            is_neox=not interleaved,
+            queries_advance=advances,
+        )
+    except InvalidInputError as error:
+        names = f"{table_name} or cache_batch_idx"
+        if cu_seqlens_q is None and cu_seqlens_k is None:
+            _name_the_fault(q, k, v, k_cache, lengths, table, names)
+        if cos is not None or sin is not None:
+            need_angles(("rotary_cos", "rotary_sin"), cos, sin)
+        message = str(error).replace("block_table", names).replace("cu_seqlens_k", "cu_seqlens_k_new")
+        raise InvalidInputError(message) from None
+    return q if rotated is None else rotated, kv_lens, own_blocks if table is None else table
+
+
+def _name_the_fault(
+    q: Tensor, k: Tensor, v: Tensor, k_cache: Tensor, lengths: Tensor, table: Tensor | None, table_names: str
 ) -> None:
-    """What the attention would otherwise refuse only after the caches have changed."""
+    """The usual faults in FlashAttention's words. Only a call that the operator has refused pays for these checks."""
     if k_cache.ndim != 4:
         raise bad_shape("k_cache", k_cache, "rows, seqlen, nheads_k, headdim")
     batch, _, heads, size = q.shape
@@ -28,81 +83,15 @@ def check_before_writing(
             f"k and v are of shapes {list(k.shape)} and {list(v.shape)}, "
             f"but both must be of shape [{batch}, seqlen_new, nheads_k, headdim]"
         )
-    if isinstance(lengths, Tensor):
-        need_indices("cache_seqlens", lengths, q)
-        if lengths.shape != (batch,):
-            raise bad_shape("cache_seqlens", lengths, f"{batch}")
-    need_indices("block_table or cache_batch_idx", table, q)
-    if table.ndim != 2 or table.shape[0] != batch or not table.shape[1]:
-        raise InvalidInputError(f"block_table or cache_batch_idx must have one row for each of the {batch} sequences")
-    if slopes is None:
-        return
+    need_indices("cache_seqlens", lengths, q, batch)
+    if table is not None:
+        need_indices(table_names, table, q)
+        if table.ndim != 2 or table.shape[0] != batch or not table.shape[1]:
+            raise InvalidInputError(f"{table_names} must have one row for each of the {batch} sequences")
+
+
+def need_slopes(slopes: Tensor, q: Tensor) -> None:
+    """What attention would refuse only after the caches have changed."""
+    batch, _, heads, _ = q.shape
     if slopes.dtype != torch.float32 or slopes.device != q.device or slopes.shape not in ((heads,), (batch, heads)):
         raise InvalidInputError(f"alibi_slopes must be float32 [{heads}] or [{batch}, {heads}], on {q.device}")
-
-
-def rotate(
-    q: Tensor,
-    k: Tensor,
-    positions: Tensor,
-    starts: Tensor,
-    advances: bool,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
-) -> tuple[Tensor, Tensor]:
-    """`positions` are those of `k`. The queries stand at `starts`, [batch, 1], or, if they advance, from there on."""
-    turn = partial(rotate_at, ("cache_seqlens", "rotary_cos", "rotary_sin"), cos, sin, interleaved)
-    tokens = q.shape[1]
-    if tokens == k.shape[1] and (advances or tokens == 1):
-        q, rotated = turn(positions, q, k)
-        assert rotated is not None
-        return q, rotated
-    q_positions = starts + torch.arange(tokens, device=q.device) * advances
-    return turn(q_positions, q, None)[0], turn(positions, k, None)[0]
-
-
-def rotate_at(
-    names: tuple[str, str, str],
-    cos: Tensor | None,
-    sin: Tensor | None,
-    interleaved: bool,
-    at: Tensor,
-    first: Tensor,
-    second: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    """`names` are the caller's for the first position, `cos` and `sin`."""
-    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
-        raise InvalidInputError(f"{names[1]} and {names[2]} must both be of shape [positions, rotary_dim / 2]")
-    if not at.numel():
-        return first, second
-    # `rope` wants cosines and sines in one table, so it gets one of just these rows, and -1 for a missing row.
-    rows = at.clamp(0, cos.shape[0] - 1)
-    table = torch.cat([cos[rows], sin[rows]], dim=-1).flatten(0, -2).detach()
-    index = torch.arange(at.numel(), device=at.device).view(at.shape).masked_fill(rows != at, -1)
-    try:
-        return rope(index, first, second, first.shape[-1], table, not interleaved)
-    except InvalidInputError:
-        need_range(f"{names[0]} plus a token's index", at, 0, len(cos) - 1, f"{names[1]} has {len(cos)} rows")
-        raise
-
-
-def append(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, positions: Tensor, table: Tensor) -> None:
-    """A token for which its sequence has no room gets a slot beyond the cache, so it never lands in a neighbour's."""
-    blocks, block_size = k_cache.shape[:2]
-    room = table.shape[1] * block_size
-    inside = positions.long().clamp(0, room - 1)
-    if table.shape[1] == 1:
-        slots = inside.add(table, alpha=block_size)
-    else:
-        slots = (inside % block_size).add(table.gather(1, inside // block_size), alpha=block_size)
-    slots.masked_fill_(inside != positions, blocks * block_size)
-    if slots.is_cpu:  # a negative slot would be skipped, and the attention would refuse its block after the write
-        slots.masked_fill_(slots < 0, blocks * block_size)
-    try:
-        kv_cache_write(k.flatten(0, 1), v.flatten(0, 1), k_cache, v_cache, slots.flatten())
-    except InvalidInputError:
-        need_range("cache_seqlens plus a token's index", positions, 0, room - 1, f"a sequence has room for {room} keys")
-        used = table.gather(1, inside // block_size)
-        need_range("block_table or cache_batch_idx", used, 0, blocks - 1, f"k_cache has {blocks} rows or blocks")
-        raise

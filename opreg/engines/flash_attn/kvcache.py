@@ -1,19 +1,14 @@
-"""`flash_attn_with_kvcache`. A cache without a block table is a paged one in which each sequence has one long block."""
+"""FlashAttention-2's `flash_attn_with_kvcache`."""
 
 from collections.abc import Sequence
-from functools import partial
-from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.core.validation import need
-from opreg.engines.flash_attn.append import append, check_before_writing, rotate
-from opreg.engines.flash_attn.options import Queries, attend_in_ranges, bad_shape, heads_first, need_indices, translate
-from opreg.ops.attention.batch import PagedBatch
-from opreg.runtime.operators import attention, paged_attention
+from opreg.engines.flash_attn.append import append, need_slopes
+from opreg.engines.flash_attn.cached import as_int, attend_to_cache
+from opreg.engines.flash_attn.options import bad_shape, heads_first, need_indices, translate
 
 
 def flash_attn_with_kvcache(
@@ -62,62 +57,31 @@ def flash_attn_with_kvcache(
         raise bad_shape("q", q, "batch, seqlen, nheads, headdim")
     if q.requires_grad or k_cache.requires_grad or v_cache.requires_grad:
         q, k_cache, v_cache = q.detach(), k_cache.detach(), v_cache.detach()
-    batch, tokens, _, _ = q.shape
     options, is_complete = translate(softmax_scale, causal, window_size, softcap, alibi_slopes)
     if num_splits == 1:
         options["batch_invariant"] = True
     if cache_leftpad is not None:
         is_complete = False
-        need_indices("cache_leftpad", cache_leftpad, q)
-        if cache_leftpad.shape != (batch,):
-            raise bad_shape("cache_leftpad", cache_leftpad, f"{batch}")
-    if cache_batch_idx is not None and block_table is not None:
-        raise InvalidInputError("cache_batch_idx cannot be given with block_table; index the table instead")
-    table = block_table
-    if table is None:
-        table = (torch.arange(batch, device=q.device) if cache_batch_idx is None else cache_batch_idx).unsqueeze(-1)
-
-    lengths = cache_seqlens
+        need_indices("cache_leftpad", cache_leftpad, q, q.shape[0])
+    table, lengths = block_table, cache_seqlens
+    if cache_batch_idx is not None:
+        if block_table is not None:
+            raise InvalidInputError("cache_batch_idx cannot be given with block_table; index the table instead")
+        table = cache_batch_idx.unsqueeze(-1)
     if not (lengths is None or isinstance(lengths, (Tensor, int))):
-        need(isinstance(lengths, Integral), "cache_seqlens", f"a {type(lengths).__name__}", "an int or a tensor")
-        lengths = int(lengths)
-    if k is not None and v is not None and lengths is not None:
-        check_before_writing(q, k, v, k_cache, lengths, table, alibi_slopes)
-        if k.requires_grad or v.requires_grad:
-            k, v = k.detach(), v.detach()
-        starts = _for_each(lengths, q).unsqueeze(1)
-        positions = starts if k.shape[1] == 1 else starts + torch.arange(k.shape[1], device=q.device)
-        if rotary_cos is not None or rotary_sin is not None:
-            advances = options["causal"] or max(window_size) >= 0
-            q, k = rotate(q, k, positions, starts, advances, rotary_cos, rotary_sin, rotary_interleaved)
-        append(k, v, k_cache, v_cache, positions, table)
-        lengths = lengths + k.shape[1]
-    elif k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
-        raise InvalidInputError("k, v and cache_seqlens must all be given to append, and rotary_cos needs all three")
+        lengths = as_int(lengths)
 
-    if tokens == 1 and is_complete and not return_softmax_lse and isinstance(lengths, Tensor):  # the usual decode step
-        return paged_attention(q.squeeze(1), k_cache, v_cache, PagedBatch(table, lengths), **options).unsqueeze(1)
-
-    room = table.shape[-1] * k_cache.shape[1]
-    lengths = room if lengths is None else lengths
-    attend: partial[Any]
-    if block_table is None and cache_batch_idx is None and not isinstance(lengths, Tensor):
-        if not 0 <= lengths <= room:
-            raise InvalidInputError(f"cache_seqlens is {lengths}, but must be from 0 to {room}, the cache's length")
-        attend = partial(attention, q, k_cache[:batch, :lengths], v_cache[:batch, :lengths])
-        queries = None if is_complete else Queries.batched(q, lengths)
-    else:
-        kv_lens, bounds = _for_each(lengths, q), torch.arange(batch + 1, device=q.device) * tokens
-        packed, sequences = q.flatten(0, 1), PagedBatch(table, kv_lens, bounds, max_q_len=tokens)
-        attend = partial(paged_attention, packed, k_cache, v_cache, sequences)
-        queries = None if is_complete else Queries.packed(packed, bounds, kv_lens)
-    if queries is None:
-        out, lse = attend(**options, return_lse=True)
-    else:
-        out, lse = attend_in_ranges(attend, options, queries, window_size, cache_leftpad)
-    out = out.view(*q.shape[:-1], out.shape[-1])
-    return (out, heads_first(lse.view(q.shape[:-1]))) if return_softmax_lse else out
-
-
-def _for_each(lengths: int | Tensor, q: Tensor) -> Tensor:
-    return lengths if isinstance(lengths, Tensor) else torch.full(q.shape[:1], lengths, device=q.device)
+    if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
+        if alibi_slopes is not None:
+            need_slopes(alibi_slopes, q)
+        advances = rotary_cos is None or options["causal"] or bool(max(window_size) >= 0)
+        rotation = rotary_cos, rotary_sin, rotary_interleaved, advances
+        q, kv_lens, rows = append(q, k, v, k_cache, v_cache, lengths, table, "block_table", *rotation)
+        if table is None and isinstance(lengths, int) and k is not None:  # the keys in use are a slice of the cache
+            lengths += k.shape[1]
+        else:
+            lengths, table = kv_lens, rows
+    out, lse = attend_to_cache(
+        q, k_cache, v_cache, table, lengths, options, is_complete, return_softmax_lse, window_size, cache_leftpad
+    )
+    return (out, heads_first(lse)) if return_softmax_lse else out

@@ -1,6 +1,7 @@
 """FlashAttention's options, in the terms of `attention` and `paged_attention`.
 
-Most become keywords. A window that looks ahead, left padding and slopes for each sequence need a `key_range`.
+Most become keywords. A window that looks ahead, chunks, left padding, unused keys and slopes for each sequence need a
+`key_range`.
 """
 
 from collections.abc import Callable, Sequence
@@ -53,14 +54,24 @@ def no_dropout(dropout_p: float) -> InvalidInputError:
 
 
 def heads_first(lse: Tensor) -> Tensor:
-    """FlashAttention's lse: `[..., nheads, tokens]`, with `inf` where no key is seen."""
+    """FlashAttention-2's lse: `[..., nheads, tokens]`, with `inf` where no key is seen."""
     return lse.masked_fill(lse == -torch.inf, torch.inf).transpose(-1, -2).contiguous()
 
 
-def need_indices(name: str, given: object, q: Tensor) -> None:
+def need_indices(name: str, given: object, q: Tensor, length: int | None = None) -> None:
     if not (isinstance(given, Tensor) and given.dtype in INDICES and given.device == q.device):
         came = f"{given.dtype} on {given.device}" if isinstance(given, Tensor) else f"a {type(given).__name__}"
         raise InvalidInputError(f"{name} is {came}, but must be an int32 or int64 tensor on {q.device}")
+    if length is not None and given.shape != (length,):
+        raise bad_shape(name, given, f"{length}")
+
+
+def count_sequences(q: Tensor, bounds: Tensor | None) -> int:
+    return q.shape[0] if bounds is None else bounds.numel() - 1
+
+
+def one_for_each(length: int, q: Tensor, bounds: Tensor | None) -> Tensor:
+    return torch.full((count_sequences(q, bounds),), length, device=q.device)
 
 
 def bad_shape(name: str, tensor: Tensor, shape: str) -> InvalidInputError:
@@ -69,11 +80,12 @@ def bad_shape(name: str, tensor: Tensor, shape: str) -> InvalidInputError:
 
 @dataclass(frozen=True)
 class Queries:
-    """Where each query stands. Both tensors have the shape of the query's tokens."""
+    """Where each query stands. The tensors have the shape of the query's tokens."""
 
     sequences: int
     sequence: Tensor
     position: Tensor  # among its sequence's keys; the last query stands at the last key
+    keys: Tensor | None = None  # how many of its sequence's keys it may see, if not all
 
     @classmethod
     def batched(cls, query: Tensor, keys: int) -> "Queries":
@@ -91,6 +103,14 @@ class Queries:
         sequence = torch.searchsorted(ends, row, right=True)
         return cls(ends.shape[0], sequence, row + pad(kv_lens - ends, (0, 1))[sequence])  # rows may follow the last end
 
+    @classmethod
+    def of_used(cls, query: Tensor, cu_seqlens_q: Tensor, used_q: Tensor, used_k: Tensor) -> "Queries":
+        """Only the first rows and keys of each sequence count. The last such query stands at the last such key."""
+        row = torch.arange(query.shape[0], device=query.device)
+        sequence = torch.searchsorted(cu_seqlens_q[1:].contiguous(), row, right=True)
+        end, keys = (pad(each, (0, 1))[sequence] for each in (cu_seqlens_q[:-1] + used_q, used_k))
+        return cls(used_q.shape[0], sequence, row - end + keys, keys * (row < end))
+
 
 def attend_in_ranges(
     attend: Callable[..., Any],
@@ -98,13 +118,20 @@ def attend_in_ranges(
     queries: Queries,
     window_size: Sequence[int],
     leftpad: Tensor | None = None,
+    chunk: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """The output and the lse of `attend`, which is an operator with its tensors bound."""
     left, right = (FAR if side < 0 else min(side, FAR) for side in window_size)
-    start = queries.position - left
-    if leftpad is not None:
-        start = torch.maximum(start, leftpad[queries.sequence])
-    key_range = torch.stack([start, queries.position + (right + 1 if not options["causal"] else 1)], dim=-1)
+    start, end = queries.position - left, queries.position + (1 if options["causal"] else right + 1)
+    first = None if leftpad is None else pad(leftpad, (0, 1))[queries.sequence]
+    if first is not None:
+        start = torch.maximum(start, first)
+    if chunk:  # they count from the first key that is no padding
+        chunk_start = queries.position - (queries.position if first is None else queries.position - first) % chunk
+        start, end = torch.maximum(start, chunk_start), torch.minimum(end, chunk_start + chunk)
+    if queries.keys is not None:  # the operator would stand the last query at the last key, used or not
+        end, options = torch.minimum(end, queries.keys), options | {"causal": False, "window": None}
+    key_range = torch.stack([start, end], dim=-1)
     slopes = options["alibi_slopes"]
     if slopes is None or slopes.dim() != 2:
         out, lse = attend(**options, key_range=key_range, return_lse=True)
@@ -118,3 +145,14 @@ def attend_in_ranges(
         own = attend(**(options | {"alibi_slopes": own_slopes}), key_range=key_range * is_own, return_lse=True)
         out, lse = (out + own[0], torch.maximum(lse, own[1])) if sequence else own
     return out, lse
+
+
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """Three views `[batch, seqlen, heads, headdim]`. Unlike those of `unbind`, autograd lets them be written."""
+    if qkv.ndim == 5 and qkv.shape[2] == 3:
+        return qkv[:, :, 0], qkv[:, :, 1], qkv[:, :, 2]
+    if qkv.ndim != 4 or num_heads_q is None or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
+        grouped = "batch, seqlen, num_heads_q + 2 * nheads_k, headdim"
+        raise bad_shape(f"qkv (num_heads_q={num_heads_q})", qkv, f"batch, seqlen, 3, nheads, headdim] or [{grouped}")
+    first_value = (qkv.shape[2] + num_heads_q) // 2
+    return qkv[:, :, :num_heads_q], qkv[:, :, num_heads_q:first_value], qkv[:, :, first_value:]

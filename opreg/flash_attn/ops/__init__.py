@@ -1,0 +1,1 @@
+"""What opreg has of `flash_attn.ops`."""
