@@ -119,7 +119,7 @@ def empty_results(
     """Room for the results of `kv_cache_append`."""
     kv_lens = torch.empty_like(cache_seqlens, dtype=torch.int64)
     return (
-        None if query is None or rotary_cos is None else query.new_empty(query.shape),
+        None if query is None or rotary_cos is None else torch.empty_like(query, memory_format=torch.contiguous_format),
         kv_lens,
         kv_lens.new_empty(kv_lens.shape[0], 1) if block_table is None else None,
     )

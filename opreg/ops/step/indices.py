@@ -1,31 +1,39 @@
-"""The values that `locate_tokens` and `kv_cache_append` refuse on the CPU, and those that a GPU reports later."""
+"""The values that `locate_tokens` and `kv_cache_append` refuse on the CPU, and those that a GPU reports later.
 
+The CPU's checks go through lists, one sequence at a time. For a decode step that is quicker than torch's calls.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.core.validation import need, need_range
-from opreg_reference.append import positions_of, slots_of
-from opreg_reference.locate import block_at, count_rows, locate_tokens
+from opreg.core.validation import need
+from opreg_reference.append import slots_of
+from opreg_reference.locate import count_rows, locate_tokens
 
 
 def check_located(
     block_table: Tensor, kv_lens: Tensor, cu_seqlens_q: Tensor | None, num_tokens: int | None, block_size: int
 ) -> None:
     """Each new token of a sequence that has keys must get a slot."""
-    _need_rising("cu_seqlens_q", cu_seqlens_q)
-    q_lens = torch.ones_like(kv_lens) if cu_seqlens_q is None else cu_seqlens_q.diff()
-    tokens, num_tokens = int(q_lens.sum()), count_rows(kv_lens, num_tokens)
-    need(num_tokens >= tokens, "num_tokens", num_tokens, "at least the batch's {} new tokens", tokens)
-    for short in ((kv_lens < q_lens) & (kv_lens != 0)).nonzero()[:1, 0].tolist():
-        need(False, f"kv_lens[{short}]", int(kv_lens[short]), f"0, or at least its {int(q_lens[short])} new tokens")
-    positions, slots = locate_tokens(block_table, kv_lens, cu_seqlens_q, tokens, block_size)
-    sequence = torch.repeat_interleave(q_lens)
-    for token in ((slots < 0) & (kv_lens[sequence] != 0)).nonzero()[:1, 0].tolist():
-        where = f"position {int(positions[token])}, in blocks of {block_size}"
-        raise InvalidInputError(f"sequence {int(sequence[token])} has no block for {where}")
+    lengths, rows = kv_lens.tolist(), count_rows(kv_lens, num_tokens)
+    counts = [1] * len(lengths) if cu_seqlens_q is None else _counts("cu_seqlens_q", cu_seqlens_q)
+    need(rows >= sum(counts), "num_tokens", rows, "at least the batch's {} new tokens", sum(counts))
+    for sequence, (length, count) in enumerate(zip(lengths, counts, strict=True)):
+        if length and length < count:
+            need(False, f"kv_lens[{sequence}]", length, f"0, or at least its {count} new tokens")
+    spans = [
+        range(length - count, length) if length else range(0) for length, count in zip(lengths, counts, strict=True)
+    ]
+    for sequence, position, block in _blocks(block_table, spans, block_size):
+        if block < 0:
+            raise InvalidInputError(
+                f"sequence {sequence} has no block for position {position}, in blocks of {block_size}"
+            )
 
 
 def lost_in_locating(
@@ -50,24 +58,24 @@ def check_appended(
     queries_advance: bool,
     **_: Any,
 ) -> None:
-    for name, bounds, rows in (("cu_seqlens_q", cu_seqlens_q, query), ("cu_seqlens_k", cu_seqlens_k, key)):
-        if bounds is not None and rows is not None:
-            _need_rising(name, bounds)
-            need_range(name, bounds[-1:], 0, len(rows), f"there are {len(rows)} rows")
-    blocks, block_size = key_cache.shape[:2]
+    (blocks, block_size), starts = key_cache.shape[:2], cache_seqlens.tolist()
+    new = _rows_of_each("cu_seqlens_k", cu_seqlens_k, key)
+    queries = [] if query is None else _rows_of_each("cu_seqlens_q", cu_seqlens_q, query)
+    spans = [range(start, start + count) for start, count in zip(starts, new, strict=True)]
     room = block_size * (1 if block_table is None else block_table.shape[1])
-    sequence, position = _real_rows(key, cu_seqlens_k, cache_seqlens, True)
-    need_range("cache_seqlens plus a token's index", position, 0, room - 1, f"a sequence has room for {room} keys")
+    _need_below("cache_seqlens plus a token's index", spans, room, f"a sequence has room for {room} keys")
     if block_table is not None:
-        used = block_at(block_table, sequence, position, block_size, missing=-1)
-        need_range("block_table", used, 0, blocks - 1, f"the cache has {blocks} blocks")
-    if rotary_cos is None:
-        return
-    name, starts = ("cache_seqlens", cache_seqlens) if rotary_seqlens is None else ("rotary_seqlens", rotary_seqlens)
-    for rows, bounds, advances in ((key, cu_seqlens_k, True), (query, cu_seqlens_q, queries_advance)):
-        if rows is not None:
-            position, count = _real_rows(rows, bounds, starts, advances)[1], len(rotary_cos)
-            need_range(f"{name} plus a token's index", position, 0, count - 1, f"rotary_cos has {count} rows")
+        used = (range(block, block + 1) for _, _, block in _blocks(block_table, spans, block_size))
+        _need_below("block_table", used, blocks, f"the cache has {blocks} blocks")
+    if rotary_cos is not None:
+        name, starts = (
+            ("cache_seqlens", starts) if rotary_seqlens is None else ("rotary_seqlens", rotary_seqlens.tolist())
+        )
+        for counts in (new, queries if queries_advance else [min(count, 1) for count in queries]):
+            spans = [range(start, start + count) for start, count in zip(starts, counts, strict=False)]
+            _need_below(
+                f"{name} plus a token's index", spans, len(rotary_cos), f"rotary_cos has {len(rotary_cos)} rows"
+            )
 
 
 def lost_in_appending(
@@ -84,15 +92,35 @@ def lost_in_appending(
     return is_lost if cu_seqlens_k is None else is_lost | _are_unsound(cu_seqlens_k, len(key))
 
 
-def _real_rows(rows: Tensor, bounds: Tensor | None, starts: Tensor, advances: bool) -> tuple[Tensor, Tensor]:
-    """The sequences and positions of the rows within sound bounds."""
-    sequence, position, _ = positions_of(rows, bounds, starts, advances)
-    return (sequence, position) if bounds is None else (sequence[: int(bounds[-1])], position[: int(bounds[-1])])
-
-
-def _need_rising(name: str, bounds: Tensor | None) -> None:
-    if bounds is not None and (bounds[0] != 0 or (bounds[1:] < bounds[:-1]).any()):
+def _counts(name: str, bounds: Tensor) -> list[int]:
+    ends = bounds.tolist()
+    if ends[0] != 0 or ends != sorted(ends):
         raise InvalidInputError(f"{name} must rise from 0")
+    return [end - begin for begin, end in pairwise(ends)]
+
+
+def _rows_of_each(name: str, bounds: Tensor | None, rows: Tensor) -> list[int]:
+    if bounds is None:
+        return [rows.shape[1]] * rows.shape[0]
+    if sum(counts := _counts(name, bounds)) > len(rows):
+        raise InvalidInputError(f"{name} holds {sum(counts)}, but must be at most {len(rows)}, the number of rows")
+    return counts
+
+
+def _blocks(table: Tensor, spans: list[range], block_size: int) -> Iterator[tuple[int, int, int]]:
+    """For each block that a span of positions touches: its sequence, the first such position, and the block or -1."""
+    entries = table.numpy(force=True)
+    for sequence, span in enumerate(spans):
+        for column in range(span[0] // block_size, span[-1] // block_size + 1) if span else ():
+            block = int(entries[sequence, column]) if column < entries.shape[1] else -1
+            yield sequence, max(span[0], column * block_size), block
+
+
+def _need_below(name: str, spans: Iterable[range], limit: int, why: str) -> None:
+    for span in spans:
+        if span and (span[0] < 0 or span[-1] >= limit):
+            wrong = span[0] if span[0] < 0 else span[-1]
+            raise InvalidInputError(f"{name} holds {wrong}, but must be from 0 to {limit - 1}: {why}")
 
 
 def _are_unsound(bounds: Tensor, rows: int) -> Tensor:
