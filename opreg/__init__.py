@@ -30,8 +30,10 @@ from opreg.runtime.operators import (
     causal_conv1d,
     copy_blocks,
     gated_delta_rule,
+    kv_cache_append,
     kv_cache_read,
     kv_cache_write,
+    locate_tokens,
     merge_attention,
     mla_cache_write,
     mrope,
@@ -74,8 +76,10 @@ __all__ = [
     "empty_kv_cache",
     "gated_delta_rule",
     "get_rope",
+    "kv_cache_append",
     "kv_cache_read",
     "kv_cache_write",
+    "locate_tokens",
     "merge_attention",
     "mla_cache_write",
     "mrope",
@@ -94,11 +98,12 @@ register_moved_modules()
 
 if TYPE_CHECKING:
     from opreg import flash_attn as flash_attn
+    from opreg import flash_attn_interface as flash_attn_interface
     from opreg import transformers as transformers
 else:
 
     def __getattr__(name: str) -> ModuleType:
         """The adapters are imported when they are first used, since one imports transformers."""
-        if name not in ("flash_attn", "transformers"):
+        if name not in ("flash_attn", "flash_attn_interface", "transformers"):
             raise AttributeError(f"module 'opreg' has no attribute {name!r}")
         return import_module(f"opreg.{name}")

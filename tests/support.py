@@ -10,12 +10,35 @@ import pytest
 import torch
 
 from opreg import Inputs, NoBackendError, registry
+from opreg.core import machine
 from opreg.runtime.dispatch.state import state
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+# What a backend is known to decline under `only`: a part of the test's id, and a part of the reason.
+DECLINES = {
+    "cuda": [("", "not float32"), ("test_new_sizes", "head sizes that are multiples")],
+    "triton": [("", "interpreter computes")],
+    "fla": [("", "not float32"), ("test_recurrent.py", "save_slots")],
+    "flashinfer": [
+        ("", "not float32"),
+        ("test_a_float32_residual", "'float32_residual'"),
+        ("test_bad_input", "k_scale"),
+        ("test_bad_input", "not float8_e4m3fn"),
+        ("test_every_16_bit_value", "has no option k_scale"),
+        ("test_formats.py", "has no option kv_format"),
+        ("test_new_sizes", "'value_size'"),
+    ],
+    "sdpa": [
+        ("", "not float32"),
+        ("test_bad_input", "at least two queries"),
+        ("test_new_sizes", "at least two queries"),
+        ("test_the_mean_of_many", "keys and values of one size"),
+    ],
+}
 
 
 def marks_for(backend, device):
@@ -30,37 +53,42 @@ def implementations(op):
     return {backend: variants[0] for backend, variants in found.items() if variants}
 
 
-def targets(op, *, interpreter=False):
-    """A pytest parameter `(backend, device)` for each pair that `op` is registered for."""
+def targets(op, *, interpreter=False, option=None):
+    """A pytest parameter `(backend, device)` for each pair that `op` is registered for, if given with that option."""
     return [
         pytest.param(backend, device, marks=marks_for(backend, device), id=f"{backend}-{device}")
         for device in ("cpu", "cuda")
-        for backend, implementation in implementations(op).items()
-        if implementation.devices is None or device in implementation.devices
+        for backend, first in implementations(op).items()
+        if option is None or option in first.parameters
+        if any(each.runs_on(torch.device(device)) for each in state.catalog.variants(state.catalog.spec(op), backend))
         if interpreter or (backend, device) != ("triton", "cpu")
     ]
 
 
-def grid(op, cases, *, too_slow_for_a_cpu=lambda case: False):
+def grid(op, cases, *, option=None, too_slow_for_a_cpu=lambda case: False):
     """Parameters `(case, backend, device)`. A case's backends are adjacent, so they can share its result."""
     return [
         pytest.param(case, *target.values, marks=target.marks, id=f"{target.id}-{'-'.join(map(str, case))}")
         for case in cases
-        for target in targets(op)
+        for target in targets(op, option=option)
         if target.values[1] != "cpu" or not too_slow_for_a_cpu(case)
     ]
 
 
 @contextmanager
 def only(backend):
-    """Calls run on `backend` alone. If it declines, the test skips; `torch`, the last resort, may not."""
+    """Calls run on `backend` alone. The test skips if it is not installed, or declines as `DECLINES` expects."""
     try:
         with registry.use(prefer=[backend], strict=True):
             yield
     except NoBackendError as error:
-        if backend == "torch" or state.catalog.backend(backend).failure or state.editor.tables.failures:
+        reason = next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line)
+        unavailable, test = state.catalog.backend(backend).unavailable, os.environ["PYTEST_CURRENT_TEST"]
+        absences = [unavailable(device) for device in machine.devices()] if unavailable else []
+        expected = [*filter(None, absences), *(why for name, why in DECLINES.get(backend, ()) if name in test)]
+        if state.editor.tables.failures or not any(why in reason for why in expected):
             raise
-        pytest.skip(next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line))
+        pytest.skip(reason)
 
 
 def case_arguments(op, case=None, device="cpu", dtype=torch.float32):

@@ -67,7 +67,14 @@ STEPS = {
     "`alibi_slopes`": with_option("alibi_slopes", 32, dtype=torch.float32),
     "`batch_invariant`": partial(step, batch_invariant=True),
 }
-OTHERS = "causal_conv1d", "gated_delta_rule", "merge_attention", "rms_norm_backward", "act_and_mul_backward"
+OTHERS = (
+    "causal_conv1d",
+    "gated_delta_rule",
+    "merge_attention",
+    "rms_norm_backward",
+    "act_and_mul_backward",
+    "locate_tokens",
+)
 GRADIENTS = {
     "Head size 128": gradients(),
     "Soft cap, window and sinks": gradients(soft_cap=50.0, window=128, sinks=True),

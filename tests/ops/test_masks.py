@@ -13,16 +13,12 @@ import opreg
 import opreg_reference
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
 from opreg.ops.attention.cases import dense, paged
-from support import case_arguments, implementations, only, targets
+from support import case_arguments, only, targets
+
+taking = partial(targets, "paged_attention", interpreter=True)
 
 
-def taking(option):
-    """The backends of `paged_attention` that have the option."""
-    found = implementations("paged_attention")
-    return [each for each in targets("paged_attention", interpreter=True) if option in found[each.values[0]].parameters]
-
-
-@pytest.mark.parametrize(("backend", "device"), taking("tree_mask"))
+@pytest.mark.parametrize(("backend", "device"), taking(option="tree_mask"))
 def test_random_ragged_batches_with_random_masks(backend, device):
     draw, inputs = random.Random(0), Inputs(device, torch.float16)
     for _ in range(4 if (backend, device) == ("triton", "cpu") else 24):
@@ -43,7 +39,7 @@ def test_random_ragged_batches_with_random_masks(backend, device):
 
 
 @pytest.mark.parametrize(("window", "has_alibi"), [(1, False), (3, False), (30, False), (None, True), (4, True)])
-@pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), *taking("tree_mask")])
+@pytest.mark.parametrize(("backend", "device"), [("reference", "cpu"), *taking(option="tree_mask")])
 def test_a_draft_in_a_tree_gets_what_its_chain_alone_gets(backend, device, window, has_alibi):
     draw, inputs, earlier, drafts = random.Random(0), Inputs(device, torch.float16), 120, 40
     chains = [[0]]
@@ -82,7 +78,7 @@ def test_a_key_range_in_a_tree_counts_keys_and_not_depth():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize(("backend", "device"), taking("batch_invariant"))
+@pytest.mark.parametrize(("backend", "device"), taking(option="batch_invariant"))
 def test_an_invariant_sequence_has_the_same_bits_alone_elsewhere_and_with_other_hints(backend, device, dtype):
     kv_lens, q_lens = (9000 if device == "cuda" else 300, 40, 200), (1, 40, 3)
     arguments = paged.call(Inputs(device, dtype), kv_lens, q_lens, batch_invariant=True, return_lse=True)
@@ -99,7 +95,7 @@ def test_an_invariant_sequence_has_the_same_bits_alone_elsewhere_and_with_other_
 
 @pytest.mark.parametrize("options", invariance.OPTIONS)
 @pytest.mark.parametrize(("dtype", "block_size"), [(torch.float16, 16), (torch.bfloat16, 5), (torch.float32, 16)])
-@pytest.mark.parametrize(("backend", "device"), taking("batch_invariant"))
+@pytest.mark.parametrize(("backend", "device"), taking(option="batch_invariant"))
 def test_an_invariant_token_has_the_same_bits_decoded_chunked_and_prefilled(
     backend, device, dtype, block_size, options, monkeypatch
 ):

@@ -67,7 +67,7 @@ def assert_matches(case, actual, expected):
     torch.testing.assert_close(actual.float(), expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("backend", "device"), targets("attention"))
+@pytest.mark.parametrize(("backend", "device"), targets("attention", option="soft_cap"))
 def test_kernels_built_side_by_side_need_no_building_in_the_run(backend, device, monkeypatch):
     cases = [Case(4, head_size, 81, queries, 30.0) for head_size in (128, 256) for queries in (DECODE, 17)]
     problems = {case: problem(case, device) for case in cases}
@@ -78,7 +78,9 @@ def test_kernels_built_side_by_side_need_no_building_in_the_run(backend, device,
             assert_matches(case, registry.get("attention")(**arguments), expected)
 
 
-@pytest.mark.parametrize(("case", "backend", "device"), grid("attention", CASES, too_slow_for_a_cpu=too_slow_for_a_cpu))
+@pytest.mark.parametrize(
+    ("case", "backend", "device"), grid("attention", CASES, option="soft_cap", too_slow_for_a_cpu=too_slow_for_a_cpu)
+)
 def test_capped_attention_equals_the_formula(case, backend, device):
     arguments, expected = problem(case, device)
     with only(backend):
