@@ -11,7 +11,7 @@ from mkdocs.structure.files import File, Files
 
 import opreg
 import opreg_reference
-from opreg import flash_attn, kit, testing, transformers
+from opreg import flash_attn, flash_attn_interface, kit, testing, transformers
 from opreg.runtime.backends.selection import Explanation
 from opreg.runtime.operator import Operator
 from opreg.runtime.registry import Registry
@@ -51,6 +51,7 @@ def _reference() -> str:
         "Layers, batches and errors": {name: public[name] for name in public if name not in (*operators, "registry")},
         "opreg.transformers": _exports(transformers),
         "opreg.flash_attn": _exports(flash_attn),
+        "opreg.flash_attn_interface": _exports(flash_attn_interface),
         "opreg.kit": _exports(kit),
         "opreg.testing": {"parity_test": testing.parity_test},
     }

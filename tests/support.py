@@ -36,6 +36,7 @@ DECLINES = {
         ("", "not float32"),
         ("test_bad_input", "at least two queries"),
         ("test_new_sizes", "at least two queries"),
+        ("test_the_mean_of_many", "at least two queries"),
         ("test_the_mean_of_many", "keys and values of one size"),
     ],
 }

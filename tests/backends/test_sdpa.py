@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import opreg_reference
+from opreg import Inputs, registry
+from opreg.ops.attention.cases import dense
 from opreg_sdpa import attention
 
 
@@ -34,3 +36,20 @@ def test_the_gpus_kernels_are_called_as_torch_declares_them(kernel):
     query, key, value = torch.empty(3, 200, 8, 64, dtype=torch.bfloat16, device="meta").split([4, 2, 2], dim=2)
     out, lse = attention.attention(kernel, query, key, value, causal=True, return_lse=True)
     assert (out.shape, out.dtype, lse.shape, lse.dtype) == (query.shape, query.dtype, (3, 200, 4), torch.float32)
+
+
+@pytest.mark.parametrize(("std", "scale"), [(1, 2.0**-60), (1, 16), (30, None), (3000, 1)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_extreme_scores_give_the_references_result(std, scale, causal, device):
+    arguments = dense.call(
+        Inputs(device, torch.float16), 128, 128, std=std, scale=scale, causal=causal, return_lse=True
+    )
+    for variant in ("cpu",) if device.type == "cpu" else ("cudnn", "flash"):
+        assert registry.get("attention", backend="sdpa", variant=variant).check(**arguments) >= 0
+
+
+def test_the_mean_of_many_equal_values_is_that_value():
+    query, value = torch.zeros(5, 1, 24), torch.full((2**18, 1, 24), 0.7)
+    torch.testing.assert_close(
+        registry.get("attention", backend="sdpa")(query, value, value), value[:5], rtol=1e-4, atol=0
+    )

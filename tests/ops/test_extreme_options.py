@@ -46,7 +46,7 @@ def draw_scoring(draw, inputs):
     return {name: draw.choice(values) for name, values in EXTREMES.items()} | {"sinks": sinks, "causal": True}
 
 
-@pytest.mark.parametrize(("backend", "device"), targets("attention", interpreter=True))
+@pytest.mark.parametrize(("backend", "device"), targets("attention", interpreter=True, option="soft_cap"))
 def test_attention(backend, device):
     skip_if_absent("attention", backend, device)
     draw, inputs, taken = random.Random(0), Inputs(device, torch.float16), 0

@@ -10,7 +10,7 @@ from opreg import cli, ops, registry
 from opreg.config import schema, sources
 from opreg.runtime.backends.selection import Explanation, Report
 
-MODULES = ("opreg", "opreg.flash_attn", "opreg.kit")
+MODULES = ("opreg", "opreg.flash_attn", "opreg.flash_attn_interface", "opreg.kit")
 
 
 def parameters(function):
