@@ -21,11 +21,10 @@ REFUSED = {
     "packing": """
         axk2 bailing_hybrid bamba deepseek_v32 deepseek_v4 dots3_note_text falcon_h1 falcon_mamba fnet glm5_next
         glm5_next_text glm_moe_dsa granitemoehybrid hy_v4 hy_v4_vl hy_v4_vl_text inkling2 inkling2_loop
-        inkling2_loop_text inkling2_text inkling_text jamba kimi_linear kolibri1_1 lara_mini lfm2_moe lfm3 lfm3_vl mamba
-        mamba2 minicpm_ocr minicpmv4_6 minicpmv4_7 minimax mistral_large4 mistral_large4_text mobilebert musicgen
-        musicgen_melody nemo_speechlm nemotron_h nemotron_h_omni olmo_hybrid qwen3_5 qwen3_5_moe qwen3_5_moe_text
-        qwen3_5_text qwen3_next qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text recurrent_gemma
-        sam3_lite_text_text_model unlimited_ocr zamba zamba2 zaya
+        inkling2_loop_text inkling2_text inkling_text jamba kolibri1_1 lara_mini lfm2_moe lfm3 lfm3_vl mamba mamba2
+        minicpm_ocr minicpmv4_6 minicpmv4_7 minimax mistral_large4 mistral_large4_text mobilebert musicgen
+        musicgen_melody nemo_speechlm nemotron_h nemotron_h_omni olmo_hybrid qwen4 qwen4_exp qwen4_exp_text qwen4_moe
+        qwen4_moe_text qwen4_text recurrent_gemma sam3_lite_text_text_model unlimited_ocr zamba zamba2 zaya
     """,
 }
 
