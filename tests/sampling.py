@@ -31,6 +31,7 @@ SAMPLES = {
     "backends/triton/test_(backward|compiles|extremes|float8_query|latent).py": 0,
     "backends/triton/test_launch.py": 1,
     "cli/test_commands.py::test_(after_warmup|tune_rejects)": 0,
+    "cli/test_warmup.py::test_attention": 1,
     "core/test_batch.py::test_(what_is_written|many_queries|a_batch_that_changed.*(cpp|triton))": 0,
     "engines/test_architectures.py": 1,
     "engines/test_batching.py::test_generate_batch_gives": 1,

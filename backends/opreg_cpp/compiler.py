@@ -1,6 +1,7 @@
 """Finding a C++ compiler, and building the sources in `csrc` with it."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -38,10 +39,15 @@ def toolchain(device: torch.device | None = None) -> kit.Toolchain | kit.NoCompi
 
 @cache
 def _toolchain(*command: str) -> kit.Toolchain:
-    # The predefined macros name the compiler's version, the processor and every instruction set that both know.
-    lines = sorted(kit.output_of(*command, processors.NATIVE, "-dM", "-E", "-xc++", os.devnull).splitlines())
-    flags, target = processors.flags_and_target([line.split()[1] for line in lines if line.startswith("#define")])
-    return kit.Toolchain((*command, *FLAGS, *flags), "\n".join(lines), target)
+    flags = processors.flags_for(_macros(*command, processors.NATIVE))
+    macros = _macros(*command, *flags)
+    return kit.Toolchain((*command, *FLAGS, *flags), repr(macros), processors.target_of(macros))
+
+
+def _macros(*command: str) -> dict[str, str]:
+    """The predefined ones. They name the compiler's version, the processor and each instruction set in use."""
+    text = kit.output_of(*command, "-dM", "-E", "-xc++", os.devnull)
+    return dict(sorted(re.findall(r"^#define (\S+) ?(.*)", text, re.MULTILINE)))
 
 
 def unavailable(device: torch.device) -> str | None:

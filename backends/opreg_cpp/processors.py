@@ -28,17 +28,20 @@ def runnable() -> tuple[str, ...]:
     return (_own_target(),) if features else ()
 
 
-def flags_and_target(macros: Collection[str]) -> tuple[list[str], str]:
-    """`macros` are those that the compiler defines for this processor, with the user's flags.
-
-    Those flags may add a part of a later set, so the target is the last set of which any part is used.
-    """
+def flags_for(macros: Collection[str]) -> list[str]:
+    """For the best set that the compiler offers on this processor, by the macros that it defines for `NATIVE`."""
     if platform.machine() != "x86_64":
-        return [NATIVE], _own_target()
-    offered = set(map(_plain, macros))
-    flags = [f"-m{flag}" for name in _complete_sets(offered) for flag in X86_SETS[name]]
-    used = [name for name, parts in X86_SETS.items() if offered.intersection(map(_plain, parts))]
-    return ["-march=x86-64", "-mtune=native", *flags], used[-1]
+        return [NATIVE]
+    flags = (f"-m{flag}" for name in _complete_sets(set(map(_plain, macros))) for flag in X86_SETS[name])
+    return ["-march=x86-64", "-mtune=native", *flags]
+
+
+def target_of(macros: Collection[str]) -> str:
+    """By a build's macros. The user's flags may add a part of a later set, so this is the last of which any is used."""
+    if platform.machine() != "x86_64":
+        return _own_target()
+    used = set(map(_plain, macros))
+    return [name for name, parts in X86_SETS.items() if used.intersection(map(_plain, parts))][-1]
 
 
 def _complete_sets(features: Collection[str]) -> list[str]:

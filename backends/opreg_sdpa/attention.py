@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -97,9 +98,11 @@ def attention(
     max_kv_len: int | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    is_autocast = torch._C._is_any_autocast_enabled()  # which would change the dtype of the flash kernel's result
     batched = (each if each.dim() == 4 else each[None] for each in map(kit.aligned, (query, key, value)))
     queries, keys, values = (each.transpose(1, 2) for each in batched)
-    out, lse = kernel(queries, keys, values, causal, query.shape[-1] ** -0.5 if scale is None else scale)
+    with torch.autocast(query.device.type, enabled=False) if is_autocast else nullcontext():
+        out, lse = kernel(queries, keys, values, causal, query.shape[-1] ** -0.5 if scale is None else scale)
     out = out.transpose(1, 2).reshape(query.shape).contiguous()
     return (out, lse.transpose(1, 2).reshape(query.shape[:-1]).contiguous()) if return_lse else out
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Annotated
 
 import torch
@@ -21,13 +22,11 @@ from opreg.runtime.dispatch.state import state
 from opreg.runtime.operators import registry
 from opreg.tuning.measure import Step
 
-WARMUP_TOKENS = "1,7,300,2048"  # a prompt of 300 is too short for staging
-# Sequences, and the queries of each. Draft tokens and short prompts have attention kernels of their own.
-DRAFTS = ((64, 4), (64, 16))
-# A large step has further builds, for shared prefixes and for staging a prompt's keys. Two sequences never take those.
-SHARED_CONTEXT = 2**15  # keys
-LARGE_STEPS = ((64, 1), *DRAFTS, (4096, 1), (2, 1), (2, 4), (2, 16))
-MOST_DRAFTS = 1024  # in a step
+WARMUP_TOKENS = "1,7,300,2048"
+# Attention has builds for few and many rows, for shared prefixes, and for staging. The limits between them differ by
+# GPU and by the heads, so steps of all these sizes are built for. None of them runs.
+SEQUENCES, QUERIES, PROMPTS = (1, 3, 64), (1, 2, 4, 8, 16, 32, 64, 128), (300, 4096)
+SHARED_CONTEXTS = (0, 2**15)  # keys
 MASKS = ("key_range", "tree_mask", "batch_invariant")  # the options of attention that have builds of their own
 
 
@@ -48,11 +47,18 @@ def warmup(
     if odd := [name for name in masks if name not in MASKS]:
         raise InvalidInputError(unknown("option of attention", odd[0], MASKS))
     with shared.device_or_gpu(device, gpu) as place:
-        steps = all_steps(model, place, dtype, op, tokens)
-        reports = machine.side_by_side(partial(_build if gpu else _run, masks), steps)
+        model = model.with_both_values()
+        steps = [step for step in steps_of(model, place, dtype, op, tokens) if step.spec.workload]
+        one_of_each = {(step.spec, step.dtype): step for step in steps}.values()
+        steps += [replace(step, workloads=layers) for step in one_of_each for layers in _inner_norms(step.spec, model)]
+        sizes = [replace(step, workloads=layers) for step in one_of_each for layers in _all_sizes(step.spec, model)]
+        build = partial(_build, masks, is_elsewhere=bool(gpu))
+        jobs = [partial(build, step) if gpu else partial(_run, masks, step) for step in steps]
+        jobs += [partial(build, step) for step in sizes]
+        reports = machine.side_by_side(lambda job: job(), jobs)
         ready = dict.fromkeys(
             (why.op, why.device, why.dtype, str(why.backend))
-            for report in shared.progress(reports, "building", len(steps))
+            for report in shared.progress(reports, "building", len(jobs))
             for why in report
         )
     if not ready:
@@ -66,26 +72,16 @@ def warmup(
     return None
 
 
-def all_steps(
-    model: Model, device: torch.device, dtypes: list[str] | None, ops: list[str] | None, tokens: str
-) -> list[Step]:
-    model = model.with_both_values()
-    steps = [step for step in steps_of(model, device, dtypes, ops, tokens) if step.spec.workload]
-    one_of_each = {(step.spec, step.dtype): step for step in steps}.values()
-    return steps + [
-        replace(step, workloads=layers) for step in one_of_each for layers in _further(step.spec.name, model)
-    ]
+def _all_sizes(spec: OpSpec, model: Model) -> Iterator[list[Workload]]:
+    if spec.name in ("attention", "paged_attention"):
+        sizes = [*product(SEQUENCES, QUERIES), *product(PROMPTS, [1])]
+        for size, shared_context in product(sizes, SHARED_CONTEXTS if spec.name == "paged_attention" else [0]):
+            yield [replace(layer, context=256, shared_context=shared_context) for layer in model.at(spec.name, *size)]
 
 
-def _further(op: str, model: Model) -> Iterator[list[Workload]]:
-    """The calls that have builds of their own, though no count of tokens leads to them."""
-    if op == "attention":
-        for size in DRAFTS:  # a long context would only take memory
-            yield [replace(layer, context=Workload.context) for layer in model.at(op, *size)]
-    if op == "paged_attention":
-        for size in LARGE_STEPS:
-            yield [replace(layer, context=256, shared_context=SHARED_CONTEXT) for layer in model.at(op, *size)]
-    if op == "rms_norm":
+def _inner_norms(spec: OpSpec, model: Model) -> Iterator[list[Workload]]:
+    """Those of another width than the hidden size."""
+    if spec.name == "rms_norm":
         layers = (*model.layers, *model.sparse_layers)
         inner = (each for it in layers for each in (it.query_latent_size, it.latent_size, it.qk_norm * it.head_size))
         for width in dict.fromkeys(filter(None, (*inner, *model.norm_sizes))):
@@ -96,18 +92,21 @@ def _run(masks: Sequence[str], step: Step) -> list[Explanation]:
     return registry.warmup((step.spec.name, call) for call in forms(step.spec, step.calls(), masks))
 
 
-def _build(masks: Sequence[str], step: Step) -> list[Explanation]:
-    """Nothing runs. A missing compiler is an error here: another backend would serve, and nothing would be built."""
+def _build(masks: Sequence[str], step: Step, is_elsewhere: bool) -> list[Explanation]:
+    """Nothing runs. For a GPU that is elsewhere, a missing or failing compiler is an error."""
     selector, policy, whys = state.selector(step.spec), state.policy().on(step.device), []
     for arguments in forms(step.spec, without_data(step), masks):
         call = as_if_on(step.device, step.spec, arguments)
         whys.append(why := selector.explain(policy, call))
-        if why.backend == "cuda":
+        if why.backend == "cuda" or (why.backend and not is_elsewhere):
+            implementation = selector.demand(policy, call)
             try:
-                selector.demand(policy, call).bind(call)
-            except RuntimeError as error:
-                raise NoBackendError(f"building {why.op} failed: {error}") from None
-        elif isinstance(reason := why.rejected.get("cuda"), MissingTool):
+                implementation.bind(call)
+            except Exception as error:  # from an import or a compiler
+                failure = state.editor.mark_failed(implementation, f"preparing {why.op}", error)
+                if is_elsewhere:
+                    raise NoBackendError(f"{implementation.name}: {failure}") from None
+        elif is_elsewhere and isinstance(reason := why.rejected.get("cuda"), MissingTool):
             raise NoBackendError(f"cannot build {why.op}: {reason}")
     return whys
 
@@ -128,7 +127,7 @@ def forms(spec: OpSpec, calls: list[Arguments], masks: Sequence[str] = ()) -> li
         if "a_log" in call
     ]
     for mask in masks:
-        calls += [call | {mask: value} for call in calls if mask in call and (value := _mask(mask, call)) is not None]
+        calls += [call | {mask: _mask(mask, call)} for call in calls if mask in call]
     return calls
 
 
@@ -137,5 +136,5 @@ def _mask(name: str, call: Arguments) -> object:
     if name == "key_range":
         return call["query"].new_zeros(*rows, 2, dtype=torch.int32)
     if name == "tree_mask":
-        return call["query"].new_ones(*rows, *rows, dtype=torch.bool) if rows[0] <= MOST_DRAFTS else None
+        return call["query"].new_ones(1, dtype=torch.bool).expand(*rows, *rows)
     return True

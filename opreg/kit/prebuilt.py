@@ -34,7 +34,9 @@ def declining_unbuilt(
             try:
                 prepare(call)
             except NotBuiltError as error:
-                return MissingTool(f"{machine.cache_folder()} has no module for some calls, and {error}")
+                return MissingTool(
+                    f"`opreg warmup` has built no module for some calls in {machine.cache_folder()}, and {error}"
+                )
         return None
 
     return declines_too

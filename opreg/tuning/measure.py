@@ -74,14 +74,14 @@ class Step:
         with registry.use(verify=False, check_indices=False), torch.no_grad():
             entries = {name: self._entry(name, calls, eager) for name in self._entrants(backends, largest, variants)}
         phase = self.spec.phase(largest) if self.spec.phase else None
-        return Contest(self.spec.name, self.dtype, self.spec.count_tokens(largest), entries, phase)
+        return Contest(self.spec.name, largest.dtype, self.spec.count_tokens(largest), entries, phase)
 
     def _entrants(self, named: Collection[str], call: Call, variants: bool) -> list[str]:
         """A backend's own name stands for the variant that it would choose."""
         policy, entrants = state.policy().on(self.device), []
         for each in state.selector(self.spec).order(policy.built_in(), call):
             is_disabled = {each.backend, each.name}.intersection(policy["disable"])
-            is_able = not (is_disabled or declines_all(self.spec, each.backend, self.device, self.dtype))
+            is_able = not (is_disabled or declines_all(self.spec, each.backend, self.device, call.dtype))
             if each.implementation and (each.backend in named if named else is_able):
                 chosen = state.selector(self.spec, each.backend).choose(policy, call)
                 if chosen in (None, each.implementation) or not variants:

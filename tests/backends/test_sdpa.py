@@ -53,3 +53,15 @@ def test_the_mean_of_many_equal_values_is_that_value():
     torch.testing.assert_close(
         registry.get("attention", backend="sdpa")(query, value, value), value[:5], rtol=1e-4, atol=0
     )
+
+
+def test_autocast_reaches_no_kernel():
+    states = []
+
+    def kernel(*arguments):
+        states.append(torch.is_autocast_enabled("cpu"))
+        return attention.on_cpu(*arguments)
+
+    with torch.autocast("cpu"):
+        assert attention.attention(kernel, *torch.ones(3, 4, 1, 8)).dtype == torch.float32
+    assert states == [False]

@@ -126,7 +126,7 @@ def test_warmup_covers_decodes_draft_tokens_and_a_prompt(opreg_command):
         assert not opreg_command(
             "warmup", "--op", "paged_attention", "--tokens", "2,300", "--context", 20, *SMALL
         ).status
-    assert longest == {1, 4, 16, 300, 4096}
+    assert longest == {1, 2, 4, 8, 16, 32, 64, 128, 300, 4096}
 
 
 def test_tune_rejects_a_fast_wrong_backend_and_a_new_process_obeys_its_profile(opreg_command, planted):
@@ -239,3 +239,8 @@ def test_options_override_a_config_without_losing_its_rotated_share(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(keys))
     (layer,) = model(tmp_path, head_size=[64], soft_cap=0).layers
     assert (layer.head_size, layer.rotary_dim, layer.soft_cap) == (64, 32, None)
+
+
+def test_a_tuned_rule_names_the_dtype_of_the_call_and_not_the_models(opreg_command):
+    run = opreg_command("tune", "--op", "locate_tokens", "--tokens", 4, "--device", "cpu", "--json")
+    assert {each["dtype"] for each in json.loads(run.out)["measurements"]} == {"int32"}

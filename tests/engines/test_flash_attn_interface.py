@@ -1,6 +1,7 @@
 """`opreg.flash_attn_interface` against the formulas of FlashAttention-3, written out in float64."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -367,7 +368,7 @@ FLOAT8_CACHES = dict(zip(("k_cache", "v_cache"), torch.zeros(2, 10, 4, KV_HEADS,
     ("change", "cause"),
     [
         ({"cache_seqlens": torch.tensor([10, 0, 0])}, "room for 12 keys"),
-        ({"page_table": torch.tensor([[0, 10, 0]] * 3)}, "page_table or cache_batch_idx holds 10"),
+        ({"page_table": torch.tensor([[0, 10, 0]] * 3)}, "page_table holds 10"),
         ({"cache_batch_idx": torch.tensor([0, 1, 3])}, "cache_batch_idx holds 3"),
         ({"cu_seqlens_q": torch.tensor([1, 3, 3, 5])}, "cu_seqlens_q must rise from 0"),
         ({"cu_seqlens_k_new": torch.tensor([0, 3, 3, 5])}, "cu_seqlens_k_new holds 5"),
@@ -409,3 +410,19 @@ def test_a_bad_call_without_a_cache_is_refused_by_name():
     ]:
         with pytest.raises(InvalidInputError, match=cause):
             call()
+
+
+@pytest.mark.parametrize("missing", [-1, 99])
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_missing_earlier_page_is_refused_before_any_write_unless_no_query_sees_it(version, missing):
+    module, name = (opreg.flash_attn, "block_table") if version == 2 else (opreg.flash_attn_interface, "page_table")
+    caches, new = torch.zeros(2, 4, 8, 2, 16), torch.ones(3, 2, 2, 2, 16)
+    given = {name: torch.tensor([[missing, 1], [2, 3]]), "cache_seqlens": torch.tensor([9, 9]), "causal": True}
+    call = partial(module.flash_attn_with_kvcache, new[0], *caches, *new[1:], **given)
+    for seeing in ({}, {"window_size": (2, 0)}, {"cache_leftpad": torch.tensor([7, 0])}):
+        with pytest.raises(opreg.InvalidInputError, match=f"{name} holds {missing}"):
+            call(**seeing)
+    assert not caches.any()
+    for hiding in ({"window_size": (1, 0)}, {"cache_leftpad": torch.tensor([8, 0])}):
+        assert call(**hiding).isfinite().all()
+    assert caches.any()

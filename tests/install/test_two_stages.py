@@ -53,7 +53,7 @@ def test_cpp_serves_what_was_built_and_declines_only_the_rest(tmp_path):
 def test_cuda_takes_the_modules_that_were_built_for_its_gpu_and_no_others(tmp_path):
     environment = first_stage(tmp_path, "--gpu", "h100", "--op", "act_and_mul")
     assert explained("h200", "act_and_mul", tmp_path, environment)["backend"] == "cuda"
-    assert "has no module for" in explained("h100", "rms_norm", tmp_path, environment)["rejected"]["cuda"]
+    assert "has built no module for" in explained("h100", "rms_norm", tmp_path, environment)["rejected"]["cuda"]
     assert re.match(
         "nvcc (not found|needs)", explained("a100", "act_and_mul", tmp_path, environment)["rejected"]["cuda"]
     )

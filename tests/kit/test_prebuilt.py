@@ -6,7 +6,7 @@ import pytest
 
 from opreg import ConfigError, kit
 from opreg.kit import build
-from opreg_cpp import processors
+from opreg_cpp import compiler, processors
 
 WRITE = 'for output; do :; done; echo "$0" > "$output"'
 
@@ -82,8 +82,14 @@ AVX512 = f"{AVX2} __AVX512F__ __AVX512BW__ __AVX512DQ__ __AVX512VL__"
     ],
 )
 def test_a_module_is_named_for_all_the_instructions_that_it_may_hold(macros, last_flag, target):
-    flags, named = processors.flags_and_target(macros.split())
-    assert (flags[-1], named) == (last_flag, target)
+    assert (processors.flags_for(macros.split())[-1], processors.target_of(macros.split())) == (last_flag, target)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+@pytest.mark.parametrize(("flag", "target"), [("", "amx"), ("-mno-amx-bf16", "avx512_bf16"), ("-mno-avx512f", "avx2")])
+def test_a_newer_processor_builds_for_an_older_one_if_cxx_says_so(flag, target, monkeypatch):
+    monkeypatch.setattr(processors, "NATIVE", "-march=sapphirerapids")
+    assert compiler._toolchain.__wrapped__("c++", *flag.split()).target == target
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")

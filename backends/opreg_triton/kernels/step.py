@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from opreg_triton.kernels.common import await_inputs, element, head_at, only_if
-from opreg_triton.kernels.float8 import quantised
+from opreg_triton.kernels.float8 import is_float8, quantised
 from opreg_triton.views import Vector
 
 
@@ -133,7 +133,7 @@ def _move(
         along = values.to(tl.float32) * _angle(angles[0], position, pair, is_known)
         across = partner * _angle(angles[1], position, pair, is_known)
         values = tl.where(turns, tl.where(is_first, along - across, along + across).to(values.dtype), values)
-    if target.dtype.element_ty.is_fp8():
+    if is_float8(target.dtype.element_ty):
         values = quantised(values, tl.full(values.shape, 1, tl.float32), target.dtype.element_ty, TRAITS.sm)
     tl.store(target + channel.to(tl.int64) * target_stride, values, channel < SIZE)
 

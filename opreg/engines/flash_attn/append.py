@@ -1,9 +1,12 @@
 """Rotating a step's new tokens and storing them, with `kv_cache_append`. No index is read on the host."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
+from opreg.core.validation import need_range
 from opreg.engines.flash_attn.options import bad_shape, need_indices, one_for_each
 from opreg.engines.flash_attn.rotation import need_angles
 from opreg.runtime.operators import kv_cache_append
@@ -64,6 +67,38 @@ def append(
         message = str(error).replace("block_table", names).replace("cu_seqlens_k", "cu_seqlens_k_new")
         raise InvalidInputError(message) from None
     return q if rotated is None else rotated, kv_lens, own_blocks if table is None else table
+
+
+def need_seen_blocks(
+    q: Tensor,
+    k: Tensor,
+    k_cache: Tensor,
+    lengths: int | Tensor,
+    table: Tensor,
+    table_name: str,
+    window_left: int,
+    leftpad: Tensor | None,
+    chunk: int = 0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> None:
+    """On the CPU, attention would refuse a missing block among the earlier keys only after the caches have changed."""
+    if not table.is_cpu or torch.compiler.is_compiling():
+        return
+    with suppress(RuntimeError, IndexError, AttributeError):  # a wrong shape or type, which `append` names
+        blocks, size = k_cache.shape[:2]
+        queries = q.shape[1] if cu_seqlens_q is None else cu_seqlens_q.diff()
+        new = k.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff()
+        earlier = torch.as_tensor(lengths).expand(len(table))
+        pad = torch.zeros_like(earlier) if leftpad is None else leftpad
+        first_query, start = earlier + new - queries, pad
+        if window_left >= 0:
+            start = start.maximum(first_query - window_left)
+        if chunk:
+            start = start.maximum(first_query - (first_query - pad) % chunk)
+        begins, stop = torch.arange(table.shape[1]) * size, earlier * (queries > 0)
+        seen = table[(begins + size > start[:, None]) & (begins < stop[:, None]) & (start < stop)[:, None]]
+        need_range(table_name, seen, 0, blocks - 1, f"the cache has {blocks} blocks")
 
 
 def _name_the_fault(

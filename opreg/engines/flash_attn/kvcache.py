@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.engines.flash_attn.append import append, need_slopes
+from opreg.engines.flash_attn.append import append, need_seen_blocks, need_slopes
 from opreg.engines.flash_attn.cached import as_int, attend_to_cache
 from opreg.engines.flash_attn.options import bad_shape, heads_first, need_indices, translate
 
@@ -67,6 +67,7 @@ def flash_attn_with_kvcache(
     if cache_batch_idx is not None:
         if block_table is not None:
             raise InvalidInputError("cache_batch_idx cannot be given with block_table; index the table instead")
+        need_indices("cache_batch_idx", cache_batch_idx, q)
         table = cache_batch_idx.unsqueeze(-1)
     if not (lengths is None or isinstance(lengths, (Tensor, int))):
         lengths = as_int(lengths)
@@ -74,6 +75,8 @@ def flash_attn_with_kvcache(
     if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
         if alibi_slopes is not None:
             need_slopes(alibi_slopes, q)
+        if block_table is not None and k is not None and lengths is not None:
+            need_seen_blocks(q, k, k_cache, lengths, block_table, "block_table", window_size[0], cache_leftpad)
         advances = rotary_cos is None or options["causal"] or bool(max(window_size) >= 0)
         rotation = rotary_cos, rotary_sin, rotary_interleaved, advances
         q, kv_lens, rows = append(q, k, v, k_cache, v_cache, lengths, table, "block_table", *rotation)

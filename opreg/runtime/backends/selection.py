@@ -190,7 +190,8 @@ def _ban(policy: Policy, preferred: dict[str, str], candidate: Candidate) -> str
 def _in_one(reasons: dict[str, str]) -> str:
     if len(distinct := set(reasons.values())) == 1:
         return distinct.pop()
-    return "; ".join(f"{variant}: {reason}" for variant, reason in reasons.items())
+    sharing = {reason: [name for name in reasons if reasons[name] == reason] for reason in reasons.values()}
+    return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in sharing.items())
 
 
 @cache

@@ -15,7 +15,6 @@ import torch
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 from opreg import Inputs
-from opreg.cli.warmup import DRAFTS, LARGE_STEPS, SHARED_CONTEXT, WARMUP_TOKENS
 from opreg.core import machine
 from opreg.core.spec import metadata_of
 from opreg.kit import kernel
@@ -148,58 +147,11 @@ def test_the_builds_cover_both_sides_of_each_switch(variant):
     assert {build["cache_dtype"].itemsize for build in builds} == {1, 2}
 
 
-@pytest.mark.parametrize("op", ["attention", "paged_attention"])
-@pytest.mark.parametrize("heads", [(32, 8), (4, 1), (32, 32), (64, 4)])
-def test_warmups_draft_tokens_reach_the_build_for_one_tile(op, heads):
-    spec, builds = state.catalog.spec(op), []
-    for sequences, queries in DRAFTS:
-        arguments = spec.workload(Inputs("meta", bfloat16), Workload(*heads, tokens=sequences, queries=queries))
-        call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
-        with machine.imagining(machine.KNOWN_GPUS["h100"]):
-            builds += [hopper.defines(call)] if decode.declines(call) else []
-    assert any(build["reads_once"] for build in builds)
-
-
-@pytest.mark.parametrize("storage", [{"cache_dtype": float8_e4m3fn}, {"kv_format": "k8v4"}], ids=["float8", "k8v4"])
-@pytest.mark.parametrize("heads", [(32, 8, 128), (4, 1, 64), (16, 2, 256)])
-def test_warmup_reaches_the_builds_of_small_and_large_steps(heads, storage, monkeypatch):
-    spec, builds = state.catalog.spec("paged_attention"), set()
-    monkeypatch.setattr(nvcc, "load", lambda _, *build: builds.add(repr(build)))
-
-    def builds_of(calls):
-        builds.clear()
-        for arguments in calls:
-            call = metadata_of(spec, spec.bind(**arguments), torch.device("cuda", 0))
-            with machine.imagining(machine.KNOWN_GPUS["h100"]):
-                next(each for each in (decode, hopper) if not each.declines(call)).prepare(call)
-        return set(builds)
-
-    inputs, layer = Inputs("meta", bfloat16), Workload(*heads, **storage)
-    warmed = [replace(layer, tokens=int(tokens)) for tokens in WARMUP_TOKENS.split(",")]
-    warmed += [replace(layer, tokens=t, queries=q, shared_context=SHARED_CONTEXT) for t, q in LARGE_STEPS]
-    steps = [
-        [1],
-        [2],
-        [4],
-        [5],
-        [700],
-        [1] * 200,
-        [2] * 100,
-        [4] * 100,
-        [8] * 100,
-        [900] + [1] * 50,
-        [5000, 1, 1, 1, 1],
-    ]
-    options = {"heads": heads[:2], "sizes": (heads[2],) * 2, "hints": True, **storage}
-    served = (paged.call(inputs, [max(keys, *q)] * len(q), q, **options) for q in steps for keys in (300, 60_000))
-    assert builds_of(served) <= builds_of(spec.workload(inputs, each) for each in warmed)
-
-
 @pytest.mark.parametrize(
     ("changes", "looks"),
     [
         ({"tokens": 64, "context": 4096}, True),
-        ({"tokens": 64, "query_heads": 4, "kv_heads": 1, "head_size": 64, "shared_context": SHARED_CONTEXT}, True),
+        ({"tokens": 64, "query_heads": 4, "kv_heads": 1, "head_size": 64, "shared_context": 2**15}, True),
         ({"tokens": 8, "context": 1024}, False),
         ({"tokens": 1, "context": 2**17}, False),
         ({"tokens": 256, "context": 4096, "window": 128}, False),
@@ -236,7 +188,7 @@ def test_decode_leaves_only_a_mid_sized_batch_under_a_short_window_to_hopper(cha
     ("changes", "stages"),
     [
         ({"tokens": 4096, "cache_dtype": float8_e4m3fn}, True),
-        ({"tokens": 4096, "block_size": 1, "query_heads": 4, "kv_heads": 4, "shared_context": SHARED_CONTEXT}, True),
+        ({"tokens": 4096, "block_size": 1, "query_heads": 4, "kv_heads": 4, "shared_context": 2**15}, True),
         ({"tokens": 4096}, False),
         ({"tokens": 512, "context": 8192, "kv_format": "int8"}, True),
         ({"tokens": 512, "context": 8192, "cache_dtype": float8_e4m3fn}, False),

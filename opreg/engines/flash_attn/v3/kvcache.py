@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
 from opreg.core.validation import need, need_range
-from opreg.engines.flash_attn.append import append
+from opreg.engines.flash_attn.append import append, need_seen_blocks
 from opreg.engines.flash_attn.cached import as_int, attend_to_cache
 from opreg.engines.flash_attn.options import bad_shape, count_sequences, need_indices
 from opreg.engines.flash_attn.v3.descales import Descales
@@ -113,6 +113,9 @@ def flash_attn_with_kvcache(
         descales.check(q, k_cache, v_cache, bounds)
 
     if k is not None or v is not None or rotary_cos is not None or rotary_sin is not None:
+        if page_table is not None and table is not None and k is not None and lengths is not None:
+            seen = window_size[0], cache_leftpad, chunk, bounds, cu_seqlens_k_new
+            need_seen_blocks(q, k, k_cache, lengths, table, "page_table", *seen)
         wide = q
         if descales is not None and k is not None and v is not None:
             wide, k, v = _widened(q, k, v, k_cache)
