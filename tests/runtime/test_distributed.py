@@ -45,7 +45,7 @@ def check_on_this_rank():
     for op, spec in state.catalog.specs().items():
         if spec.head_dims is None:  # it gets each rank's own tensors
             continue
-        plain = case_arguments(op)
+        plain = case_arguments(op, "keys of 32, group of 5" if op == "gated_delta_rule" else None)  # two key heads
         dims = {
             name: dim % plain[name].dim() for name, dim in spec.head_dims(plain).items() if plain.get(name) is not None
         }

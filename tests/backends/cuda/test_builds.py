@@ -27,7 +27,7 @@ from opreg_native import formats
 from opreg_native.attention import AttentionKernel
 from opreg_native.kv_cache import RopeWriteKernel, WriteKernel
 from opreg_native.rope import RopeKernel
-from support import case_arguments, implementations
+from support import case_arguments
 
 RANGES = torch.zeros(200, 2, dtype=torch.int32)
 TREE = torch.ones(9, 9, dtype=torch.bool)
@@ -287,11 +287,12 @@ def test_the_preamble_compiles_and_spills_no_register(op, case, signature, archi
 
 @pytest.mark.parametrize(("op", "case", "dtype", "gpu"), OTHER_BUILDS)
 def test_the_other_kernels_compile_and_spill_no_register(op, case, dtype, gpu, instructions, monkeypatch):
-    call = state.catalog.spec(op).describe(case_arguments(op, case, dtype=dtype))
+    spec = state.catalog.spec(op)
     with monkeypatch.context() as patch, machine.imagining(machine.KNOWN_GPUS[gpu]):
         builds = []
         patch.setattr(nvcc, "load", lambda *arguments: builds.append(arguments))
-        implementations(op)["cuda"].prepare(replace(call, device=torch.device("cuda")))
+        call = metadata_of(spec, case_arguments(op, case, dtype=dtype), torch.device("cuda"))
+        next(each for each in state.catalog.variants(spec, "cuda") if not each.declines_call(call)).prepare(call)
     assert not {name for name, opcodes in instructions(*builds[0]).items() if spills(opcodes)}
 
 
