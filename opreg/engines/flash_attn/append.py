@@ -1,12 +1,14 @@
 """Rotating a step's new tokens and storing them, with `kv_cache_append`. No index is read on the host."""
 
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import pairwise, repeat
 
 import torch
 from torch import Tensor
 
 from opreg.core.errors import InvalidInputError
-from opreg.core.validation import need_range
+from opreg.core.validation import is_plain, need_range
 from opreg.engines.flash_attn.options import bad_shape, need_indices, one_for_each
 from opreg.engines.flash_attn.rotation import need_angles
 from opreg.runtime.operators import kv_cache_append
@@ -83,22 +85,25 @@ def need_seen_blocks(
     cu_seqlens_k: Tensor | None = None,
 ) -> None:
     """On the CPU, attention would refuse a missing block among the earlier keys only after the caches have changed."""
-    if not table.is_cpu or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not (isinstance(table, Tensor) and table.is_cpu and is_plain(table)):
         return
-    with suppress(RuntimeError, IndexError, AttributeError):  # a wrong shape or type, which `append` names
-        blocks, size = k_cache.shape[:2]
-        queries = q.shape[1] if cu_seqlens_q is None else cu_seqlens_q.diff()
-        new = k.shape[1] if cu_seqlens_k is None else cu_seqlens_k.diff()
-        earlier = torch.as_tensor(lengths).expand(len(table))
-        pad = torch.zeros_like(earlier) if leftpad is None else leftpad
-        first_query, start = earlier + new - queries, pad
-        if window_left >= 0:
-            start = start.maximum(first_query - window_left)
-        if chunk:
-            start = start.maximum(first_query - (first_query - pad) % chunk)
-        begins, stop = torch.arange(table.shape[1]) * size, earlier * (queries > 0)
-        seen = table[(begins + size > start[:, None]) & (begins < stop[:, None]) & (start < stop)[:, None]]
-        need_range(table_name, seen, 0, blocks - 1, f"the cache has {blocks} blocks")
+    with suppress(RuntimeError, TypeError, IndexError, AttributeError):  # a wrong shape or type, which `append` names
+        blocks, size = k_cache.shape[0], k_cache.shape[1] or 1
+        lengths_before = lengths.tolist() if isinstance(lengths, Tensor) else repeat(lengths)
+        pads = repeat(0) if leftpad is None else leftpad.tolist()
+        sequences = table.tolist(), lengths_before, _counts(q, cu_seqlens_q), _counts(k, cu_seqlens_k), pads
+        for row, earlier, queries, new, pad in zip(*sequences, strict=False):
+            first_query = earlier + new - queries
+            in_window = first_query - window_left if window_left >= 0 else 0
+            start = max(0, pad, in_window, first_query - (first_query - pad) % chunk if chunk else 0)
+            seen = row[start // size : -(-earlier // size)] if queries and start < earlier else []
+            if seen and not 0 <= min(seen) <= max(seen) < blocks:
+                need_range(table_name, torch.tensor(seen), 0, blocks - 1, f"the cache has {blocks} blocks")
+
+
+def _counts(rows: Tensor, bounds: Tensor | None) -> Iterable[int]:
+    """Of each sequence's rows."""
+    return repeat(rows.shape[1]) if bounds is None else (stop - start for start, stop in pairwise(bounds.tolist()))
 
 
 def _name_the_fault(
