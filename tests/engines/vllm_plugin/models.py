@@ -58,6 +58,7 @@ FAMILIES = {
     "modernbert": ("modernbert", {"local_attention": 32, "cls_token_id": 1, "sep_token_id": 2}),  # an encoder
 }
 ENCODERS = "modernbert", "pangu"
+NEED_THE_ENGINE = "qwen2_vl", "qwen3_5"  # vLLM's code for them imports torchvision, or its own Triton kernels
 LOADERS = {"qwen2_vl": transformers.AutoModelForImageTextToText, "modernbert": transformers.AutoModel}
 
 
@@ -87,10 +88,8 @@ def engine_options(family):
     pooling = {"runner": "pooling", "skip_tokenizer_init": False}
     return {"dtype": "float16", "max_model_len": 1024, "skip_tokenizer_init": True} | {
         "gemma2": {"dtype": "bfloat16"},  # vLLM refuses float16
-        "qwen3_5": {
-            "dtype": "bfloat16",
-            "additional_config": {"gdn_prefill_backend": "triton"},
-        },  # FlashInfer's builds long
+        # FlashInfer's prefill takes minutes to build.
+        "qwen3_5": {"dtype": "bfloat16", "additional_config": {"gdn_prefill_backend": "triton"}},
         "qwen2_vl": {"language_model_only": True},
         "modernbert": pooling,
         "pangu": pooling | {"convert": "embed", "hf_overrides": {"architectures": ["PanguEmbeddedForCausalLM"]}},

@@ -75,7 +75,9 @@ def assert_close(actual, expected, share=0.01):
 
 
 @pytest.mark.parametrize(("cache", "share"), [("auto", 0.04), ("fp8", 0.2)])
-@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name not in (*models.ENCODERS, "qwen2_vl")])
+@pytest.mark.parametrize(
+    "family", [name for name in models.FAMILIES if name not in models.ENCODERS + models.NEED_THE_ENGINE]
+)
 def test_a_decoder_equals_transformers_through_a_prefill_a_mixed_step_and_a_decode(family, cache, share, tmp_path):
     model, texts = Model(family, tmp_path, kv_cache_dtype=cache), torch.randint(5, models.VOCABULARY, (2, 220))
     for spans in ([(0, 20), (0, 150)], [(20, 21), (150, 200)], [(21, 22), (200, 201)]):
