@@ -19,6 +19,9 @@ from opreg_triton.views import Heads, Workspace
 PROGRAMS_PER_PROCESSOR = 2
 KEYS_PER_PART = 1024
 MOST_WAVES = 8
+# The merge takes this many rows of the output, on the whole GPU, in the time that one program takes for one key.
+ROWS_PER_KEY = 8
+MOST_PREFILL_FLOATS = 2**26  # of a workspace
 
 # Outside these bounds the scores are float64. In float32, a huge scale overflows the weights and a tiny one underflows,
 # and the error of tanh grows with the cap until it passes float16's tolerance. Released models lie well inside.
@@ -110,16 +113,16 @@ class Plan:
         tiles = tiles + sequences if lengths.is_packed else tiles * sequences
 
         rows = tokens * self._kv_heads * self._group
-        workspace = None
-        spare_slots = 0
-        if is_decode or (self._adapts and tiles * self._kv_heads < self._target.processors):
-            longest_seen = min(lengths.keys, lengths.max_kv_len or lengths.keys, self._window + longest_query)
-            waves = max(tiles * longest_seen // (self._wave * KEYS_PER_PART), 1) if is_decode else 1
-            spare_slots = self._wave * min(waves, MOST_WAVES)
-            program_rows = min(tile_rows, self._one_token_rows) if queries == 1 else tile_rows
-            capacity = ceil_div((tiles + spare_slots) * self._kv_heads * program_rows, 16) * 16
-            floats = capacity * (self.value_size + 2) + 4 * rows
+        longest_seen = min(lengths.keys, lengths.max_kv_len or lengths.keys, self._window + longest_query)
+        waves = max(tiles * longest_seen // (self._wave * KEYS_PER_PART), 1) if is_decode else 1
+        spare_slots = self._wave * min(waves, MOST_WAVES)
+        program_rows = min(tile_rows, self._one_token_rows) if queries == 1 else tile_rows
+        capacity = ceil_div((tiles + spare_slots) * self._kv_heads * program_rows, 16) * 16
+        floats = capacity * (self.value_size + 2) + 4 * rows
+        if is_decode or (self._adapts and floats <= MOST_PREFILL_FLOATS and self._gains(lengths, longest_seen)):
             workspace = Workspace(query.data.new_empty(floats, dtype=torch.float32), capacity, program_rows)
+        else:
+            workspace, spare_slots = None, 0
 
         (self._decode if is_decode else self._prefill).launch(
             (tiles + spare_slots) * self._kv_heads,
@@ -136,6 +139,19 @@ class Plan:
         )
         if workspace is not None:
             self._merge.launch(rows, (out, lse, workspace), (queries,))
+
+    def _gains(self, lengths: Lengths, longest_seen: int) -> bool:
+        """Whether splitting a prefill's keys saves more time than the merge takes.
+
+        Unsplit, processors stand idle while the longest tile walks its keys: those that got no tile or, beside other
+        sequences, about half. A block table's width alone does not show that any sequence is long.
+        """
+        rows = lengths.tokens * self._group
+        tiles = max(ceil_div(rows, self._prefill_rows), lengths.sequences)
+        idle = 1 - tiles * self._kv_heads / self._target.processors
+        if lengths.is_packed and lengths.sequences > 1 and lengths.max_kv_len:
+            idle = max(idle, 0.5)
+        return idle * longest_seen * ROWS_PER_KEY > rows * self._kv_heads
 
     def _attention(self, rows: int, is_negated: bool, is_extreme: bool) -> tuple[int, Kernel]:
         """A tile's rows and the kernel, for sequences of `rows` rows."""
