@@ -19,6 +19,7 @@ SIZE_MULTIPLE = 32  # of a head
 LONGEST_ROTATION = 128  # channels
 SIGNS = 0x243F6A8885A308D313198A2E03707344  # the first digits of pi. Bit i negates channel i before a rotation
 SMALLEST_STEP = 2.0**-100
+UNIT_SHARE = 33 / 32 / 128  # of a row's largest magnitude. Rounding the step and the offset adds up to 8 units
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,8 @@ class Coding:
         x = rows.float()
         if self.is_rotated:
             x = hadamard(x * (signs(x) / rotation_size(x.shape[-1])))
-        low, high = x.amin(dim=-1, keepdim=True), x.amax(dim=-1, keepdim=True)
-        offset = (high * (half / levels) + low * ((half - 1) / levels) + 0.0).bfloat16().float()  # never -0
-        step = torch.maximum((high - offset) * (1 / (half - 1)), (offset - low) * (1 / half))
-        step = step.clamp(min=SMALLEST_STEP).bfloat16().float()
+        span = _span_of_4_bits if self.bits == 4 else _span_of_8_bits
+        step, offset = span(x.amin(dim=-1, keepdim=True), x.amax(dim=-1, keepdim=True))
         is_finite = x.isfinite().all(dim=-1, keepdim=True) & step.isfinite()
         codes = ((x - offset) * step.reciprocal()).round().clamp(-half, half - 1).where(is_finite, 0).int() & levels
         if self.bits == 4:
@@ -79,6 +78,25 @@ class Coding:
         step, offset = (headers[..., 0::2] << 16 | headers[..., 1::2] << 24).view(torch.float32).split(1, dim=-1)
         x = offset + ((codes ^ half) - half) * step
         return hadamard(x) * signs(x) if self.is_rotated else x
+
+
+def _span_of_8_bits(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The step and the offset, in float32, with which the codes reach from `low` to `high`."""
+    offset = (high * (128 / 255) + low * (127 / 255) + 0.0).bfloat16().float()  # never -0
+    step = torch.maximum((high - offset) * (1 / 127), (offset - low) * (1 / 128))
+    return step.clamp(min=SMALLEST_STEP).bfloat16().float(), offset
+
+
+def _span_of_4_bits(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Those with which the codes stand for the middles of 16 equal parts of that range.
+
+    Each level is a whole number of at most 256 `unit`, so a kernel that multiplies in bfloat16 need not round it.
+    """
+    least = (torch.maximum(high, -low) * UNIT_SHARE).clamp(min=SMALLEST_STEP)
+    unit = (least.view(torch.int32) & 0x7F800000).view(torch.float32)  # the power of two below
+    low, high = low / unit, high / unit
+    step = ((high - low) * (1 / 16)).ceil().clamp(min=1)
+    return step * unit, (((high + low + step) * 0.5).round() + 0.0) * unit
 
 
 class Format(NamedTuple):

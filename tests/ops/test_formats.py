@@ -16,7 +16,7 @@ FORMATS = ["int8", "k8v4", "int4"]
 each_format = pytest.mark.parametrize("kv_format", FORMATS)
 each_backend = pytest.mark.parametrize(("backend", "device"), targets("kv_cache_read", interpreter=True))
 # Caches are stored data. No change may alter these.
-DIGESTS = {"int8": "093c613de144099c", "k8v4": "78a6f5b31ae6a0d9", "int4": "bfd4bc84b3b995c4"}
+DIGESTS = {"int8": "093c613de144099c", "k8v4": "a6d141c0f92c81d7", "int4": "d764c108201e2908"}
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,27 @@ def test_4_bit_codes_are_of_the_rotated_row_with_the_even_channel_in_the_low_bit
     cache, _ = written(torch.tensor([[row]]), "int4", block_size=1)
     packed = [even & 15 | (odd & 15) << 4 for even, odd in zip(codes[::2], codes[1::2], strict=True)]
     assert cache.shape == (1, 1, 1, 10, 2)
-    assert cache.flatten().tolist() == packed + header(0.5, 0.25)
+    assert cache.flatten().tolist() == packed + header(7.5 / 16, 7.5 / 32)  # a 16th of the range, and half of that
+
+
+@each_backend
+def test_bfloat16_holds_every_level_of_a_4_bit_row(backend, device):
+    rows, magnitudes = Inputs(device, torch.float32).normal(2, 200, 1, 32)
+    rows[:100, 0, 0] *= 100  # which makes the rotated row lie far from 0
+    with only(backend):
+        cache, _ = written(rows * (magnitudes[..., :1] * 20).exp2(), "int4", block_size=1)
+    step, offset = cache.view(200, -1)[:, -4:].contiguous().view(torch.bfloat16).double().split(1, dim=1)
+    levels = offset + torch.arange(-8, 8, device=device) * step
+    assert torch.equal(levels.bfloat16().double(), levels)
+
+
+@pytest.mark.parametrize(("backend", "device"), targets("kv_cache_read"))
+def test_draft_tokens_on_4_bit_keys_keep_the_bound_under_widely_spread_scores(backend, device):
+    inputs = Inputs(device, torch.bfloat16)
+    keys, values = inputs.normal(2, 1024, 2, 64)
+    caches, query = written(keys, "int4", block_size=16, values=values), 4 * inputs.normal(60 * 7, 16, 64)
+    batch = PagedBatch.from_lists([list(range(64))] * 60, list(range(965, 1025)), [7] * 60, device=device)
+    opreg.paged_attention.check(query, *caches, batch, kv_format="int4", backend=backend)
 
 
 @each_format

@@ -76,14 +76,9 @@ struct Header {
   // For a row from `low` to `high`. The caller counts a NaN as infinity.
   template <class C>
   OPREG_INLINE static Header of(float low, float high) {
-    constexpr int kHalf = 1 << (C::kBits - 1);
-    constexpr float kShares[] = {kHalf / (2.0 * kHalf - 1), (kHalf - 1) / (2.0 * kHalf - 1), 1.0 / (kHalf - 1)};
-    const uint32_t offset = rounded(product(high, kShares[0]) + product(low, kShares[1]) + 0.f);
-    const float above = (high - as_float(offset)) * kShares[2];
-    const float below = (as_float(offset) - low) * (1.f / kHalf);
-    const uint32_t step = rounded(fmaxf(fmaxf(above, below), 0x1p-100f));
-    const bool is_finite = low >= -FLT_MAX && high <= FLT_MAX && as_float(step) <= FLT_MAX;
-    return {is_finite ? offset | step >> 16 : kNan};
+    const Span span = C::kBits == 4 ? span_of_4_bits(low, high) : span_of_8_bits(low, high);
+    const bool is_finite = low >= -FLT_MAX && high <= FLT_MAX && span.step <= FLT_MAX;
+    return {is_finite ? bits_of(span.offset) | bits_of(span.step) >> 16 : kNan};
   }
 
   // The bits of the nearest code. `reciprocal` is the step's.
@@ -99,6 +94,24 @@ struct Header {
  private:
   static constexpr uint32_t kNan = 0x7fc07fc0;
 
+  struct Span {
+    float step, offset;
+  };
+
+  OPREG_INLINE static Span span_of_8_bits(float low, float high) {
+    const float offset = rounded(product(high, 128.0 / 255) + product(low, 127.0 / 255) + 0.f);
+    const float above = (high - offset) * static_cast<float>(1.0 / 127), below = (offset - low) * (1.f / 128);
+    return {rounded(fmaxf(fmaxf(above, below), 0x1p-100f)), offset};
+  }
+
+  OPREG_INLINE static Span span_of_4_bits(float low, float high) {
+    const uint32_t exponent = bits_of(fmaxf(fmaxf(high, -low) * (33.f / 4096), 0x1p-100f)) & 0x7f800000;
+    const float unit = as_float(exponent), reciprocal = as_float(0x7f000000 - exponent);
+    low = product(low, reciprocal), high = product(high, reciprocal);
+    const float step = fmaxf(ceilf((high - low) * (1.f / 16)), 1);
+    return {step * unit, (rintf((high + low + step) * 0.5f) + 0.f) * unit};
+  }
+
   OPREG_INLINE static float as_float(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -112,8 +125,8 @@ struct Header {
   }
 
   // To the nearest bfloat16.
-  OPREG_INLINE static uint32_t rounded(float value) {
-    return (bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) & 0xffff0000;
+  OPREG_INLINE static float rounded(float value) {
+    return as_float((bits_of(value) + 0x7fff + (bits_of(value) >> 16 & 1)) & 0xffff0000);
   }
 
   // Which nvcc may not fuse with a sum. The CPU's writers are built without fusing.

@@ -13,6 +13,8 @@ from opreg_triton.kernels.common import INFINITY, head_at
 
 HIGH_SIGNS, LOW_SIGNS = map(tl.constexpr, divmod(formats.SIGNS, 2**64))
 SMALLEST_STEP = tl.constexpr(formats.SMALLEST_STEP)
+UNIT_SHARE = tl.constexpr(formats.UNIT_SHARE)
+ROUNDER = tl.constexpr(3.0 * 2**22)  # a sum with it has no fraction, and ends in the whole number
 
 
 @triton.jit
@@ -80,13 +82,13 @@ def store_encoded(
     is_real = (tl.arange(0, x.shape[1]) < SIZE)[None, :]
     x = tl.where(x == x, x, INFINITY)
     low, high = tl.min(tl.where(is_real, x, INFINITY), 1), tl.max(tl.where(is_real, x, -INFINITY), 1)
-    offset = high * (HALF / LEVELS) + low * ((HALF - 1) / LEVELS)
-    offset = _rounded(tl.where(offset == 0, 0.0, offset))
-    step = tl.maximum((high - offset) * (1 / (HALF - 1)), (offset - low) * (1 / HALF))
-    step = _rounded(tl.maximum(step, SMALLEST_STEP))
+    if BITS == 4:
+        step, offset = _span_of_4_bits(low, high)
+    else:
+        step, offset = _span_of_8_bits(low, high)
     is_finite = (low > -INFINITY) & (high < INFINITY) & (step < INFINITY)
     steps = (x - offset[:, None]) * tl.div_rn(tl.full(step.shape, 1, tl.float32), step)[:, None]
-    with_code_last = tl.minimum(tl.maximum(steps, -HALF), HALF - 1) + 3.0 * 2**22  # the sum rounds it
+    with_code_last = tl.minimum(tl.maximum(steps, -HALF), HALF - 1) + ROUNDER
     codes = tl.where(is_finite[:, None], with_code_last.to(tl.int32, bitcast=True) & LEVELS, 0)
     if BITS == 4:
         even, odd = tl.split(tl.reshape(codes, (x.shape[0], x.shape[1] // 2, 2)))
@@ -98,6 +100,23 @@ def store_encoded(
     byte = tl.arange(0, 4)[None, :]
     header = tl.where(is_finite, word, 0x7FC07FC0)[:, None] >> 8 * byte
     tl.store(_header_at(cache, place, head, BLOCK_SIZE)[:, None] + byte, header.to(tl.uint8), exists[:, None])
+
+
+@triton.jit
+def _span_of_8_bits(low: tl.tensor, high: tl.tensor) -> Any:
+    offset = high * (128 / 255) + low * (127 / 255)
+    offset = _rounded(tl.where(offset == 0, 0.0, offset))
+    step = tl.maximum((high - offset) * (1 / 127), (offset - low) * (1 / 128))
+    return _rounded(tl.maximum(step, SMALLEST_STEP)), offset
+
+
+@triton.jit
+def _span_of_4_bits(low: tl.tensor, high: tl.tensor) -> Any:
+    exponent = tl.maximum(tl.maximum(high, -low) * UNIT_SHARE, SMALLEST_STEP).to(tl.int32, bitcast=True) & 0x7F800000
+    unit, reciprocal = exponent.to(tl.float32, bitcast=True), (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+    low, high = low * reciprocal, high * reciprocal
+    step = tl.maximum(tl.ceil((high - low) * (1 / 16)), 1.0)
+    return step * unit, ((high + low + step) * 0.5 + ROUNDER - ROUNDER) * unit
 
 
 @triton.jit
