@@ -34,6 +34,8 @@ def arguments_for(way, op, case=None):
 
 def is_reported(way, op, arguments):
     """Makes the call without the CPU's check of its indices."""
+    if way not in ("the spec", "emulated") and way.replace("interpreted", "triton") not in implementations(op):
+        pytest.skip(f"that backend has no {op}")
     if way == "the spec":
         marks.leave(op, state.catalog.spec(op).skips(**arguments))
     elif way == "interpreted":
@@ -90,8 +92,6 @@ def test_a_scale_that_destroys_the_rows_is_reported(op, way):
     ],
 )
 def test_a_bad_slot_or_bound_of_a_state_batch_is_reported(op, field, values, is_lost, way):
-    if way in ("interpreted", "triton", "flashinfer"):
-        pytest.skip("that backend has no recurrent operators")
     arguments = arguments_for(way, op)
     batch = replace(arguments["batch"], **{field: torch.tensor(values, device=arguments["state"].device)})
     assert is_reported(way, op, arguments | {"batch": batch}) == is_lost
@@ -114,8 +114,6 @@ def test_a_bad_slot_or_bound_of_a_state_batch_is_reported(op, field, values, is_
     ],
 )
 def test_an_appended_token_without_room_is_reported(case, change, is_lost, way):
-    if way == "flashinfer":
-        pytest.skip("that backend does not append")
     arguments = arguments_for(way, "kv_cache_append", case)
     change = {name: torch.tensor(values, device=arguments["key"].device) for name, values in change.items()}
     assert is_reported(way, "kv_cache_append", arguments | change) == is_lost
@@ -135,8 +133,6 @@ def test_an_appended_token_without_room_is_reported(case, change, is_lost, way):
     ],
 )
 def test_a_token_that_cannot_be_located_is_reported(change, is_lost, way):
-    if way == "flashinfer":
-        pytest.skip("that backend does not locate")
     arguments = arguments_for(way, "locate_tokens")
     change = {name: torch.tensor(values, device=arguments["kv_lens"].device) for name, values in change.items()}
     assert is_reported(way, "locate_tokens", arguments | change) == is_lost
