@@ -10,18 +10,11 @@ from torch import Tensor
 from opreg import Call
 from opreg.kit import MOST_KEYS, Extent
 from opreg_triton import launch, target, tiling
+from opreg_triton.division import Division, Load
 from opreg_triton.launch import Kernel
-from opreg_triton.tiling import ceil_div, power_of_two
+from opreg_triton.tiling import Tiling, ceil_div
 from opreg_triton.traits import AttentionTraits, MergePartsTraits, code_bits
-from opreg_triton.views import Heads, Workspace
-
-# Split keys make whole waves of programs: one, or more once a part would exceed KEYS_PER_PART.
-PROGRAMS_PER_PROCESSOR = 2
-KEYS_PER_PART = 1024
-MOST_WAVES = 8
-# The merge takes this many rows of the output, on the whole GPU, in the time that one program takes for one key.
-ROWS_PER_KEY = 8
-MOST_PREFILL_FLOATS = 2**26  # of a workspace
+from opreg_triton.views import BAND_ROWS, ROW_TAIL, Heads
 
 # Outside these bounds the scores are float64. In float32, a huge scale overflows the weights and a tiny one underflows,
 # and the error of tanh grows with the cap until it passes float16's tolerance. Released models lie well inside.
@@ -61,8 +54,6 @@ class Plan:
         self._target = target.of(call.device)
         self._kv_heads = int(extent.kv_heads)
         self._group = int(extent.group)
-        self._wave = max(1, self._target.processors * PROGRAMS_PER_PROCESSOR // self._kv_heads)
-        self._one_token_rows = power_of_two(self._group)
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
         self.result = extent.result
@@ -70,23 +61,28 @@ class Plan:
 
         scale, soft_cap, self._window = scoring_of(call, self._shape)
         self._scoring = (abs(scale), soft_cap, self._window if call.causal else None)
+        self._is_causal = bool(call.causal)
         self._has_tree_window = bool(call.arguments.get("tree_mask")) and call.window is not None
 
         # One tiling, and no split, make a sequence's arithmetic independent of the batch.
         self._adapts = not call.batch_invariant
         is_extreme = needs_float64(scale, soft_cap, call.arguments.get("q_scale"), call.arguments.get("k_scale"))
         # Float64 scores take twice the registers, so a prefill keeps the small tile too.
-        self._decode_rows, self._decode = self._attention(self._group, scale < 0, is_extreme)
-        self._prefill_rows, self._prefill = self._attention(1 if is_extreme else MOST_KEYS, scale < 0, is_extreme)
+        rows = [1] * 3 if is_extreme else [tiling.DECODE_ROWS, tiling.MIDDLE_ROWS, tiling.LARGE_ROWS]
+        tiles = [tile for each in rows if (tile := tiling.choose(each, self._shape, self._target))]
+        self._kernels = {tile.rows: self._attention(tile, scale < 0, is_extreme) for tile in tiles}
+        self._largest = tiles[-1]
+        self._channels = tiling.value_channels(self._shape)
+        self._division = Division(tiles, self._target.processors, self._kv_heads, is_wide=self._channels > 128)
         traits = MergePartsTraits(
             self._target.sm,
             self._kv_heads,
-            heads=self._kv_heads * self._group,
-            size=self.value_size,
-            at_once=max(1, 4096 // power_of_two(self.value_size)),
+            self._group,
+            self.value_size,
+            self._channels,
             has_float64_log_sums=is_extreme or call.sinks is not None,
         )
-        self._merge = launch.kernel(self._target, "merge_parts", traits, enable_fp_fusion=True)
+        self._merge = launch.kernel(self._target, "merge_parts", traits, num_warps=1, enable_fp_fusion=True)
 
     def run(
         self,
@@ -98,65 +94,50 @@ class Plan:
         lengths: Lengths,
     ) -> None:
         """`keys` are the kernel's arguments from `key` to `entry_stride`, and `options` those from `sinks` on."""
-        tokens = lengths.tokens
-        sequences = lengths.sequences
-        if tokens == 0:
+        if lengths.tokens == 0:
             return
+        sequences = lengths.sequences
+        queries = lengths.tokens if lengths.is_packed else lengths.tokens // sequences
+        tile, spare_slots = self._largest, 0
+        if self._adapts:
+            load = self._load(lengths, queries)
+            tile = self._division.tile(load)
+            spare_slots = self._division.spare_slots(load, tile)
+        tiles = ceil_div(queries * self._group, tile.rows)
+        slots = spare_slots + (tiles + sequences if lengths.is_packed else tiles * sequences)
+
+        # The parts of split tiles come first, and each has over half of a spare slot's keys.
+        areas = min(slots, 2 * spare_slots) * self._kv_heads
+        rows = min(tile.rows, queries * self._group)
+        floats = areas * (1 + rows) * (self._channels + ROW_TAIL)
+        workspace = query.data.new_empty(floats, dtype=torch.float32) if self._adapts else None
+        arguments = (query, out, lse, workspace, *keys, *self._scoring, *options)
+        table = (lengths.cache_blocks, lengths.table_stride)
+        counts = (sequences, queries, lengths.keys, *table, lengths.tree_width, spare_slots, 1 + rows)
+        merging = (out, lse, workspace), (queries, 1 + rows)
+        is_first = self._kernels[tile.rows].launch(slots * self._kv_heads, arguments, counts)
+        self._merge.launch(areas * ceil_div(rows, BAND_ROWS), *merging)
+        if is_first and self._adapts:  # so that other lengths do not stall a running server
+            self._merge.compile(*merging)
+            for other_rows, kernel in self._kernels.items():
+                if min(other_rows, tile.rows) > tiling.DECODE_ROWS:
+                    kernel.compile(arguments, counts)
+
+    def _load(self, lengths: Lengths, queries: int) -> Load:
+        sequences = max(lengths.sequences, 1)
         if lengths.is_packed:
-            queries = tokens
-            longest_query = min(tokens, lengths.max_q_len or max(tokens - sequences + 1, 1))
-        else:
-            queries = longest_query = tokens // sequences
-        is_decode = self._adapts and (longest_query == 1 or longest_query * self._group <= tiling.DECODE_ROWS)
-        tile_rows = self._decode_rows if is_decode else self._prefill_rows
-        tiles = ceil_div(queries * self._group, tile_rows)
-        tiles = tiles + sequences if lengths.is_packed else tiles * sequences
-
-        rows = tokens * self._kv_heads * self._group
-        longest_seen = min(lengths.keys, lengths.max_kv_len or lengths.keys, self._window + longest_query)
-        waves = max(tiles * longest_seen // (self._wave * KEYS_PER_PART), 1) if is_decode else 1
-        spare_slots = self._wave * min(waves, MOST_WAVES)
-        program_rows = min(tile_rows, self._one_token_rows) if queries == 1 else tile_rows
-        capacity = ceil_div((tiles + spare_slots) * self._kv_heads * program_rows, 16) * 16
-        floats = capacity * (self.value_size + 2) + 4 * rows
-        if is_decode or (self._adapts and floats <= MOST_PREFILL_FLOATS and self._gains(lengths, longest_seen)):
-            workspace = Workspace(query.data.new_empty(floats, dtype=torch.float32), capacity, program_rows)
-        else:
-            workspace, spare_slots = None, 0
-
-        (self._decode if is_decode else self._prefill).launch(
-            (tiles + spare_slots) * self._kv_heads,
-            (query, out, lse, workspace, *keys, *self._scoring, *options),
-            (
-                sequences,
-                queries,
-                lengths.keys,
-                lengths.cache_blocks,
-                lengths.table_stride,
-                lengths.tree_width,
-                spare_slots,
-            ),
+            queries = min(queries, lengths.max_q_len or max(queries - sequences + 1, 1))
+        keys = min(lengths.keys, lengths.max_kv_len or lengths.keys)
+        return Load(
+            sequences,
+            lengths.tokens * self._group,
+            queries * self._group,
+            min(keys, self._window),
+            diagonal=min(queries, keys) if self._is_causal and keys <= self._window else 0,
+            is_even=sequences == 1 or not (lengths.is_packed or lengths.cache_blocks),
         )
-        if workspace is not None:
-            self._merge.launch(rows, (out, lse, workspace), (queries,))
 
-    def _gains(self, lengths: Lengths, longest_seen: int) -> bool:
-        """Whether splitting a prefill's keys saves more time than the merge takes.
-
-        Unsplit, processors stand idle while the longest tile walks its keys: those that got no tile or, beside other
-        sequences, about half. A block table's width alone does not show that any sequence is long.
-        """
-        rows = lengths.tokens * self._group
-        tiles = max(ceil_div(rows, self._prefill_rows), lengths.sequences)
-        idle = 1 - tiles * self._kv_heads / self._target.processors
-        if lengths.is_packed and lengths.sequences > 1 and lengths.max_kv_len:
-            idle = max(idle, 0.5)
-        return idle * longest_seen * ROWS_PER_KEY > rows * self._kv_heads
-
-    def _attention(self, rows: int, is_negated: bool, is_extreme: bool) -> tuple[int, Kernel]:
-        """A tile's rows and the kernel, for sequences of `rows` rows."""
-        tile = tiling.choose(rows, self._shape, self._target)
-        assert tile, "`declines` has ruled this out"
+    def _attention(self, tile: Tiling, is_negated: bool, is_extreme: bool) -> Kernel:
         channels, more_channels = tiling.channels_of(self._shape)
         traits = AttentionTraits(
             self._target.sm,
@@ -170,6 +151,7 @@ class Plan:
             self.block_size,
             tile.rows,
             tile.keys,
+            tile.edge_keys if self._adapts else 0,
             is_negated,
             has_float64_scores=is_extreme,
             is_latent=self._shape.is_latent,
@@ -183,7 +165,7 @@ class Plan:
             options["maxnreg"] = tile.registers
         # Fused, a huge score minus the row max would leave the product's rounding error, not 0.
         options["enable_fp_fusion"] = not is_extreme
-        return tile.rows, launch.kernel(self._target, "attention", traits, **options)
+        return launch.kernel(self._target, "attention", traits, **options)
 
 
 class PagedPlans:

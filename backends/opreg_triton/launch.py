@@ -35,13 +35,16 @@ class Kernel:
             self._hooks = triton.knobs.runtime
             self._specialise = import_module("triton._C.libtriton").native_specialize_impl
 
-    def launch(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> None:
-        """The kernel's parameters are `arguments`, then `counts`, which must be in `do_not_specialize`, then traits."""
+    def launch(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> bool:
+        """Returns whether this was the first launch of its kind.
+
+        The kernel's parameters are `arguments`, then `counts`, which must be in `do_not_specialize`, then traits.
+        """
         if programs == 0:
-            return
+            return False
         if INTERPRETED:
             self._through_triton(programs, arguments, counts)
-            return
+            return False
         # Of a count, only the width matters. The three flags are Triton's defaults, under which it tells most apart.
         widths = None if max(counts) < 2**31 else tuple(count < 2**31 for count in counts)
         kind = (self._specialise(self._backend, arguments, False, True, True), widths)
@@ -58,10 +61,17 @@ class Kernel:
         finally:
             if previous != self._device:
                 torch.cuda._maybe_exchange_device(previous)
+        return compiled is None
+
+    def compile(self, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> None:
+        """So that a later launch of this kind need not."""
+        with torch.cuda.device(self._device):
+            self._through_triton(0, arguments, counts)
 
     def _through_triton(self, programs: int, arguments: tuple[Any, ...], counts: tuple[int, ...]) -> Any:
         arguments = _e4m3_as_int8(arguments) if self._lacks_e4m3 else arguments  # later launches take only addresses
-        return self._function[(programs,)](*arguments, *counts, self._traits, **self._options)
+        launch = {"grid": (programs,), "warmup": programs == 0}
+        return self._function.run(*arguments, *counts, self._traits, **launch, **self._options)
 
     def _is_watched(self) -> bool:
         """Whether a profiler has hooked Triton's launches. A hook is None, a function, or a chain of functions."""

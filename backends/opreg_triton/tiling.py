@@ -6,6 +6,8 @@ from functools import cache
 from opreg_triton.target import Target
 
 DECODE_ROWS = 16  # the smallest tile that `tl.dot` takes
+MIDDLE_ROWS = 64  # the smallest that Hopper's own matrix instruction takes
+LARGE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,9 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    registers: int | None = None  # the most that a thread may use
+    registers: int | None  # the most that a thread may use
+    edge_keys: int  # of a step that needs a mask, in a loop of its own; 0 if one loop masks all steps
+    resident: int  # programs that share an SM
 
 
 def power_of_two(least: int) -> int:
@@ -64,21 +68,30 @@ def loaded_channels(shape: Shape) -> int:
 
 @cache
 def choose(rows: int, shape: Shape, target: Target) -> Tiling | None:
-    """For sequences of `rows` rows: the fastest tiling on an H100, shrunk until it fits. None if none does."""
+    """For sequences of `rows` rows: the fastest tiling on Hopper, shrunk until it fits. None if none does."""
     k_channels = sum(channels_of(shape))
     v_channels = value_channels(shape)
-    most_rows = 32 if shape.itemsize == 4 else min(128, 2**15 // v_channels)  # bounds the accumulator's registers
+    width = max(k_channels, v_channels)
+    most_rows = 32 if shape.itemsize == 4 else min(LARGE_ROWS, 2**15 // v_channels)  # for the accumulator's registers
     tile = max(DECODE_ROWS, min(power_of_two(rows), most_rows))
     keys = 32 if shape.itemsize == 4 else 64
     buffers = 2 if shape.itemsize == 4 or v_channels > 128 else 3
-    # Two programs on one SM hide each other's softmax, start and end: a paged prefill takes a fifth less.
-    is_paired = tile == 128 and target.sm == 90 and max(k_channels, v_channels) <= 128 and shape.stored_itemsize == 2
-    shared_bytes = target.shared_bytes // 2 if is_paired else target.shared_bytes
-    if tile == 128 and v_channels <= 128 and not is_paired:
+    shared_bytes, registers, resident = target.shared_bytes, None, 2
+    is_tuned = target.sm == 90 and shape.itemsize == 2 and width <= 256
+    is_plain = is_tuned and width <= 128 and shape.stored_itemsize == 2
+    if tile == LARGE_ROWS and is_plain:  # two programs on one SM hide each other's softmax, start and end
+        shared_bytes, registers = shared_bytes // 2, 128
+    elif tile == LARGE_ROWS and v_channels <= 128:
         keys = 128
+    elif tile == MIDDLE_ROWS and is_tuned and width <= 64:
+        keys, buffers, registers, resident = 128, 2, 168, 3
+    elif tile == MIDDLE_ROWS and is_tuned and width > 128:
+        keys = 32
+    elif tile == DECODE_ROWS and is_plain and shape.is_paged:
+        keys, resident = 128, 3 if width <= 64 else 2
 
     def needed_bytes() -> int:  # small tiles pass their weights through shared memory
-        elements = tile * (k_channels + keys * (tile < 128)) + buffers * keys * loaded_channels(shape)
+        elements = tile * (k_channels + keys * (tile < LARGE_ROWS)) + buffers * keys * loaded_channels(shape)
         return shape.itemsize * elements + 2048
 
     while needed_bytes() > shared_bytes:
@@ -90,7 +103,10 @@ def choose(rows: int, shape: Shape, target: Target) -> Tiling | None:
             tile //= 2
         else:
             return None
-    # Looking up the blocks takes half of the pipeline's stages. A decode gains nothing from making that up.
-    stages = 2 * buffers - 1 if shape.is_paged and tile == 128 else buffers
-    warps = 8 if tile == 128 or tile * v_channels > 2**14 else 4
-    return Tiling(tile, keys, warps, stages, 128 if is_paired else None)
+    # Looking up the blocks takes half of the pipeline's stages. A 16-bit decode gains nothing from making that up.
+    makes_up = tile == LARGE_ROWS or (is_tuned and (tile == MIDDLE_ROWS or shape.stored_itemsize == 1))
+    stages = 2 * buffers - 1 if shape.is_paged and makes_up else buffers
+    warps = 8 if tile == LARGE_ROWS or tile * v_channels > 2**14 else 4
+    # A decode waits for memory, and gains nothing from a second loop without masks.
+    edge_keys = 0 if tile == DECODE_ROWS else max(keys // 2, min(keys, 32))
+    return Tiling(tile, keys, warps, stages, registers, edge_keys, resident if warps == 4 or registers else 1)

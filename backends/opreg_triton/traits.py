@@ -72,6 +72,7 @@ class AttentionTraits(NamedTuple):
     block_size: int
     tile_rows: int
     tile_keys: int
+    edge_keys: int  # as in Tiling
     is_negated: bool  # whether the scale is negative
     has_float64_scores: bool
     is_latent: bool  # a key's first `channels` hold its value, as in MLA, so they are loaded once for both products
@@ -101,9 +102,9 @@ class BackwardTraits(NamedTuple):
 class MergePartsTraits(NamedTuple):
     sm: int
     kv_heads: int
-    heads: int
+    group: int
     size: int
-    at_once: int  # parts in one step
+    channels: int
     has_float64_log_sums: bool
 
 

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from opreg_reference.formats import HEADER_BYTES
 
+# Of the workspace in which `attention` leaves parts for `merge_parts`.
+ROW_TAIL = 8  # floats after a row's channels: room for a float64 log sum, which keeps the next row aligned
+BAND_ROWS = 8  # that one program of the merge looks at
+
 
 class Heads(NamedTuple):
     """Heads by (outer, inner, head): those of tokens by (sequence, token), those of a cache by (block, row)."""
@@ -44,14 +48,6 @@ class Matrix(NamedTuple):
 
 class Number(NamedTuple):
     number: float
-
-
-class Workspace(NamedTuple):
-    """One float32 allocation for the results over parts of the keys. `kernels.merge.parts_in` divides it."""
-
-    data: Tensor
-    capacity: int  # rows of results; a multiple of 16, which aligns what follows them
-    program_rows: int  # of those, for each program
 
 
 class RowTerms(NamedTuple):

@@ -1,7 +1,8 @@
 """Attention with an online softmax, dense or paged, for prefill and decode alike.
 
 A program owns a tile of rows of one KV head, so that head's query heads share every read (GQA). It takes all of the
-tile's keys or, given a workspace, a part of them (split-KV), and `merge_parts` then joins the parts.
+tile's keys and stores the result. Or it takes a part of them (split-KV), and leaves its result in the workspace for
+`merge_parts`. Without a workspace, nothing is split.
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +18,6 @@ from opreg_triton.kernels.common import (
     channels_at,
     element,
     head_at,
-    only_if,
     scale_of,
 )
 from opreg_triton.kernels.float8 import is_float8, widened
@@ -37,9 +37,9 @@ from opreg_triton.kernels.mask import (
     visible,
     within_key_range,
 )
-from opreg_triton.kernels.merge import parts_in
+from opreg_triton.kernels.merge import Header, area_of, store_header, store_part
 from opreg_triton.kernels.packed import load_decoded, rotated, saturated, unrotated
-from opreg_triton.kernels.schedule import Batch, describe, edge_step, locate, steps_over
+from opreg_triton.kernels.schedule import Batch, describe, edge_step, in_shorter_steps, locate, steps_over
 from opreg_triton.kernels.softmax import (
     Alibi,
     Scoring,
@@ -75,6 +75,7 @@ class Edge(NamedTuple):
         "table_stride",
         "tree_width",
         "spare_slots",
+        "area_rows",
     ],
     do_not_specialize_on_alignment=["q_bounds", "k_bounds", "kv_lens", "table"],
 )
@@ -82,7 +83,7 @@ def attention(
     query: tl.tuple,
     out: tl.tuple,
     lse: tl.tensor,
-    workspace: tl.tuple,
+    workspace: tl.tensor,
     key: tl.tuple,
     value: tl.tuple,
     q_scale: tl.tuple,
@@ -110,6 +111,7 @@ def attention(
     table_stride: tl.tensor,
     tree_width: tl.tensor,
     spare_slots: tl.tensor,
+    area_rows: tl.tensor,
     TRAITS: tl.constexpr,
 ) -> None:
     SPLIT: tl.constexpr = workspace is not None
@@ -117,13 +119,8 @@ def attention(
     GROUP: tl.constexpr = TRAITS.group
     ROWS: tl.constexpr = TRAITS.tile_rows
     KEYS: tl.constexpr = TRAITS.tile_keys
-    slots = tl.num_programs(0) // TRAITS.kv_heads
-    if SPLIT:  # a key's heads are neighbours in memory
-        slot = tl.program_id(0) // TRAITS.kv_heads
-        kv_head = tl.program_id(0) % TRAITS.kv_heads
-    else:  # a head's tiles share its keys in L2
-        slot = tl.program_id(0) % slots
-        kv_head = tl.program_id(0) // slots
+    slot = tl.program_id(0) // TRAITS.kv_heads  # so that all heads begin with their longest tiles
+    kv_head = tl.program_id(0) % TRAITS.kv_heads
     await_inputs(TRAITS.sm)
 
     # Find the tile. If the bounds are unsound, the tiles cover all query rows, to fill them with NaN.
@@ -140,13 +137,19 @@ def attention(
     sequence = describe(batch, task.sequence)
     q_start = tl.where(task.has_sound_bounds, sequence.q_start, 0)
     q_len = tl.where(task.has_sound_bounds, sequence.q_len, queries)
-    if (task.tile < 0) | (task.tile * ROWS >= q_len * GROUP):
+    outer = task.sequence if q_bounds is None else task.sequence * 0
+    tile_rows = tl.where(task.tile < 0, 0, tl.minimum(q_len * GROUP - task.tile * ROWS, ROWS))
+    if SPLIT:
+        area = area_of(workspace, tl.program_id(0), area_rows, TRAITS.value_channels)
+        if slot < 2 * spare_slots:
+            store_header(area, Header(task.parts, task.part, tile_rows, task.tile * ROWS, outer, q_start))
+    if tile_rows <= 0:
         return
     row = task.tile * ROWS + tl.arange(0, ROWS)
     token = row // GROUP
     head = kv_head * GROUP + row % GROUP
     exists = row < q_len * GROUP
-    place = Place(task.sequence if q_bounds is None else 0, q_start + token)
+    place = Place(outer, q_start + token)
     q = load_channels(query, place, head, exists, TRAITS)
     if is_float8(q.first.dtype):  # both products are taken in the result's dtype, which holds every float8 exactly
         q = Channels(widened(q.first, out.data.dtype.element_ty), widened(q.more, out.data.dtype.element_ty))
@@ -217,16 +220,18 @@ def attention(
         depth = token - count_skipped(tree, token)
     alibi = None if alibi_slopes is None else Alibi(element(alibi_slopes, head, exists), first_new_key + depth)
     state = begin(ROWS, TRAITS.value_channels, SCORE)
-    HAS_TWO_LOOPS: tl.constexpr = ROWS > 16 and not TRAITS.is_invariant
-    if HAS_TWO_LOOPS:
+    EDGE_KEYS: tl.constexpr = TRAITS.edge_keys or KEYS
+    if TRAITS.edge_keys:
         steps = steps_over(own, seen.every_row, KEYS)
         for step in range(steps.plain_from, steps.plain_from + steps.plain):
-            state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, edge, False, TRAITS)
-    else:  # a decode waits for memory, and gains nothing from a second loop without masks
+            state = _step(state, q, source, own.start + step * KEYS, scoring, alibi, edge, False, KEYS, TRAITS)
+        steps = in_shorter_steps(steps, own, KEYS, EDGE_KEYS)
+    else:
         steps = steps_over(own, None, KEYS)
-    for step in tl.range(steps.edges, num_stages=1 if HAS_TWO_LOOPS else None):  # too few to fill a pipeline
-        first_key = own.start + edge_step(steps, step) * KEYS
-        state = _step(state, q, source, first_key, scoring, alibi, edge, True, TRAITS)
+    # A pipeline would keep several tiles of a tree in shared memory, for which a large tile leaves no room.
+    for step in tl.range(steps.edges, num_stages=1 if TRAITS.edge_keys and HAS_GAPS else None):
+        first_key = own.start + edge_step(steps, step) * EDGE_KEYS
+        state = _step(state, q, source, first_key, scoring, alibi, edge, True, EDGE_KEYS, TRAITS)
     if sinks is not None:
         sink = element(sinks, head, exists).to(tl.float32)
         state = with_sink(state, tl.where((task.part == 0) & (task.sequence < sequences), sink, -INFINITY))
@@ -241,13 +246,8 @@ def attention(
     channels = tl.arange(0, TRAITS.value_channels)
     is_inside = exists[:, None] & (channels < TRAITS.value_size)[None, :]
     index = (tl.cast(place.outer, tl.int64) * queries + q_start + token) * (TRAITS.kv_heads * GROUP) + head
-    if SPLIT:
-        parts = parts_in(workspace, TRAITS.value_size, result.log_sum.dtype)
-        part_row = tl.program_id(0).to(tl.int64) * workspace.program_rows + tl.arange(0, ROWS)
-        tl.store(parts.outs + part_row[:, None] * TRAITS.value_size + channels[None, :], output, is_inside)
-        tl.store(parts.log_sums + part_row, result.log_sum, exists)
-        tl.store(parts.first_rows + 2 * index, part_row, only_if(task.part == 0, exists))
-        tl.store(parts.counts + 2 * index, task.parts, only_if(task.part == 0, exists))
+    if SPLIT and task.parts > 1:
+        store_part(area, output, result.log_sum, exists)
     else:
         tl.store(channels_at(head_at(out, place.outer, place.inner, head), out, channels), output, is_inside)
         if lse is not None:
@@ -280,17 +280,18 @@ def _step(
     alibi: tl.tuple,
     edge: tl.tuple,
     AT_EDGE: tl.constexpr,
+    KEYS: tl.constexpr,
     TRAITS: tl.constexpr,
 ) -> Any:
     """Take in one tile of keys. Unless it is AT_EDGE, every row sees all of them."""
     DTYPE: tl.constexpr = q.first.dtype
     if not AT_EDGE:
-        exists = tl.full([TRAITS.tile_keys], 1, tl.int1)
+        exists = tl.full([KEYS], 1, tl.int1)
     elif edge.loaded is None:
-        is_seen = visible(first_key, edge.rows, edge.tree, TRAITS.tile_keys)
+        is_seen = visible(first_key, edge.rows, edge.tree, KEYS)
         exists = tl.max(is_seen.to(tl.int32), 0) > 0
     else:
-        keys = first_key + tl.arange(0, TRAITS.tile_keys)
+        keys = first_key + tl.arange(0, KEYS)
         exists = (keys >= edge.loaded.start) & (keys < edge.loaded.stop)
     head = source.kv_head
     place = place_keys(source, first_key, exists, TRAITS.block_size)
@@ -307,7 +308,7 @@ def _step(
     factor = scoring.factor
     if alibi is not None:
         if AT_EDGE and edge.tree is not None:
-            scores = biased_at(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, TRAITS.tile_keys))
+            scores = biased_at(scores, scoring, alibi, first_key, key_positions(first_key, edge.tree, KEYS))
         else:
             scores = biased(scores, scoring, alibi, first_key)
         factor = tl.full([], 1, scores.dtype)
@@ -315,7 +316,7 @@ def _step(
         scores = tl.where(is_bad[None, :], float("nan"), scores)
     if AT_EDGE:
         if edge.loaded is not None:
-            is_seen = visible(first_key, edge.rows, None, TRAITS.tile_keys)
+            is_seen = visible(first_key, edge.rows, None, KEYS)
         scores = tl.where(is_seen, scores, -INFINITY)
 
     weights = weigh(state, scores, factor)

@@ -2,8 +2,9 @@
 
 A sequence's rows are its (token, query head) pairs for one KV head, cut into tiles. When the keys are split,
 each tile has parts in proportion to its keys, so a skewed batch spreads evenly. Parts are numbered through
-the batch as slots. Query rows past the last sequence count as one more sequence, which has no keys.
-So do those before the first, as sequence 0, in a batch that has bounds for its keys.
+the batch as slots. Those of split tiles come first, so that the longest work starts first. Query rows past the last
+sequence count as one more sequence, which has no keys. So do those before the first, as sequence 0, in a batch that
+has bounds for its keys.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from opreg_triton.views import Vector
 
 AT_ONCE = tl.constexpr(256)  # sequences in one step of a scan
 FEWEST_KEYS = tl.constexpr(128)  # of a part
+UNSPLIT = tl.constexpr(2**31 - 1)  # keys of a part
 
 
 class Batch(NamedTuple):
@@ -101,38 +103,43 @@ def locate(
     SPLIT: tl.constexpr,
 ) -> Any:
     """The slot's Task, where a token has GROUP rows and a tile ROWS."""
-    part_keys = FEWEST_KEYS
+    part_keys = slot * 0 + UNSPLIT
     is_sound = slot >= 0
     if batch.q_bounds.data is None and (batch.kv_lens.data is None or not SPLIT):  # all sequences have the same slots
         work = _work(batch, slot * 0, GROUP, ROWS)
-        if SPLIT:
+        if SPLIT and spare_slots > 0:
             part_keys = _part_keys(work.keys.to(tl.int64) * work.tiles * batch.sequences, spare_slots)
         slots = work.tiles * _parts(work, part_keys, SPLIT)
         sequence = slot // slots
-        first_slot = slot - slot % slots
+        within = slot % slots
     else:
-        if SPLIT:
+        split_slots = slot * 0
+        if SPLIT and spare_slots > 0:
             all_keys = tl.zeros([AT_ONCE], tl.int64)
             for start in range(0, batch.sequences, AT_ONCE):
                 some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
                 all_keys += some.keys.to(tl.int64) * some.tiles
             part_keys = _part_keys(tl.sum(all_keys), spare_slots)
+            for start in range(0, batch.sequences, AT_ONCE):
+                some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
+                split_slots += tl.sum(tl.where(some.keys > part_keys, some.tiles * _parts(some, part_keys, SPLIT), 0))
+        is_split = slot < split_slots
         sequence = slot * 0
-        first_slot = slot * 0
-        passed = slot * 0
+        passed = tl.where(is_split, 0, split_slots)
+        within = slot - passed
         for start in range(0, batch.sequences + 1, AT_ONCE):
             some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
-            counts = some.tiles * _parts(some, part_keys, SPLIT)
+            counts = tl.where((some.keys > part_keys) == is_split, some.tiles * _parts(some, part_keys, SPLIT), 0)
             is_before = passed + tl.cumsum(counts) <= slot
             sequence += tl.sum(is_before.to(tl.int32))
-            first_slot += tl.sum(tl.where(is_before, counts, 0))
+            within -= tl.sum(tl.where(is_before, counts, 0))
             passed += tl.sum(counts)
             if batch.q_bounds.data is not None:
                 is_sound &= tl.min(some.has_sound_bounds.to(tl.int32)) > 0
         work = _work(batch, sequence, GROUP, ROWS)
     parts = tl.where(is_sound, _parts(work, part_keys, SPLIT), 1)
-    tile = tl.where(is_sound, work.tiles - 1 - (slot - first_slot) // parts, slot)  # the last, and longest, comes first
-    return Task(sequence, tile, (slot - first_slot) % parts, parts, is_sound)
+    tile = tl.where(is_sound, work.tiles - 1 - within // parts, slot)  # the last, and longest, comes first
+    return Task(sequence, tile, within % parts, parts, is_sound)
 
 
 @triton.jit
@@ -145,6 +152,13 @@ def steps_over(own: tl.tuple, unmasked: tl.tuple, SIZE: tl.constexpr) -> Any:
         plain_from = tl.minimum(tl.cdiv(tl.maximum(unmasked.start - own.start, 0), SIZE), steps)
         plain = tl.maximum((tl.minimum(unmasked.stop, own.stop) - own.start) // SIZE - plain_from, 0)
     return Steps(plain_from, plain, steps - plain)
+
+
+@triton.jit
+def in_shorter_steps(steps: tl.tuple, own: tl.tuple, SIZE: tl.constexpr, SHORTER: tl.constexpr) -> Any:
+    """The same Steps, of which those at the edges reach less far beyond `own`."""
+    plain = steps.plain * (SIZE // SHORTER)
+    return Steps(steps.plain_from * (SIZE // SHORTER), plain, tl.cdiv(own.stop - own.start, SHORTER) - plain)
 
 
 @triton.jit
@@ -171,9 +185,9 @@ def _work(batch: tl.tuple, index: tl.tensor, GROUP: tl.constexpr, ROWS: tl.const
 
 @triton.jit
 def _parts(work: tl.tuple, part_keys: tl.tensor, SPLIT: tl.constexpr) -> Any:
-    return tl.maximum(tl.cdiv(work.keys, part_keys), 1) if SPLIT else 1
+    return tl.maximum(work.keys - 1, 0) // part_keys + 1 if SPLIT else 1
 
 
 @triton.jit
 def _part_keys(all_keys: tl.tensor, spare_slots: tl.tensor) -> Any:
-    return tl.maximum(tl.cdiv(all_keys, spare_slots), FEWEST_KEYS).to(tl.int32)
+    return tl.minimum(tl.maximum(tl.cdiv(all_keys, spare_slots), FEWEST_KEYS), UNSPLIT).to(tl.int32)

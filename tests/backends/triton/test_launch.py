@@ -26,8 +26,8 @@ def audited_gpu(mock_gpu, monkeypatch):
 
         def audited(kernel, programs, arguments, counts):
             if programs == 0:
-                return
-            unaudited(kernel, programs, arguments, counts)
+                return False
+            is_first = unaudited(kernel, programs, arguments, counts)
             unaudited(kernel, programs, arguments, counts)
             kernel._function[(programs,)](*arguments, *counts, kernel._traits, **kernel._options)
             first, again, tritons = gpu.launches[-3:]
@@ -36,6 +36,7 @@ def audited_gpu(mock_gpu, monkeypatch):
                 assert ours.kernel is tritons.kernel
                 assert (ours.grid, ours.stream, ours.handles) == (tritons.grid, tritons.stream, tritons.handles)
                 assert list(map(id, ours.arguments)) == list(map(id, tritons.arguments))
+            return is_first
 
         monkeypatch.setattr(launch.Kernel, "launch", audited)
         return gpu
@@ -116,9 +117,9 @@ def test_a_count_beyond_32_bits_gets_a_kernel_of_its_own(audited_gpu):
 
 
 @either_vendor
-@pytest.mark.parametrize(("prefill", "attention_kernels"), [(False, 1), (True, 4)], ids=["decode", "mixed"])
+@pytest.mark.parametrize(("prefill", "attention_kernels"), [(False, 1), (True, 3)], ids=["decode", "mixed"])
 def test_new_lengths_compile_nothing_more(prefill, attention_kernels, name, audited_gpu):
-    """A mixed batch may be one token, a decode, a short prefill whose keys are split, or a long one."""
+    """A mixed batch may take the tile of a decode, of a short prefill or of a long one."""
     gpu = audited_gpu(name)
     chance = random.Random(0)
     attend = gpu.bind("paged_attention", step(chance, prefill))
@@ -126,7 +127,7 @@ def test_new_lengths_compile_nothing_more(prefill, attention_kernels, name, audi
         attend(**step(chance, prefill))
     names = [kernel.name for kernel in gpu.compiled]
     assert 1 <= names.count("attention") <= attention_kernels
-    assert 1 <= names.count("merge_parts") <= 2
+    assert names.count("merge_parts") == 1
 
 
 def test_new_token_counts_compile_one_preamble(audited_gpu):

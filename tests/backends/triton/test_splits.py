@@ -1,4 +1,4 @@
-"""A prefill's keys are split where one program would hold up the GPU, and not where the merge would cost more."""
+"""Which tile a call takes, and that its keys are split only where one program would hold up the GPU."""
 
 from dataclasses import replace
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from opreg import PagedBatch, registry
+from opreg_triton.division import Division
 from support import implementations
 
 BLOCK = 16
@@ -21,40 +22,66 @@ def step(lengths):
     return {"query": query, "key_cache": key_cache, "value_cache": value_cache, "batch": batch}
 
 
-def workspace_bytes(gpu, arguments):
+def launched(gpu, arguments):
+    """The rows of the call's tile, and the bytes of its workspace."""
+    gpu.launches.clear()
     gpu.call("paged_attention", implementations("paged_attention")["triton"].spec.bind(**arguments))
-    workspace = gpu.launches[0].arguments[3]
-    assert [each.kernel.name for each in gpu.launches] == ["attention", "merge_parts"][: 1 + (workspace is not None)]
-    return 0 if workspace is None else workspace.data.nbytes
+    *_, traits = given = gpu.launches[0].arguments
+    size = 0 if given[3] is None else given[3].nbytes
+    assert [each.kernel.name for each in gpu.launches] == ["attention", "merge_parts"][: 1 + bool(size)]
+    return traits.tile_rows, size
 
 
 @pytest.mark.parametrize(
-    ("lengths", "options", "is_split"),
+    ("lengths", "options", "rows", "is_split"),
     [
-        pytest.param([(64, 30000)], {}, True, id="a short chunk on a long context"),
-        pytest.param(MIXED, {}, True, id="the same beside decodes"),
-        pytest.param([(512, 512)] + [(1, 30000)] * 4, {}, True, id="long decodes beside a prompt"),
-        pytest.param([(8, 20000)] + [(8, 3000)] * 30, {}, True, id="ragged drafts"),
-        pytest.param([(400, 400)], {}, False, id="a short prompt"),
-        pytest.param([(2048, 2048)] * 2, {}, False, id="long prompts"),
-        pytest.param([(1024, 30000)], {}, False, id="a chunk that fills the GPU evenly"),
-        pytest.param(MIXED, {"window": 128}, False, id="a window"),
-        pytest.param(MIXED, {"batch_invariant": True}, False, id="batch-invariant"),
+        pytest.param([(1, 30000)], {}, 16, True, id="a long decode"),
+        pytest.param([(1, 200)] * 4, {}, 16, False, id="short decodes"),
+        pytest.param([(1, 1500)] * 64, {}, 16, False, id="decodes that fill the GPU"),
+        pytest.param([(8, 20000)] + [(8, 3000)] * 30, {}, 64, True, id="ragged drafts"),
+        pytest.param([(64, 30000)], {}, 128, True, id="a short chunk on a long context"),
+        pytest.param(MIXED, {}, 64, True, id="a short chunk beside decodes"),
+        pytest.param([(512, 512)] + [(1, 30000)] * 4, {}, 64, True, id="long decodes beside a prompt"),
+        pytest.param([(200, 200)], {}, 64, False, id="a short prompt"),
+        pytest.param([(4096, 4096)] * 2, {}, 128, False, id="long prompts"),
+        pytest.param([(1056, 30000)], {}, 128, False, id="a chunk that fills the GPU evenly"),
+        pytest.param([(1100, 30000)], {}, 128, True, id="a chunk that would leave a second wave nearly empty"),
+        pytest.param(MIXED, {"window": 128}, 64, False, id="a window"),
+        pytest.param(MIXED, {"batch_invariant": True}, 128, False, id="batch-invariant"),
     ],
 )
-def test_a_prefill_is_split_by_cost(lengths, options, is_split, mock_gpu):
-    assert bool(workspace_bytes(mock_gpu("h100"), step(lengths) | options)) == is_split
+def test_the_tile_and_the_split_follow_the_lengths(lengths, options, rows, is_split, mock_gpu):
+    tile_rows, size = launched(mock_gpu("h100"), step(lengths) | options)
+    assert (tile_rows, bool(size)) == (rows, is_split)
 
 
-def test_a_wide_table_alone_does_not_split_a_batch_that_fills_the_gpu(mock_gpu):
-    arguments = step(MIXED)
-    assert not workspace_bytes(mock_gpu("h100"), arguments | {"batch": replace(arguments["batch"], max_kv_len=None)})
+@pytest.mark.parametrize("decodes", [0, 10, 1000])
+@pytest.mark.parametrize("queries", [64, 1100, 2200, 8192])
+def test_the_workspace_stays_within_its_stated_size(queries, decodes, mock_gpu):
+    _, size = launched(mock_gpu("h100"), step([(queries, 100000)] + [(1, 100)] * decodes))
+    assert size <= 120e6
 
 
-@pytest.mark.parametrize("decodes", [10, 100, 400, 1000])
-def test_a_prefills_workspace_stays_within_its_stated_size(decodes, mock_gpu):
-    size = workspace_bytes(mock_gpu("h100"), step([(64, 100000)] + [(1, 100)] * decodes))
-    assert size <= 256 << 20 and bool(size) == (decodes < 1000)
+def test_after_a_short_decode_and_a_short_prefill_no_length_compiles_anything(mock_gpu):
+    gpu = mock_gpu("h100")
+    launched(gpu, step([(2, 20)]))
+    launched(gpu, step([(20, 20)]))
+    assert len(gpu.compiled) == 4
+    for lengths in ([(2, 30000)], MIXED, [(4096, 4096)] * 2):
+        launched(gpu, step(lengths))
+    assert len(gpu.compiled) == 4
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize(("parts", "queries"), [(2, 3), (3, 40), (4, 13), (5, 13), (16, 3), (17, 3), (35, 3)])
+def test_any_number_of_parts_is_merged(parts, queries, device, monkeypatch):
+    monkeypatch.setattr(Division, "spare_slots", lambda _, load, tile: parts * load.tiles(tile))
+    batch = PagedBatch.from_lists([torch.randperm(280).tolist()], [128 * parts], [queries], device=device)
+    key_cache, value_cache = torch.randn(2, 280, BLOCK, 1, 24, dtype=torch.float16, device=device)
+    query = 3 * torch.randn(queries, 3, 24, dtype=torch.float16, device=device)
+    registry.get("paged_attention").check(query, key_cache, value_cache, batch, return_lse=True, backend="triton")
 
 
 @pytest.mark.parametrize(
