@@ -67,7 +67,8 @@ class Division:
         if (tiles >= wave and keys <= SHORT_KEYS) or (tiles >= 2 * wave and load.diagonal == keys):
             return 0
         waves = WAVES if tiles * keys >= WAVES * wave * SHORT_KEYS else 1
-        return waves * wave - min(tiles, wave) // 4  # each tile's parts are rounded up
+        # Each tile's parts are rounded up. A few decodes' beyond a wave cost little, but a prefill's take a whole one.
+        return waves * wave - min(tiles // 4 if tile is self._small else tiles, wave // 4)
 
     def _wave(self, tile: Tiling) -> int:
         """One KV head's share of the programs that run at once."""

@@ -119,8 +119,14 @@ def attention(
     GROUP: tl.constexpr = TRAITS.group
     ROWS: tl.constexpr = TRAITS.tile_rows
     KEYS: tl.constexpr = TRAITS.tile_keys
-    slot = tl.program_id(0) // TRAITS.kv_heads  # so that all heads begin with their longest tiles
-    kv_head = tl.program_id(0) % TRAITS.kv_heads
+    # The heads run side by side, so that all begin with their longest tiles. Too many would share no keys in L2.
+    TOGETHER: tl.constexpr = TRAITS.kv_heads if TRAITS.kv_heads <= 32 else min(TRAITS.kv_heads & -TRAITS.kv_heads, 16)
+    slot = tl.program_id(0) // TOGETHER
+    kv_head = tl.program_id(0) % TOGETHER
+    if TRAITS.kv_heads > TOGETHER:
+        slots = tl.num_programs(0) // TRAITS.kv_heads
+        kv_head += slot // slots * TOGETHER
+        slot %= slots
     await_inputs(TRAITS.sm)
 
     # Find the tile. If the bounds are unsound, the tiles cover all query rows, to fill them with NaN.
@@ -140,7 +146,7 @@ def attention(
     outer = task.sequence if q_bounds is None else task.sequence * 0
     tile_rows = tl.where(task.tile < 0, 0, tl.minimum(q_len * GROUP - task.tile * ROWS, ROWS))
     if SPLIT:
-        area = area_of(workspace, tl.program_id(0), area_rows, TRAITS.value_channels)
+        area = area_of(workspace, slot * TRAITS.kv_heads + kv_head, area_rows, TRAITS.value_channels)
         if slot < 2 * spare_slots:
             store_header(area, Header(task.parts, task.part, tile_rows, task.tile * ROWS, outer, q_start))
     if tile_rows <= 0:

@@ -96,3 +96,14 @@ def test_a_skewed_mixed_batch_is_right_whatever_its_hint(hint, device):
     query = torch.randn(sum(queries) + 2, 4, 16, dtype=torch.float16, device=device)
     options = {"sinks": torch.randn(4, device=device), "return_lse": True, "backend": "triton"}
     registry.get("paged_attention").check(query, key_cache, value_cache, batch, **options)
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_many_heads_run_in_groups_and_are_split_too(device, monkeypatch):
+    monkeypatch.setattr(Division, "spare_slots", lambda *_: 2)
+    batch = PagedBatch.from_lists([[17], list(range(17))], [3, 260], device=device)
+    key_cache, value_cache = torch.randn(2, 18, BLOCK, 36, 16, dtype=torch.float16, device=device)
+    query = torch.randn(2, 36, 16, dtype=torch.float16, device=device)
+    registry.get("paged_attention").check(query, key_cache, value_cache, batch, backend="triton")
