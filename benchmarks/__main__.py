@@ -80,7 +80,8 @@ def main(
                 measure.build(row, backends)
                 torch.cuda.empty_cache()  # for the other processes that build
         else:
-            record = Record(suite, rows.DEVICE, folder=output, missing=missing)
+            forced = [name.rpartition("/")[2] for name in backend or () if name != report.DEFAULT]
+            record = Record("-".join([suite, *forced]), rows.DEVICE, folder=output, missing=missing)
             for own, row in chosen:
                 record.append(measure.measure(row, backends, missing) | ({} if own is None else {"seed": own}))
             record.show()

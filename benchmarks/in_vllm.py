@@ -134,7 +134,8 @@ def main(
         options: dict[str, Any] = {"model": folder, "load_format": "dummy", "skip_tokenizer_init": True}
         options |= {"dtype": "bfloat16", "max_model_len": 20480, "max_num_seqs": 128}
         options |= {"gpu_memory_utilization": 0.1} | ({} if compiled else {"compilation_config": {"mode": 0}})
-        record, cache_bytes = Record(f"in_vllm-{model}", "cuda", "ms"), CACHE_BYTES * shape["num_hidden_layers"]
+        record = Record(f"in_vllm-{model}{'-caches' if ours or theirs else ''}", "cuda", "ms")
+        cache_bytes = CACHE_BYTES * shape["num_hidden_layers"]
         compare(options, cache_bytes, ours or ["auto"], theirs or ["auto"], match, record)
 
 

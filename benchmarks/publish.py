@@ -22,25 +22,30 @@ OLD_RELEASE = "0.2.0"  # the table marks its runs, since its attention had other
 
 
 class Line(NamedTuple):
-    """Of the table of ratios. `kind` and `peer` are those of `report.summaries`."""
+    """Of the table of ratios. `kind`, `peer` and `backend` are those of `report.summaries`."""
 
     work: str
     against: str
     suite: str
     kind: str = ""
     peer: str = ""
+    backend: str = report.DEFAULT
 
 
 LINES = (
     Line("**In vLLM:** agents with one system prompt", "vLLM", "in_vllm-qwen3", "agents"),
     Line("RL rollouts", "vLLM", "in_vllm-qwen3", "rollouts"),
     Line("Requests that share nothing", "vLLM", "in_vllm-qwen3", "chat|one user"),
+    Line("Long requests, `int8`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int8_per_token_head"),
+    Line("`k8v4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, k8v4"),
+    Line("`int4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int4_per_token_head"),
     Line("**In transformers:** prefill and `generate`", "The fastest `sdpa`", "generate-llama"),
     Line("Gemma-2's prefill", "`eager`", "model"),
+    Line("Qwen3.5's prefill", "transformers alone", "generate-qwen3_5_text", "prefill"),
     Line("**Attention:** drawn shared prefixes", "FA3", "forests", peer="FA3"),
     Line("The same", "FA3 or its cascade", "forests"),
     Line("Other drawn steps", "FA3", "drawn"),
-    Line("The same", "FA3, FlashInfer", "drawn-0.2.0"),
+    Line("The same on `triton`", "FA3", "drawn-triton", backend="triton"),
     Line("Real models' shapes", "FA3, cuDNN, FA2", "models"),
     Line("Heads of 512", "vLLM's Triton", "wide-heads"),
     Line("MLA", "FA3, FlashMLA, cuDNN", "mla", "decode|ragged|other shapes|prefill"),
@@ -69,9 +74,9 @@ def load(suite: str) -> report.Run:
 def ratio_table() -> str:
     """With several seeds, the mean is a range over them, and the worst row is that of any."""
     lines = []
-    for work, against, suite, kind, peer in LINES:
+    for work, against, suite, kind, peer, backend in LINES:
         run = load(suite)
-        found = report.summaries(run, kind, peer)
+        found = report.summaries(run, kind, peer, backend)
         if not found:
             raise ValueError(f"{suite}.json has no ratio for {work!r}: publish a run of the whole suite")
         means = sorted(each.mean for each in found.values())

@@ -46,7 +46,7 @@ from opreg.runtime.operators import (
     rope_mla_write,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Call",

@@ -190,7 +190,7 @@ def test_the_command_prints_a_suites_ratios_and_stores_its_results(monkeypatch, 
         command.main(["tiny"], backend=["torch"], without=["unwanted"], output=tmp_path)
     assert not end.value.code
     assert "| 4.00 | 3.00 | 1.33 |" in capsys.readouterr().out  # medians of 1, 4, 5 and 2, 3, 6
-    assert json.loads((tmp_path / "tiny.json").read_text())["results"][0]["times"] == {"torch": 4, "peer": 3}
+    assert json.loads((tmp_path / "tiny-torch.json").read_text())["results"][0]["times"] == {"torch": 4, "peer": 3}
 
 
 def test_building_runs_each_backend_once_and_no_peer(monkeypatch):
