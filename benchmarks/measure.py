@@ -128,10 +128,11 @@ def measure(row: Row, backends: Collection[str], missing: dict[str, str]) -> dic
         buffers = [torch.empty(2, row.moved_bytes // 8, device=DEVICE).normal_() for _ in problem.sets]
         copies: list[Thunk] = [partial(buffer[0].copy_, buffer[1]) for buffer in buffers]
         times[COPY] = median(_time(row, copies) for _ in range(ROUNDS))
-    choice = registry.get(row.op).explain(**vars(problem.sets[0]))
     facts = {"row": row.name, "kind": row.kind, "bytes": row.moved_bytes, "flops": row.flops, "peers": list(row.peers)}
-    facts |= {"served_by": qualified(choice.backend, choice.variant), "seconds": time.perf_counter() - started}
-    return facts | {"times": times, "errors": errors, "faults": faults}
+    if DEFAULT in backends:
+        choice = registry.get(row.op).explain(**vars(problem.sets[0]))
+        facts["served_by"] = qualified(choice.backend, choice.variant)
+    return facts | {"seconds": time.perf_counter() - started, "times": times, "errors": errors, "faults": faults}
 
 
 def build(row: Row, backends: Collection[str]) -> None:
