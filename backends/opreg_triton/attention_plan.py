@@ -56,6 +56,7 @@ class Plan:
         self._group = int(extent.group)
         self.block_size = int(extent.block_size or 1)
         self.value_size = self._shape.value_size
+        self._channels = tiling.value_channels(self._shape)
         self.result = extent.result
         self._code_bits = code_bits(extent.kv_format)
 
@@ -72,7 +73,6 @@ class Plan:
         tiles = [tile for each in rows if (tile := tiling.choose(each, self._shape, self._target))]
         self._kernels = {tile.rows: self._attention(tile, scale < 0, is_extreme) for tile in tiles}
         self._largest = tiles[-1]
-        self._channels = tiling.value_channels(self._shape)
         self._division = Division(tiles, self._target.processors, self._kv_heads, is_wide=self._channels > 128)
         traits = MergePartsTraits(
             self._target.sm,
@@ -147,7 +147,7 @@ class Plan:
             channels,
             more_channels,
             self.value_size,
-            tiling.value_channels(self._shape),
+            self._channels,
             self.block_size,
             tile.rows,
             tile.keys,

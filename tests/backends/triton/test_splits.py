@@ -11,6 +11,9 @@ from support import implementations
 
 BLOCK = 16
 MIXED = [(20, 30000)] + [(1, 2000)] * 19
+each_device = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def step(lengths):
@@ -72,9 +75,7 @@ def test_after_a_short_decode_and_a_short_prefill_no_length_compiles_anything(mo
     assert len(gpu.compiled) == 4
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@each_device
 @pytest.mark.parametrize(("parts", "queries"), [(2, 3), (3, 40), (4, 13), (5, 13), (16, 3), (17, 3), (35, 3)])
 def test_any_number_of_parts_is_merged(parts, queries, device, monkeypatch):
     monkeypatch.setattr(Division, "spare_slots", lambda _, load, tile: parts * load.tiles(tile))
@@ -84,9 +85,7 @@ def test_any_number_of_parts_is_merged(parts, queries, device, monkeypatch):
     registry.get("paged_attention").check(query, key_cache, value_cache, batch, return_lse=True, backend="triton")
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@each_device
 @pytest.mark.parametrize("hint", [None, 1, 900, 10**6], ids=["no hint", "too low", "right", "too high"])
 def test_a_skewed_mixed_batch_is_right_whatever_its_hint(hint, device):
     keys, queries = [900, 70, 0, 33, 600], [1, 40, 0, 1, 3]
@@ -98,9 +97,7 @@ def test_a_skewed_mixed_batch_is_right_whatever_its_hint(hint, device):
     registry.get("paged_attention").check(query, key_cache, value_cache, batch, **options)
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
-)
+@each_device
 def test_many_heads_run_in_groups_and_are_split_too(device, monkeypatch):
     monkeypatch.setattr(Division, "spare_slots", lambda *_: 2)
     batch = PagedBatch.from_lists([[17], list(range(17))], [3, 260], device=device)
