@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+import opreg
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +19,6 @@ README_PLOT = ROOT / "docs" / "forests.png"
 TABLE = re.compile(r"^\| Work \| Against \|.*?(?=\n\n)", re.MULTILINE | re.DOTALL)  # in PERFORMANCE
 FILE_LINK = re.compile(r"\[([^]]+)\]\(([\w.-]+)\.json\)")  # in the README of RESULTS
 FEWEST_PLOTTED_ROWS = 4
-OLD_RELEASE = "0.2.0"  # the table marks its runs, since its attention had other kernels
 
 
 class Line(NamedTuple):
@@ -84,7 +84,8 @@ def ratio_table() -> str:
         worst = f"{max(each.worst for each in found.values()):.2f}"
         seeds = ", ".join(str(seed) for seed in found if seed is not None)
         card = re.sub(r"^(NVIDIA|AMD) (\w+).*", r"\2", run["card"])
-        card += f", {OLD_RELEASE}" * (run["versions"]["opreg"] == OLD_RELEASE)
+        if (version := run["versions"]["opreg"]) != opreg.__version__:
+            card += f", {version}"
         note = f" (seed{'s' * (len(found) > 1)} {seeds})" if seeds else ""
         lines.append([work + note, against, mean, worst, card])
     return report.markdown(["Work", "Against", "Mean", "Worst", "On"], lines, left=("Work", "Against", "On"))
