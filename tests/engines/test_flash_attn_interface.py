@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import opreg
-from engines.test_flash_attn import CLOSE, HEADS, KV_HEADS, SIZE, Work, angles, bounds, random, rotated, with_gradients
+from engines.flash_formula import CLOSE, HEADS, KV_HEADS, SIZE, Work, angles, bounds, random, rotated, with_gradients
 from opreg import InvalidInputError, flash_attn_interface
 from opreg.flash_attn_interface import (
     flash_attn_combine,
