@@ -39,7 +39,8 @@ LINES = (
     Line("Long requests, `int8`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int8_per_token_head"),
     Line("`k8v4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, k8v4"),
     Line("`int4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int4_per_token_head"),
-    Line("**In transformers:** prefill and `generate`", "The fastest `sdpa`", "generate-llama"),
+    Line("**In transformers:** Llama's prefill", "The fastest `sdpa`", "generate-llama", "prefill"),
+    Line("Llama's `generate`", "The fastest `sdpa`", "generate-llama", "generate"),
     Line("Gemma-2's prefill", "`eager`", "model"),
     Line("Qwen3.5's prefill", "transformers alone", "generate-qwen3_5_text", "prefill"),
     Line("**Attention:** drawn shared prefixes", "FA3", "forests", peer="FA3"),
@@ -47,6 +48,7 @@ LINES = (
     Line("Other drawn steps", "FA3", "drawn"),
     Line("The same on `triton`", "FA3", "drawn-triton", backend="triton"),
     Line("Real models' shapes", "FA3, cuDNN, FA2", "models"),
+    Line("Their long, unpaged prompts", "FA2", "models", peer="FA2"),
     Line("Heads of 512", "vLLM's Triton", "wide-heads"),
     Line("MLA", "FA3, FlashMLA, cuDNN", "mla", "decode|ragged|other shapes|prefill"),
     Line("`batch_invariant`", "Our default", "masks", "batch_invariant"),
@@ -99,8 +101,7 @@ def site() -> tuple[str, dict[str, bytes]]:
         for _, suite in FILE_LINK.findall(section):
             run = load(suite)
             parts += [f"### `{suite}`", _provenance(run), run.get("note", ""), report.tables(run)]
-            is_long = len(run["results"]) >= FEWEST_PLOTTED_ROWS and report.backends_of(run["results"])
-            if is_long or "summaries" in run:
+            if len(run["results"]) >= FEWEST_PLOTTED_ROWS and report.backends_of(run["results"]):
                 report.plot(run, f"{suite} on {run['card']}", picture := io.BytesIO())
                 plots[path := f"plots/{suite}.png"] = picture.getvalue()
                 parts.append(f"![Ratios for {suite}]({path})")

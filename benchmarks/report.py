@@ -63,22 +63,17 @@ def summaries(run: Run, kind: str = "", peer: str = "", backend: str = DEFAULT) 
 
     kind: a regular expression for the rows' kinds. By default, all rows count.
     """
-    parts = [
-        (each.get("seed"), Summary(each["rows"], each["mean"], each["worst"]))
-        for each in run.get("summaries", ())
-        if re.fullmatch(kind, each["kind"]) and each.get("peer", "") == peer and backend == DEFAULT
-    ]
-    for result in run["results"]:
-        if re.fullmatch(kind or ".*", result.get("kind", "")) and (value := ratio(result, backend, peer)):
-            parts.append((result.get("seed"), Summary(1, value, value)))
-    seeds = sorted({seed for seed, _ in parts if seed is not None}) or [None] * bool(parts)
-    return {seed: _merged([part for own, part in parts if own in (seed, None)]) for seed in seeds}
+    rows = [result for result in run["results"] if re.fullmatch(kind or ".*", result.get("kind", ""))]
+    ratios = [(result.get("seed"), value) for result in rows if (value := ratio(result, backend, peer))]
+    seeds = sorted({seed for seed, _ in ratios if seed is not None}) or [None] * bool(ratios)
+    by_seed = {seed: [value for own, value in ratios if own in (seed, None)] for seed in seeds}
+    return {seed: Summary(len(values), geometric_mean(values), max(values)) for seed, values in by_seed.items()}
 
 
 def tables(run: Run) -> str:
-    """The rows; then, if some are drawn or only their summaries were kept, a summary for each kind and seed."""
+    """The rows; then, if some are drawn, a summary for each kind and seed."""
     found = [table(run["results"])] if run["results"] else []
-    if "summaries" in run or any("seed" in result for result in run["results"]):
+    if any("seed" in result for result in run["results"]):
         found.append(_summary_table(run))
     return "\n\n".join(found)
 
@@ -109,21 +104,18 @@ def markdown(titles: Sequence[str], lines: Iterable[Sequence[str]], left: Sequen
 
 
 def plot(run: Run, title: str, file: Path | IO[bytes]) -> None:
-    """A line for each row or, where rows have kinds, for each kind. A stated summary is a bar from mean to worst."""
+    """A line for each row or, where rows have kinds, for each kind."""
     from matplotlib.figure import Figure
 
     results = run["results"]
     lines = [result.get("kind") or result["row"] for result in results]
-    bars = {_label(each): (each["mean"], each["worst"]) for each in run.get("summaries", ()) if "peer" not in each}
-    count = max(len({*lines, *bars}), 1)
-    width = 6.5 + 0.08 * max(map(len, [*lines, *bars]), default=0)  # inches, with room for the names
+    count = max(len(set(lines)), 1)
+    width = 6.5 + 0.08 * max(map(len, lines), default=0)  # inches, with room for the names
     figure = Figure(figsize=(width, 1.4 + 0.22 * count), layout="constrained")
     axes = figure.subplots()
     for backend, marker in zip(backends_of(results), "oxs^v", strict=False):
         values = [ratio(result, backend) or float("nan") for result in results]
         axes.plot(values, lines, marker, label=backend, alpha=0.7)
-    for number, (name, ends) in enumerate(bars.items()):
-        axes.plot(ends, [name, name], "|-", color="tab:blue", label=None if number else "from mean to worst")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(title=title, xlabel="time / fastest peer's time (less is better)", xlim=(0, None))
     axes.margins(y=0.5 / count)
@@ -134,28 +126,15 @@ def plot(run: Run, title: str, file: Path | IO[bytes]) -> None:
     figure.savefig(file, dpi=90, format="png")
 
 
-def _merged(parts: Sequence[Summary]) -> Summary:
-    means = [part.mean for part in parts for _ in range(part.rows)]
-    return Summary(len(means), geometric_mean(means), max(part.worst for part in parts))
-
-
 def _summary_table(run: Run) -> str:
-    stated = run.get("summaries", ())
-    groups = [(each["kind"], each.get("peer", "")) for each in stated] or [("", "")]
-    groups += [(result["kind"], "") for result in run["results"] if result.get("kind")]
+    kinds = dict.fromkeys(["", *(result.get("kind", "") for result in run["results"])])
     lines = [
-        [backend, _label({"kind": kind, "peer": peer, "seed": seed}), str(rows), f"{mean:.2f}", f"{worst:.2f}"]
-        for backend in backends_of(run["results"]) or [DEFAULT]
-        for kind, peer in dict.fromkeys(groups)
-        for seed, (rows, mean, worst) in summaries(run, re.escape(kind), peer, backend).items()
+        [backend, kind or "all", "" if seed is None else str(seed), str(rows), f"{mean:.2f}", f"{worst:.2f}"]
+        for backend in backends_of(run["results"])
+        for kind in kinds
+        for seed, (rows, mean, worst) in summaries(run, re.escape(kind), backend=backend).items()
     ]
-    return markdown(["Backend", "Kind", "Rows", "Geometric mean", "Worst"], lines, left=("Backend", "Kind"))
-
-
-def _label(summary: dict[str, Any]) -> str:
-    peer = f", against {summary['peer']} alone" if summary.get("peer") else ""
-    seed = "" if summary.get("seed") is None else f", seed {summary['seed']}"
-    return f"{summary['kind'] or 'all'}{peer}{seed}"
+    return markdown(["Backend", "Kind", "Seed", "Rows", "Geometric mean", "Worst"], lines, left=("Backend", "Kind"))
 
 
 def _remarks(result: Result) -> str:
