@@ -181,10 +181,9 @@ def test_every_function_compiles_whole(mask):
 def test_no_tensor_is_read_on_the_host():
     """Tensors on the meta device have no values to read."""
     options = {"window_size": (2, 1), "alibi_slopes": torch.empty(3, HEADS, device="meta")}
-    blocks = random(3, 2, heads=HEADS, device="meta")
-    q, ends = blocks.flatten(0, 1), bounds([2] * 3, "meta")
+    q, ends = random(6, heads=HEADS, device="meta"), bounds([2] * 3, "meta")
     assert flash_attn_varlen_func(q, q, q, ends, ends, ends.max(), ends.max(), **options).shape == q.shape
-    blocks, table = blocks.requires_grad_(), ends[1:, None]
+    blocks, table = random(3, 2, heads=HEADS, device="meta").requires_grad_(), ends[1:, None]
     out = flash_attn_varlen_func(q, blocks, blocks, ends, ends, 2, 2, **options, block_table=table)
     assert torch.autograd.grad(out.sum(), blocks)[0].shape == blocks.shape
 

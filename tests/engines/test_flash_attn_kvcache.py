@@ -19,12 +19,6 @@ from engines.flash_formula import (
 from opreg import InvalidInputError, PagedBatch, registry
 from opreg.flash_attn import flash_attn_with_kvcache
 
-
-@pytest.fixture(params=OPTIONS)
-def options(request, device):
-    return options_named(request.param, device)
-
-
 CACHES = {  # the caches' first two sizes, and what says where a sequence's keys are
     "one length": ((4, 12), {"cache_seqlens": 5}),
     "lengths": ((4, 12), {"cache_seqlens": [5, 0, 9]}),
@@ -74,8 +68,10 @@ def assert_step_follows_formula(given, options, function=flash_attn_with_kvcache
     assert_close(function(**given, **options), expected[0], **CLOSE)
 
 
+@pytest.mark.parametrize("mask", OPTIONS)
 @pytest.mark.parametrize("cache", CACHES)
-def test_a_step_on_a_cache_follows_the_formula(cache, options, device):
+def test_a_step_on_a_cache_follows_the_formula(cache, mask, device):
+    options = options_named(mask, device)
     for queries, new in [(1, 0), (1, 1), (3, 0), (3, 3), (2, 3)]:
         assert_step_follows_formula(step(cache, queries, new, device), options)
 
