@@ -35,7 +35,7 @@ class Line(NamedTuple):
 LINES = (
     Line("**In vLLM:** agents with one system prompt", "vLLM", "in_vllm-qwen3", "agents"),
     Line("RL rollouts", "vLLM", "in_vllm-qwen3", "rollouts"),
-    Line("Requests that share nothing", "vLLM", "in_vllm-qwen3", "chat|one user"),
+    Line("Requests that share nothing", "vLLM", "in_vllm-qwen3", "chat|one user|long"),
     Line("Long requests, `int8`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int8_per_token_head"),
     Line("`k8v4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, k8v4"),
     Line("`int4`", "vLLM's float8", "in_vllm-qwen3-caches", backend="opreg, int4_per_token_head"),
@@ -47,7 +47,7 @@ LINES = (
     Line("The same", "FA3 or its cascade", "forests"),
     Line("Other drawn steps", "FA3", "drawn"),
     Line("The same on `triton`", "FA3", "drawn-triton", backend="triton"),
-    Line("Real models' shapes", "FA3, cuDNN, FA2", "models"),
+    Line("Real models' shapes", "FA3, FlashInfer, cuDNN, FA2", "models"),
     Line("Their long, unpaged prompts", "FA2", "models", peer="FA2"),
     Line("Heads of 512", "vLLM's Triton", "wide-heads"),
     Line("MLA", "FA3, FlashMLA, cuDNN", "mla", "decode|ragged|other shapes|prefill"),
@@ -111,8 +111,7 @@ def site() -> tuple[str, dict[str, bytes]]:
 def _provenance(run: report.Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     text = f"`{run['command']}` on {run['card']}, with {versions}. Times are in {run['unit']}."
-    text += f" Left out: {', '.join(run['missing'])}." if run.get("missing") else ""
-    return text + (" Only rounded figures of this run are kept." if run.get("rounded") else "")
+    return text + (f" Left out: {', '.join(run['missing'])}." if run.get("missing") else "")
 
 
 def main(

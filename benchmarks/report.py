@@ -27,13 +27,7 @@ def baseline_of(backend: str) -> str:
 
 
 def ratio(result: Result, backend: str, peer: str = "") -> float | None:
-    """The backend's time over `peer`'s. By default over the fastest peer's or, in a row with a baseline, over its own.
-
-    A row of rounded times states its ratios, since those were computed before the rounding.
-    """
-    if "ratios" in result and not peer:
-        stated: float | None = result["ratios"].get(backend)
-        return stated
+    """The backend's time over `peer`'s. By default over the fastest peer's, or over its own baseline."""
     times = result["times"]
     rivals = [peer] if peer else [*result["peers"], baseline_of(backend)]
     fastest = min((times[rival] for rival in rivals if rival in times), default=None)
@@ -42,7 +36,7 @@ def ratio(result: Result, backend: str, peer: str = "") -> float | None:
 
 def backends_of(results: Results) -> list[str]:
     """The entrants of ours that have a ratio in some row."""
-    names = dict.fromkeys(name for result in results for name in result.get("ratios") or result["times"])
+    names = dict.fromkeys(name for result in results for name in result["times"])
     others = {COPY, MATMULS, *map(baseline_of, names), *(peer for result in results for peer in result["peers"])}
     return [name for name in names if name not in others and any(ratio(result, name) for result in results)]
 
