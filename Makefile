@@ -6,7 +6,7 @@ WORKERS ?= auto
 PARALLEL = -q -n $(WORKERS) --maxprocesses 8 --dist worksteal
 PYTEST = $(BIN)/pytest $(PARALLEL)
 XLA = torch==2.9.0 torch_xla==2.9.0
-TORCHES ?= 2.9.0 2.14.1
+TORCHES ?= 2.9.0 2.16.0
 TRITONS ?= 3.6.0 3.7.1 3.8.0 3.9.0
 NATIVE = $(shell find opreg backends -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 

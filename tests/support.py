@@ -17,6 +17,7 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 
 # What a backend is known to decline under `only`: a part of the test's id, and a part of the reason.
 DECLINES = {

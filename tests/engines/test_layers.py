@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import opreg
 from engines.tiny import TINY, add_plain_backend, assert_same, transformers
+from support import needs_torchscript
 
 TOKENS = torch.tensor([[8, 3, 21, 40, 8]])
 GATES = {"phi3": "silu", "glm": "gelu", "glm4": "gelu_pytorch_tanh"}
@@ -118,6 +119,7 @@ def test_torch_fx_traces_a_swapped_norms_own_code():
     assert_close(torch.fx.symbolic_trace(norm)(x), norm(x))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_torch_jit_scripts_a_swapped_norm():
     eager, x = eager_model("llama"), torch.randn(2, 128)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from engines.tiny import PACKINGS, TOKENS, add_plain_backend, assert_same, batch, pair, transformers
 from opreg import InvalidInputError, registry
+from support import needs_torchscript
 
 attention = pytest.importorskip("opreg.engines.transformers.attention")
 masks = pytest.importorskip("opreg.engines.transformers.masks")
@@ -264,6 +265,7 @@ def test_a_mask_that_it_cannot_express_is_refused(mask, cause):
         pair("llama")[1](COLUMN[None], attention_mask=mask.view(1, -1, *mask.shape[-2:]))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 def test_a_trace_that_would_freeze_the_padding_is_refused():
     model, inputs = pair("llama")[1].requires_grad_(False), batch("left")

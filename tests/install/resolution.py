@@ -12,7 +12,19 @@ import pytest
 from support import ROOT
 
 LINUX, MACOS = "x86_64-manylinux_2_35", "aarch64-apple-darwin"
-TORCH_RELEASES = ["2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1"]
+TORCH_RELEASES = [
+    "2.9.0",
+    "2.9.1",
+    "2.10.0",
+    "2.11.0",
+    "2.12.0",
+    "2.12.1",
+    "2.13.0",
+    "2.14.0",
+    "2.14.1",
+    "2.15.0",
+    "2.16.0",
+]
 OPREG = str(ROOT / "pyproject.toml")
 USER_EXTRAS = ["--extra=cuda", "--extra=fla", "--extra=flashinfer", "--extra=plot", "--extra=transformers"]
 

@@ -15,7 +15,7 @@ import opreg
 from opreg import Inputs, InvalidInputError, PagedBatch, registry
 from opreg.core.call import as_tuple, map_tensors, named_tensors
 from opreg.runtime.dispatch.state import state
-from support import case_arguments, need_values_under_jvp
+from support import case_arguments, need_values_under_jvp, needs_torchscript
 
 SPECS = state.catalog.specs()
 CALLS = [(op, spec.cases[0].name) for op, spec in SPECS.items()] + [
@@ -92,7 +92,7 @@ TRACERS = {
 
 
 @calls
-@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("tracer", [pytest.param(n, marks=needs_torchscript) if "jit" in n else n for n in TRACERS])
 @pytest.mark.usefixtures("either_call_path")
 def test_a_traced_call_equals_the_eager_one_on_new_data(op, case, tracer, device):
     step = Step(op, case, device)
