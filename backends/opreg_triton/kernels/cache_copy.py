@@ -110,5 +110,5 @@ def copy_blocks(
         other = first + tl.arange(0, PAIRS_AT_ONCE)
         at, is_pair = pairs + other.to(tl.int64) * pair_stride, other < pair_count
         its_source, its_target = tl.load(at, is_pair), tl.load(at + column_stride, is_pair)
-        meets = (its_target == written) | ((its_target == read) & (is_one_cache != 0))
+        meets = (its_target == written) | only_if(is_one_cache != 0, its_target == read)
         tl.store(mark + tl.zeros_like(other), 1, is_pair & meets & (its_source != read))
