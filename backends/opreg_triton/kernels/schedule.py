@@ -129,7 +129,8 @@ def locate(
         within = slot - passed
         for start in range(0, batch.sequences + 1, AT_ONCE):
             some = _work(batch, start + tl.arange(0, AT_ONCE), GROUP, ROWS)
-            counts = tl.where((some.keys > part_keys) == is_split, some.tiles * _parts(some, part_keys, SPLIT), 0)
+            # Not `!=`: for AMD, Triton 3.8 and 3.9 may crash on comparing a boolean that they find to be constant.
+            counts = tl.where((some.keys <= part_keys) ^ is_split, some.tiles * _parts(some, part_keys, SPLIT), 0)
             is_before = passed + tl.cumsum(counts) <= slot
             sequence += tl.sum(is_before.to(tl.int32))
             within -= tl.sum(tl.where(is_before, counts, 0))

@@ -31,6 +31,7 @@ CALLS = [
     ("attention", "packed", torch.bfloat16, {}),
     ("attention", "decode", torch.float32, {}),
     ("attention_backward", "every option", torch.bfloat16, {}),
+    ("attention_backward", "packed", torch.bfloat16, {}),
     ("paged_attention", "decode, cap and scale", torch.bfloat16, {}),
     ("paged_attention", "decode, sinks", torch.float16, {"soft_cap": 1e30}),
     ("paged_attention", "latent attention", torch.bfloat16, {}),
