@@ -1,6 +1,7 @@
 """What tests in several folders share: where to run, and on which backends."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ import pytest
 import torch
 
 from opreg import Inputs, NoBackendError, registry
-from opreg.core import machine
 from opreg.runtime.dispatch.state import state
 
 ROOT = Path(__file__).parent.parent
@@ -27,11 +27,13 @@ DECLINES = {
     "flashinfer": [
         ("", "not float32"),
         ("test_a_float32_residual", "'float32_residual'"),
+        ("test_a_scale_that_destroys", "has no option k_scale"),
         ("test_bad_input", "k_scale"),
         ("test_bad_input", "not float8_e4m3fn"),
         ("test_every_16_bit_value", "has no option k_scale"),
         ("test_formats.py", "has no option kv_format"),
         ("test_new_sizes", "'value_size'"),
+        ("test_the_fused_norm", "a multiple of 8"),
     ],
     "sdpa": [
         ("", "not float32"),
@@ -86,8 +88,10 @@ def only(backend):
     except NoBackendError as error:
         reason = next(line.strip() for line in str(error).splitlines() if f" {backend}: " in line)
         unavailable, test = state.catalog.backend(backend).unavailable, os.environ["PYTEST_CURRENT_TEST"]
-        absences = [unavailable(device) for device in machine.devices()] if unavailable else []
-        expected = [*filter(None, absences), *(why for name, why in DECLINES.get(backend, ()) if name in test)]
+        device = torch.device(re.search(r" on (\S+) in ", str(error))[1])
+        expected = [why for name, why in DECLINES.get(backend, ()) if name in test]
+        if unavailable and (absence := unavailable(device)):
+            expected.append(absence)
         if state.editor.tables.failures or not any(why in reason for why in expected):
             raise
         pytest.skip(reason)

@@ -68,7 +68,7 @@ def assert_matches(case, actual, expected):
 
 
 @pytest.mark.parametrize(("backend", "device"), targets("attention", option="soft_cap"))
-def test_kernels_built_side_by_side_need_no_building_in_the_run(backend, device, monkeypatch):
+def test_kernels_built_side_by_side_need_no_building_in_the_run(backend, device, monkeypatch, either_call_path):
     cases = [Case(4, head_size, 81, queries, 30.0) for head_size in (128, 256) for queries in (DECODE, 17)]
     problems = {case: problem(case, device) for case in cases}
     with only(backend):

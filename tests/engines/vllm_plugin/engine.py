@@ -48,11 +48,13 @@ if __name__ == "__main__":
 
     options = json.loads(sys.argv[1])
     plans, requests = (watch_plans(), rollouts()) if options.pop("rollouts", False) else ([], prompts())
-    engine = vllm.LLM(**options)
+    engine = vllm.LLM(**options, max_logprobs=VOCABULARY)
     if options.get("runner") == "pooling":
         answers = [each.outputs.embedding for each in engine.embed(requests, use_tqdm=False)]
     else:
-        greedy = vllm.SamplingParams(temperature=0, max_tokens=24, logprobs=5, ignore_eos=True, detokenize=False)
+        greedy = vllm.SamplingParams(
+            temperature=0, max_tokens=24, logprobs=VOCABULARY, ignore_eos=True, detokenize=False
+        )
         answers = [answer(each) for _ in range(2) for each in engine.generate(requests, greedy, use_tqdm=False)]
     facts = {"served": engine.collective_rpc(served)[0], "shared": any(x is not None and bool(x[0]) for x in plans)}
     Path(sys.argv[2]).write_text(json.dumps({"answers": answers} | facts))

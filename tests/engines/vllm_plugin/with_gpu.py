@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from heapq import nlargest
 
 import pytest
 import torch
@@ -50,9 +51,10 @@ def on_and_off(family, options, folder, only_on=()):
 
 
 def count_agreeing(ours, theirs, tolerance):
-    """Steps are compared until the tokens part, which they may only where vLLM's best two are nearly tied."""
+    """Steps are compared until the tokens part, which they may only where vLLM finds the two nearly tied."""
     for step, (own, other) in enumerate(zip(ours["logprobs"], theirs["logprobs"], strict=True)):
-        assert max(abs(own[token] - other[token]) for token in own.keys() & other.keys()) < tolerance
+        likeliest = set(nlargest(5, own, key=own.get)) & set(nlargest(5, other, key=other.get))
+        assert max(abs(own[token] - other[token]) for token in likeliest) < tolerance
         if (token := ours["tokens"][step]) != theirs["tokens"][step]:
             assert max(other.values()) - other[str(token)] < tolerance
             return step
